@@ -1,0 +1,50 @@
+"""The software and hardware under a run, for provenance and for explaining a failure."""
+
+import functools
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGES = ("gradsnap", "torch", "transformers", "transformer-engine", "megatron-fsdp", "flash-attn")
+_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG")
+
+
+@functools.cache
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradsnap"
+
+
+def describe_environment(device_type: str) -> dict[str, str]:
+    import torch
+
+    found = {name: package_version(name) for name in _PACKAGES}
+    found |= {name: os.environ.get(name) for name in _VARIABLES if device_type == "cuda"}
+    found |= {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    if device_type == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        found |= {
+            "device": torch.cuda.get_device_name(),
+            "gpu_architecture": f"sm_{major}{minor}",
+            "cuda": torch.version.cuda,
+            "cudnn": str(torch.backends.cudnn.version()),
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+        }
+    else:
+        found["device"] = f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def environment_changes(recorded: dict[str, str], current: dict[str, str]) -> list[str]:
+    return [
+        f"{name} {recorded.get(name, 'none')} -> {current.get(name, 'none')}"
+        for name in {**recorded, **current}
+        if recorded.get(name) != current.get(name)
+    ]

@@ -1,0 +1,33 @@
+"""The three answers other than a match. Each has its own exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad usage, or a bad or missing input. Exit code 2."""
+
+
+class CouldNotRun(Exception):
+    """Nothing was compared, because the run could not be made. Exit code 3."""
+
+
+class Unavailable(CouldNotRun):
+    """This machine lacks a device, package or kernel. `--allow-skip` forgives only this."""
+
+
+class Mismatch(AssertionError):
+    """The candidate differs from the golden. Exit code 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest of `known`, or nothing."""
+    closest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+    return f" Did you mean '{closest[0]}'?" if closest else ""
+
+
+def require_choice(what: str, value: str, choices: Iterable[str]) -> str:
+    known = list(choices)
+    if value not in known:
+        raise InputError(f"Unknown {what} '{value}'.{suggest(value, known)} Choose from: {', '.join(known)}.")
+    return value

@@ -1,0 +1,1 @@
+"""A golden on disk and on the Hub."""

@@ -1,0 +1,118 @@
+"""Put a golden in place so that a crash at any moment leaves the old one or the new one, whole.
+
+Shards are named after their content, so the new ones can move in beside the old. Replacing the
+manifest, which is one rename, then switches from one golden to the other.
+"""
+
+import contextlib
+import fcntl
+import glob
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import MANIFEST_NAME
+
+_OWN_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
+
+
+def check_destination(destination: Path, force: bool) -> None:
+    if destination.exists() and not destination.is_dir():
+        raise InputError(f"{destination} is a file. Name a folder for the golden.")
+    if not destination.exists():
+        return
+    names = os.listdir(destination)
+    if MANIFEST_NAME in names and _is_golden(destination, names):
+        if not force:
+            raise InputError(f"{destination} already holds a golden. Add --force to replace it.")
+    elif any(not _OWN_SHARD.fullmatch(name) and not name.startswith(".") for name in names):
+        raise InputError(f"{destination} holds other files and no golden. Name a new or empty folder.")
+
+
+def _is_golden(folder: Path, names: list[str]) -> bool:
+    """True for a damaged golden too, but not for another tool's manifest.json."""
+    with (folder / MANIFEST_NAME).open("rb") as file:
+        start = file.read(4096)
+    return any(map(_OWN_SHARD.fullmatch, names)) or (b'"format_version"' in start and b'"task"' in start)
+
+
+@contextlib.contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """A scratch folder on the destination's file system, removed on exit."""
+    destination = destination.resolve()
+    # An existing folder may be a mount point, with its parent on another file system.
+    parent = destination if destination.is_dir() else destination.parent
+    prefix = f".{destination.name}.partial-"
+    folder = parent / f"{prefix}{uuid.uuid4().hex}"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            with _locked(parent):
+                for place in {parent, destination.parent}:
+                    _remove_abandoned(place, prefix)
+                folder.mkdir()
+                held.enter_context(_locked(folder))
+            yield folder
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the golden at {destination}: {error.strerror or error}. Nothing there was lost. "
+            "Free some space or choose another folder."
+        ) from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(staged: Path, destination: Path, force: bool) -> None:
+    """Move the complete golden in `staged` to `destination`."""
+    destination = destination.resolve()
+    for path in staged.iterdir():
+        _sync(path)
+    with _locked(destination.parent):
+        check_destination(destination, force)  # again: another recorder may have finished meanwhile
+        if not destination.exists():
+            staged.rename(destination)
+            _sync(destination.parent)
+            return
+        shards = {path.name for path in staged.iterdir()} - {MANIFEST_NAME}
+        for name in shards:
+            (staged / name).replace(destination / name)
+        _sync(destination)
+        (staged / MANIFEST_NAME).replace(destination / MANIFEST_NAME)
+        _sync(destination)
+        for name in os.listdir(destination):
+            if _OWN_SHARD.fullmatch(name) and name not in shards:
+                (destination / name).unlink()
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """A killed recorder leaves its scratch folder, but not its lock on it."""
+    for folder in parent.glob(f"{glob.escape(prefix)}*"):
+        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_NB):
+            shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        except OSError:
+            # Some network file systems cannot lock a folder. Writing goes on, and clean-up does not.
+            if flags:
+                raise
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

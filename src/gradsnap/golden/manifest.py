@@ -1,0 +1,257 @@
+"""manifest.json: its fields, its digest, and the checks it must pass before anything trusts it."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradsnap.errors import InputError
+from gradsnap.keys import RESULT_KINDS, key_of, parse_key
+from gradsnap.schema import SchemaError, decode
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+MAX_MANIFEST_BYTES = 128 * 2**20
+MAX_NESTING = 32
+MAX_TENSORS = 500_000
+RESTORE_HINT = "Fetch the golden again, restore it from version control, or record it again."
+ELEMENT_BYTES = {
+    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
+    "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
+}  # fmt: skip
+
+_SHARD_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*\.safetensors")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass
+class FileEntry:
+    size: int
+    header_bytes: int
+    header_checksum: str
+    linked: bool = False  # not stored: rebuilt from the model's pinned Hub revision
+
+
+@dataclass
+class TensorEntry:
+    file: str
+    offset: int  # of its first byte in the file
+    dtype: str
+    shape: list[int]
+    chunk_rows: int
+    checksums: list[str]
+    norm: float | None = None
+    largest: float | None = None  # in absolute value
+    # Relative error and scale error of the tensor rolled by one along each axis.
+    rolled: list[list[float]] | None = None
+    noise_at: int | None = None  # where its values start in each `noise/` tensor
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * ELEMENT_BYTES[self.dtype]
+
+
+@dataclass
+class ParameterEntry:
+    gradient: str  # recorded, none (the loss does not reach it) or frozen
+    aliases: list[str] = field(default_factory=list)
+
+
+@dataclass
+class BufferEntry:
+    persistent: bool
+
+
+@dataclass
+class Task:
+    kind: str  # causal_lm, masked_lm or case
+    num_targets: list[float]  # for each step
+    model: str | None = None
+    revision: str | None = None
+    config: dict[str, Any] | None = None
+    default_backend: str = "eager"
+    input_gradients: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str = "adamw"
+    lr: float = 1e-3
+    weight_decay: float = 0.1  # on parameters of two or more dimensions
+    clip: float = 1.0  # the global gradient norm; 0 for none
+    beta1: float = 0.9  # SGD's momentum too
+    beta2: float = 0.95
+    # Far above the usual 1e-8, where the first update is ±lr whatever the gradient's size: that
+    # hides every scale error and turns rounding noise into sign flips.
+    eps: float = 1e-4
+
+
+@dataclass
+class NoiseEntry:
+    probes: int
+    typical: float  # the median gradient's relative noise
+    pooled_scale: list[float]  # for each step
+
+
+@dataclass
+class Manifest:
+    task: Task
+    reference: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    optimizer: OptimizerSettings | None = None
+    losses: list[float] = field(default_factory=list)  # for people: the checks read the tensors
+    warnings: list[str] = field(default_factory=list)
+    noise: dict[str, NoiseEntry] = field(default_factory=dict)
+    boundaries: list[str] = field(default_factory=list)
+    parameters: dict[str, ParameterEntry] = field(default_factory=dict)
+    buffers: dict[str, BufferEntry] = field(default_factory=dict)
+    files: dict[str, FileEntry] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
+    digest: str = ""
+
+    @property
+    def steps(self) -> int:
+        return len(self.task.num_targets)
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.task.kind != "case"
+
+    def keys(self, *kinds: str, step: int | None = None) -> list[str]:
+        parsed = ((key, parse_key(key)) for key in self.tensors)
+        return [key for key, parts in parsed if parts.kind in kinds and step in (None, parts.step)]
+
+    def parameter_shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.tensors[key_of("weight", name)].shape)
+
+    def parameter_count(self) -> int:
+        return sum(math.prod(self.parameter_shape(name)) for name in self.parameters)
+
+
+def digest_of(fields: dict[str, Any]) -> str:
+    """Taken over the parsed fields, so that line endings and indentation do not matter."""
+    content = {name: value for name, value in fields.items() if name != "digest"}
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return "sha256:" + hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def dump_manifest(manifest: Manifest) -> str:
+    """Set the digest and return the file's text, with one line for each table entry."""
+    fields = json.loads(json.dumps(dataclasses.asdict(manifest)))
+    del fields["digest"]
+    fields["tensors"] = {
+        key: {name: value for name, value in entry.items() if value is not None}
+        for key, entry in fields["tensors"].items()
+    }
+    fields = {"format_version": FORMAT_VERSION, **fields}
+    manifest.digest = fields["digest"] = digest_of(fields)
+    sections = []
+    for name, value in fields.items():
+        text = json.dumps(value)
+        if isinstance(value, dict) and value:
+            entries = ",\n".join(f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
+            text = f"{{\n{entries}\n }}"
+        sections.append(f' "{name}": {text}')
+    return "{\n" + ",\n".join(sections) + "\n}\n"
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    if not folder.is_dir():
+        raise InputError(f"There is no golden folder at {folder}. Check the path, or run `snap record`.")
+    if not path.is_file():
+        raise InputError(f"{path} is missing, so {folder} is not a golden. {RESTORE_HINT}")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_MANIFEST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    refuse_lfs_pointer(path, data)
+    try:
+        return _parse(path, data)
+    except SchemaError as error:
+        raise InputError(f"{path} is not a valid manifest: {error} {RESTORE_HINT}") from None
+
+
+def _parse(path: Path, data: bytes) -> Manifest:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise SchemaError(f"it is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MiB.")
+    try:
+        fields = json.loads(data)
+        too_deep = _nests_too_deep(fields)
+    except RecursionError:
+        too_deep = True
+    except ValueError as error:
+        raise SchemaError(f"it is not JSON ({error}).") from None
+    if too_deep:
+        raise SchemaError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if type(version) is not int or version < 1:
+        raise SchemaError("it has no valid format_version.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this gradsnap reads up to version "
+            f"{FORMAT_VERSION}. Upgrade gradsnap."
+        )
+    if isinstance(fields.get("tensors"), dict) and len(fields["tensors"]) > MAX_TENSORS:
+        raise SchemaError(f"it lists more than the limit of {MAX_TENSORS:,} tensors.")
+    manifest = decode(Manifest, {name: value for name, value in fields.items() if name != "format_version"})
+    for name in (*manifest.files, *(entry.file for entry in manifest.tensors.values())):
+        if not _SHARD_NAME.fullmatch(name):
+            raise SchemaError(f"the path {name!r} is not a .safetensors file inside the golden's folder.")
+    if manifest.digest != digest_of(fields):
+        raise SchemaError("it was edited after recording, for its digest no longer matches.")
+    _check_consistency(manifest)
+    return manifest
+
+
+def _nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for c in containers for child in (c.values() if isinstance(c, dict) else c)]
+    return bool(containers)
+
+
+def _check_consistency(manifest: Manifest) -> None:
+    for key, entry in manifest.tensors.items():
+        file = manifest.files.get(entry.file)
+        if (
+            file is None
+            or entry.dtype not in ELEMENT_BYTES
+            or min(entry.shape, default=0) < 0
+            or entry.chunk_rows < 1
+            or len(entry.checksums) != -(-entry.rows // entry.chunk_rows)
+            or not file.header_bytes <= entry.offset <= file.size - entry.rows * entry.row_bytes
+        ):
+            raise SchemaError(f"the entry of tensor '{key}' does not fit its file.")
+        if parse_key(key).kind in RESULT_KINDS and (entry.norm is None or entry.noise_at is None):
+            raise SchemaError(f"the result '{key}' has no norm or noise.")
+    if manifest.task.kind not in ("causal_lm", "masked_lm", "case") or not manifest.steps:
+        raise SchemaError("its task has an unknown kind or no steps.")
+    if manifest.is_language_model and not manifest.task.config:
+        raise SchemaError("its language model has no config.")
+    if any(len(entry.pooled_scale) != manifest.steps for entry in manifest.noise.values()):
+        raise SchemaError("its noise does not cover every step.")
+    needed = [key_of("noise", name) for name in manifest.noise]
+    needed += [key_of("buffer", name) for name in manifest.buffers]
+    needed += [key_of("weight", name) for name in manifest.parameters]
+    trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
+    for step in range(1, manifest.steps + 1):
+        needed += [key_of("loss", step=step), *(key_of("grad", name, step) for name in trained)]
+    for key in needed:
+        if key not in manifest.tensors:
+            raise SchemaError(f"the tensor '{key}' is not listed.")

@@ -1,0 +1,118 @@
+"""Read a golden's tensors, or only some of their rows, with every byte checked."""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.shards import read_rows
+
+WINDOW_BYTES = 16 * 2**20
+MAX_READ_THREADS = 12
+# Below this, a hand-over to a thread costs more than the read.
+_THREAD_THRESHOLD_BYTES = 2**20
+_CACHE_BYTES = 128 * 2**20
+
+
+class Window(NamedTuple):
+    """A run of whole chunks of one tensor."""
+
+    key: str
+    start: int
+    stop: int
+
+
+class Reader:
+    def __init__(self, folder: Path, manifest: Manifest, linked_folder: Path | None = None) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.linked_folder = linked_folder or folder
+        # A golden small enough stays in memory, so a matrix reads it once.
+        self._cache: dict[Window, Tensor] = {}
+        self._caches = sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
+
+    def tensor(self, key: str) -> Tensor:
+        """The whole tensor, as the caller's own copy."""
+        entry = self.manifest.tensors[key]
+        values = self._read(Window(key, 0, entry.rows)).reshape(entry.shape)
+        return values.clone() if self._caches else values
+
+    def windows(self, key: str, spans: Iterable[tuple[int, int]]) -> list[Window]:
+        """The fewest windows that hold the rows in `spans`."""
+        entry = self.manifest.tensors[key]
+        rows = entry.chunk_rows
+        chunks = {chunk for start, stop in spans for chunk in range(start // rows, -(-stop // rows))}
+        found: list[Window] = []
+        for chunk in sorted(chunks):
+            start, stop = chunk * rows, min((chunk + 1) * rows, entry.rows)
+            if (
+                found
+                and found[-1].stop == start
+                and (stop - found[-1].start) * entry.row_bytes <= WINDOW_BYTES
+            ):
+                start = found.pop().start
+            found.append(Window(key, start, stop))
+        return found
+
+    def stream(self, windows: list[Window], device: torch.device) -> Iterator[tuple[Window, Tensor]]:
+        """Yield each window on `device`, while threads read, check and copy the next few.
+
+        A scalar comes as one row. Callers must not change what they are given.
+        """
+        threads = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
+        pending: deque[tuple[Window, Future[Tensor] | None]] = deque()
+
+        def take() -> tuple[Window, Tensor]:
+            window, future = pending.popleft()
+            if future is None:
+                return window, self._read(window).to(device, non_blocking=True)
+            values = future.result()
+            if values.is_cuda:
+                values.record_stream(torch.cuda.current_stream(device))
+            return window, values
+
+        with ThreadPoolExecutor(threads) as pool:
+            for window in windows:
+                size = (window.stop - window.start) * self.manifest.tensors[window.key].row_bytes
+                threaded = size >= _THREAD_THRESHOLD_BYTES and window not in self._cache
+                pending.append((window, pool.submit(self._fetch, window, device) if threaded else None))
+                if len(pending) > threads + 2:
+                    yield take()
+            while pending:
+                yield take()
+
+    def _fetch(self, window: Window, device: torch.device) -> Tensor:
+        if device.type != "cuda":
+            return self._read(window).to(device)
+        torch.cuda.set_device(device)
+        values = self._read(window, pinned=True)
+        with torch.cuda.stream(_copy_stream(device)):
+            # A blocking copy: it frees the pinned buffer for this thread's next read.
+            return values.to(device)
+
+    def _read(self, window: Window, pinned: bool = False) -> Tensor:
+        if window in self._cache:
+            return self._cache[window]
+        entry = self.manifest.tensors[window.key]
+        folder = self.linked_folder if self.manifest.files[entry.file].linked else self.folder
+        shape = (window.stop - window.start, *entry.shape[1:])
+        values = torch.empty(shape, dtype=getattr(torch, entry.dtype), device="cpu", pin_memory=pinned)
+        if values.numel():
+            buffer = values.view(-1).view(torch.uint8).numpy().data
+            read_rows(folder / entry.file, window.key, entry, window.start, buffer)
+        if self._caches:
+            self._cache[window] = values
+        return values
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for all threads: the allocator keeps a separate pool of memory for each stream.
+    return torch.cuda.Stream(device)

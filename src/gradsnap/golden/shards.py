@@ -1,0 +1,68 @@
+"""Integrity of the safetensors files: sizes, headers and chunk checksums. Imports no torch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import RESTORE_HINT, FileEntry, Manifest, TensorEntry, refuse_lfs_pointer
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def check_file(path: Path, entry: FileEntry) -> None:
+    """The quick check: the file is there, whole, and has the recorded header."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. {RESTORE_HINT}")
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
+            size = path.stat().st_size
+            if size != entry.size:
+                cause = "truncated" if size < entry.size else "too long"
+                raise InputError(f"{path} is {cause}: {size} bytes, not {entry.size}. {RESTORE_HINT}")
+            file.seek(0)
+            header = file.read(min(entry.header_bytes, size))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    if checksum(header) != entry.header_checksum:
+        raise InputError(f"{path} is damaged: its header fails its checksum. {RESTORE_HINT}")
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    for name, entry in manifest.files.items():
+        if not entry.linked:
+            check_file(folder / name, entry)
+
+
+def read_rows(path: Path, key: str, entry: TensorEntry, first_row: int, buffer: memoryview) -> None:
+    """Fill `buffer` with whole chunks from `first_row` on, checking each while it is in the CPU's cache."""
+    chunk_bytes = entry.chunk_rows * entry.row_bytes
+    try:
+        with path.open("rb", buffering=0) as file:
+            for index, start in enumerate(range(0, len(buffer), chunk_bytes or 1)):
+                chunk = buffer[start : start + chunk_bytes]
+                position, filled = entry.offset + first_row * entry.row_bytes + start, 0
+                while filled < len(chunk):
+                    count = os.preadv(file.fileno(), [chunk[filled:]], position + filled)
+                    if not count:
+                        raise InputError(f"{path} is truncated. {RESTORE_HINT}")
+                    filled += count
+                if checksum(chunk) != entry.checksums[first_row // entry.chunk_rows + index]:
+                    raise InputError(f"{path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {RESTORE_HINT}") from None
+
+
+def check_content(folder: Path, manifest: Manifest) -> None:
+    """The full check: every stored byte."""
+    check_files(folder, manifest)
+    for key, entry in manifest.tensors.items():
+        if not manifest.files[entry.file].linked:
+            for row in range(0, entry.rows, entry.chunk_rows):
+                size = min(entry.chunk_rows, entry.rows - row) * entry.row_bytes
+                read_rows(folder / entry.file, key, entry, row, memoryview(bytearray(size)))

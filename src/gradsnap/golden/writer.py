@@ -1,0 +1,70 @@
+"""Stream tensors into safetensors shards, and note each in the manifest."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import ELEMENT_BYTES, FileEntry, Manifest, TensorEntry
+from gradsnap.golden.shards import checksum
+
+CHUNK_BYTES = 2**20
+SHARD_BYTES = 512 * 2**20
+
+
+class Writer:
+    """Holds at most one shard in memory. A file is named after its content."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._group = ""
+        self._pending: dict[str, tuple[Tensor, TensorEntry]] = {}
+        self._pending_bytes = 0
+
+    def add(self, group: str, key: str, tensor: Tensor) -> TensorEntry:
+        """Tensors of one `group` share files. The entry reaches the manifest at the next `flush`."""
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in ELEMENT_BYTES:
+            raise InputError(f"'{key}' has dtype {dtype}. A golden stores only {', '.join(ELEMENT_BYTES)}.")
+        if group != self._group or self._pending_bytes + tensor.nbytes > SHARD_BYTES:
+            self.flush()
+        values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        entry = TensorEntry("", 0, dtype, list(values.shape), 1, [])
+        entry.chunk_rows = max(1, min(entry.rows, CHUNK_BYTES // max(1, entry.row_bytes)))
+        data = values.view(-1).view(torch.uint8).numpy().data if values.numel() else memoryview(b"")
+        entry.checksums = [
+            checksum(data[row * entry.row_bytes : (row + entry.chunk_rows) * entry.row_bytes])
+            for row in range(0, entry.rows, entry.chunk_rows)
+        ]
+        self._group = group
+        self._pending[key] = (values, entry)
+        self._pending_bytes += values.nbytes
+        return entry
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        content = [(key, e.dtype, e.shape, e.checksums) for key, (_, e) in self._pending.items()]
+        path = self.folder / f"{self._group}-{checksum(json.dumps(content).encode())}.safetensors"
+        try:
+            # One metadata key only: safetensors writes several in a random order.
+            save_file({key: values for key, (values, _) in self._pending.items()}, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            header = file.read(int.from_bytes(prefix, "little"))
+        header_bytes, layout = len(prefix + header), json.loads(header)
+        self.manifest.files[path.name] = FileEntry(
+            path.stat().st_size, header_bytes, checksum(prefix + header)
+        )
+        for key, (_, entry) in self._pending.items():
+            entry.file, entry.offset = path.name, header_bytes + layout[key]["data_offsets"][0]
+            self.manifest.tensors[key] = entry
+        self._pending, self._pending_bytes = {}, 0

@@ -1,0 +1,32 @@
+"""Tensor keys, such as `loss`, `grad/lm_head.weight` and `step2/update/lm_head.weight`."""
+
+import re
+from typing import NamedTuple
+
+# Results of these kinds locate a failure and never cause one.
+DIAGNOSTIC_KINDS = ("activation", "activation_grad")
+RESULT_KINDS = ("loss", "logits", "grad", "input_grad", "grad_norm", "update", *DIAGNOSTIC_KINDS)
+# These exist only once the optimizer has stepped.
+OPTIMIZER_KINDS = ("grad_norm", "update")
+
+_STEP_PREFIX = re.compile(r"step([1-9]\d*)/")
+
+
+class Key(NamedTuple):
+    kind: str
+    name: str = ""
+    step: int = 1
+
+    def __str__(self) -> str:
+        prefix = f"step{self.step}/" if self.step > 1 else ""
+        return prefix + self.kind + (f"/{self.name}" if self.name else "")
+
+
+def key_of(kind: str, name: str = "", step: int = 1) -> str:
+    return str(Key(kind, name, step))
+
+
+def parse_key(key: str) -> Key:
+    prefix = _STEP_PREFIX.match(key)
+    kind, _, name = key[prefix.end() if prefix else 0 :].partition("/")
+    return Key(kind, name, int(prefix[1]) if prefix else 1)

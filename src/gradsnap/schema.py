@@ -1,0 +1,53 @@
+"""Turn parsed JSON or TOML into typed dataclasses, or say exactly which field is wrong."""
+
+import dataclasses
+import functools
+import types
+import typing
+from typing import Any, TypeVar
+
+from gradsnap.errors import suggest
+
+T = TypeVar("T")
+
+_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_type_hints = functools.cache(typing.get_type_hints)
+
+
+class SchemaError(ValueError):
+    pass
+
+
+def decode(kind: type[T], value: Any) -> T:
+    return _decode(kind, value, "")
+
+
+def _decode(kind: Any, value: Any, path: str) -> Any:
+    if kind is Any:
+        return value
+    if kind in _TYPE_NAMES:
+        _expect(type(value) is kind or (kind is float and type(value) is int), path, _TYPE_NAMES[kind])
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, path)
+    if origin is list:
+        _expect(isinstance(value, list), path, "a list")
+        return [_decode(arguments[0], item, f"{path}[{index}]") for index, item in enumerate(value)]
+    _expect(isinstance(value, dict), path, "a table")
+    prefix = f"{path}." if path else ""
+    if origin is dict:
+        return {name: _decode(arguments[1], item, prefix + name) for name, item in value.items()}
+    hints = _type_hints(kind)
+    for name in value.keys() - hints.keys():
+        raise SchemaError(f"unknown key '{prefix}{name}'.{suggest(name, hints)}")
+    for field in dataclasses.fields(kind):
+        required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        if required and field.name not in value:
+            raise SchemaError(f"the key '{prefix}{field.name}' is missing.")
+    return kind(**{name: _decode(hints[name], item, prefix + name) for name, item in value.items()})
+
+
+def _expect(condition: bool, path: str, expected: str) -> None:
+    if not condition:
+        raise SchemaError(f"'{path or 'the top level'}' must be {expected}.")

@@ -1,0 +1,1 @@
+"""Statistics, budgets, verdict and diagnosis. Knows no model and no strategy."""

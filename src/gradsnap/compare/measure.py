@@ -1,0 +1,157 @@
+"""Compute the sums: each rank reads the golden's rows that it holds, and only the sums cross ranks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradsnap import collective
+from gradsnap.compare.statistics import Part, Stats, merge, working_shape
+from gradsnap.golden.manifest import TensorEntry
+from gradsnap.golden.reader import Reader
+from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
+
+HEAT_MAP_CELLS = 32
+
+
+@dataclass
+class Measurement:
+    """A snapshot against a golden. The same on every rank."""
+
+    stats: dict[str, Stats] = field(default_factory=dict)
+    problems: dict[str, Problem] = field(default_factory=dict)
+    not_given: set[str] = field(default_factory=set)
+
+
+def measure(
+    snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None = None
+) -> Measurement:
+    """Collective."""
+    parts = collective.together(lambda: _local_parts(snapshot, reader, elementwise))
+    measurement, found = Measurement(), dict[str, list[Part]]()
+    for held, problems, not_given in collective.gather((parts, snapshot.problems, snapshot.not_given)):
+        measurement.problems = problems | measurement.problems
+        measurement.not_given |= not_given
+        for key, some in held.items():
+            found.setdefault(key, []).extend(some)
+    for key, some in found.items():
+        measurement.stats[key] = merge(working_shape(reader.manifest.tensors[key].shape), some)
+    return measurement
+
+
+def _overlaps(
+    pieces: dict[str, list[Piece]], reader: Reader
+) -> Iterator[tuple[str, int, int, Tensor, Tensor]]:
+    """Key, piece number, the piece's first row, and the candidate's and the golden's values there."""
+    windows = [w for key, held in pieces.items() for w in reader.windows(key, (piece.rows for piece in held))]
+    devices = {piece.values.device for held in pieces.values() for piece in held}
+    device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
+    for window, golden in reader.stream(windows, device):
+        dtype = _arithmetic_dtype(reader.manifest.tensors[window.key])
+        for index, piece in enumerate(pieces[window.key]):
+            if found := piece.overlap(window.start, golden):
+                candidate = found[1].to(device, dtype)
+                if piece.divisor != 1:
+                    candidate = candidate / piece.divisor
+                yield window.key, index, found[0], candidate, found[2].to(dtype)
+
+
+def _arithmetic_dtype(entry: TensorEntry) -> torch.dtype:
+    """fp32, unless the squares of this tensor's rounding errors would leave its range."""
+    if entry.norm is None:
+        return torch.float32
+    typical = entry.norm / math.sqrt(math.prod(entry.shape))
+    return torch.float32 if 1e-9 < typical < 1e9 else torch.float64
+
+
+@torch.no_grad()
+def _local_parts(
+    snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None
+) -> dict[str, list[Part]]:
+    pieces = {key: held for key, held in snapshot.pieces.items() if key in reader.manifest.tensors}
+    # Results stay on the device until the end, so that no window waits for the one before.
+    pending: list[tuple[str, int, int, tuple[int, ...]]] = []
+    results: list[Tensor] = []
+    for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
+        pending.append((key, index, first_row, tuple(golden.shape)))
+        results.append(_window_sums(candidate, golden, elementwise))
+    flat = torch.cat(results, 1).cpu().double().numpy() if results else np.zeros((3, 0))
+
+    parts: dict[str, list[Part]] = {}
+    for key, held in pieces.items():
+        shapes = [working_shape(tuple(piece.values.shape)) for piece in held]
+        parts[key] = [
+            Part(collective.rank(), piece.offset or (0,), shape, np.zeros((3, sum(shape))))
+            for piece, shape in zip(held, shapes, strict=True)
+        ]
+    cursor = 0
+    for key, index, first_row, shape in pending:
+        part, sums = parts[key][index], flat[:, cursor : cursor + sum(shape)]
+        part.sums[:, first_row : first_row + shape[0]] = sums[:, : shape[0]]
+        with np.errstate(invalid="ignore"):
+            part.sums[:, part.shape[0] :] += sums[:, shape[0] :]
+        cursor += sum(shape)
+        if elementwise is not None:
+            part.violations += int(flat[0, cursor])
+            part.largest_error = max(part.largest_error, float(flat[1, cursor]))
+            cursor += 1
+    return parts
+
+
+def _window_sums(candidate: Tensor, golden: Tensor, elementwise: tuple[float, float] | None) -> Tensor:
+    products = golden.new_empty((3, *golden.shape))
+    error = torch.sub(candidate, golden, out=products[0])
+    extra = []
+    if elementwise is not None:
+        size = error.abs()
+        outside = ~(size <= elementwise[1] + elementwise[0] * golden.abs())
+        extra = [torch.stack([outside.sum().to(size.dtype), size.max(), size.max()])[:, None]]
+    torch.mul(error, golden, out=products[1])
+    torch.mul(golden, golden, out=products[2])
+    error.square_()
+    axes = range(1, products.ndim)
+    if len(axes) == 1:
+        return torch.cat([products, *extra], 1)
+    return torch.cat(
+        [*(products.sum([other for other in axes if other != axis]) for axis in axes), *extra], 1
+    )
+
+
+@torch.no_grad()
+def heat_map(snapshot: Snapshot, reader: Reader, key: str, stats: Stats) -> list[list[float]]:
+    """Root-mean-square error on a coarse grid over the first and last axes. Collective."""
+    rows, columns = stats.shape[0], stats.shape[-1] if len(stats.shape) > 1 else 1
+    grid = (min(rows, HEAT_MAP_CELLS), min(columns, HEAT_MAP_CELLS))
+    held = counted_pieces(snapshot, key, stats)
+
+    def local() -> np.ndarray:
+        cells = torch.zeros(2, *grid, dtype=torch.float64, device="cpu")
+        for _, index, first_row, candidate, golden in _overlaps({key: held}, reader):
+            squares = (candidate - golden).square()
+            width = squares.shape[-1] if squares.ndim > 1 else 1
+            squares = squares.reshape(len(squares), -1, width).mean(1)
+            offset = held[index].offset or (0,)
+            down = (torch.arange(len(squares)) + offset[0] + first_row) * grid[0] // rows
+            across = (torch.arange(width) + (offset[-1] if len(offset) > 1 else 0)) * grid[1] // columns
+            for total, values in zip(cells, (squares, torch.ones_like(squares)), strict=True):
+                narrow = values.new_zeros(len(values), grid[1]).index_add_(
+                    1, across.to(values.device), values
+                )
+                total.index_add_(0, down, narrow.cpu().double())
+        return cells.numpy()
+
+    squares, counts = np.sum(collective.gather(collective.together(local)), axis=0)
+    return np.sqrt(squares / np.maximum(counts, 1)).tolist()
+
+
+def counted_pieces(snapshot: Snapshot, key: str, stats: Stats) -> list[Piece]:
+    """This rank's pieces among the replicas that `stats` was judged on."""
+    counted = {(part.offset, part.shape) for part in stats.parts if part.rank == collective.rank()}
+    return [
+        piece
+        for piece in snapshot.pieces.get(key, [])
+        if (piece.offset or (0,), working_shape(tuple(piece.values.shape))) in counted
+    ]

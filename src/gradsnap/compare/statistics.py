@@ -1,0 +1,148 @@
+"""Sums that describe a candidate c against a golden g, and that add across shards.
+
+With e = c - g, each tensor keeps Σe², Σe·g and Σg² for every slice along every axis.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+ERROR, CROSS, GOLDEN = range(3)
+# Fewer elements than this give too rough an estimate of a block's noise.
+MIN_BLOCK_ELEMENTS = 16
+
+
+@dataclass
+class Part:
+    """The sums for one box of one tensor, on one rank."""
+
+    rank: int
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    sums: Floats  # [3, sum(shape)]: axis after axis
+    violations: int = 0  # elements outside rtol and atol
+    largest_error: float = 0.0
+
+    @property
+    def squared_error(self) -> float:
+        total = float(self.sums[ERROR, : self.shape[0]].sum())
+        return total if math.isfinite(total) else math.inf
+
+
+@dataclass
+class Stats:
+    """One tensor, all ranks merged. Of several replicas, the worst counts."""
+
+    shape: tuple[int, ...]
+    axes: list[Floats]  # for each axis, [3, its length]
+    parts: list[Part] = field(default_factory=list)
+    uncovered_rows: int = 0
+    replica_gap: float = 0.0  # a lower bound on the distance between two replicas
+
+    def _total(self, which: int) -> float:
+        return float(self.axes[0][which].sum())
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self._total(ERROR))
+
+    @property
+    def cross(self) -> float:
+        return self._total(CROSS)
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self._total(GOLDEN))
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self._total(ERROR))
+
+    @property
+    def scale_error(self) -> float:
+        """The fitted scale ⟨c,g⟩/⟨g,g⟩, less one."""
+        return self.cross / self._total(GOLDEN) if self.norm else 0.0
+
+    def candidate_squares(self, axis: int) -> Floats:
+        sums = self.axes[axis]
+        return np.maximum(sums[ERROR] + 2 * sums[CROSS] + sums[GOLDEN], 0)
+
+    @property
+    def candidate_norm(self) -> float:
+        return math.sqrt(self.candidate_squares(0).sum())
+
+    def block_sums(self, which: int) -> Floats:
+        """The slices of each axis, pooled into blocks, axis after axis."""
+        starts = block_starts(self.shape)
+        return np.concatenate(
+            [np.add.reduceat(a[which], at) for a, at in zip(self.axes, starts, strict=True)]
+        )
+
+
+def working_shape(shape: list[int] | tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(shape) or (1,)
+
+
+def block_starts(shape: tuple[int, ...]) -> list[NDArray[np.int64]]:
+    """For each axis, the first slice of each block. The last block takes what is left over."""
+    widths = [-(-MIN_BLOCK_ELEMENTS * length // math.prod(shape)) for length in shape]
+    return [np.arange(max(1, length // width)) * width for length, width in zip(shape, widths, strict=True)]
+
+
+def block_count(shape: tuple[int, ...]) -> int:
+    return sum(map(len, block_starts(shape)))
+
+
+def describe_slices(shape: tuple[int, ...], axis: int, first: int, last: int) -> str:
+    noun = (
+        "element" if len(shape) == 1 else ("row", "column")[axis] if len(shape) == 2 else f"axis {axis} slice"
+    )
+    return f"{noun} {first}" if first == last else f"{noun}s {first} to {last}"
+
+
+def block_span(shape: tuple[int, ...], block: int) -> tuple[int, int, int]:
+    """A block's axis, first slice and last slice."""
+    for axis, starts in enumerate(block_starts(shape)):
+        if block < len(starts):
+            return axis, int(starts[block]), int(np.append(starts, shape[axis])[block + 1]) - 1
+        block -= len(starts)
+    raise IndexError(block)
+
+
+def merge(shape: tuple[int, ...], parts: list[Part]) -> Stats:
+    replicas: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Part]] = {}
+    for part in parts:
+        replicas.setdefault((part.offset, part.shape), []).append(part)
+    stats = Stats(shape, [np.zeros((3, length)) for length in shape])
+    covered, squared_gap = np.zeros(shape[0]), 0.0
+    with np.errstate(invalid="ignore"):
+        for copies in replicas.values():
+            worst = max(copies, key=lambda part: (part.violations, part.squared_error))
+            stats.parts.append(worst)
+            start = 0
+            for axis, (at, length) in enumerate(zip(worst.offset, worst.shape, strict=True)):
+                stats.axes[axis][:, at : at + length] += worst.sums[:, start : start + length]
+                start += length
+            covered[worst.offset[0] : worst.offset[0] + worst.shape[0]] += math.prod(worst.shape[1:])
+            squared_gap += max(
+                (_squared_gap(worst, other) for other in copies if other is not worst), default=0
+            )
+    stats.uncovered_rows = int((covered < math.prod(shape[1:])).sum())
+    stats.replica_gap = math.sqrt(squared_gap) if math.isfinite(squared_gap) else 0.0
+    return stats
+
+
+def _squared_gap(one: Part, other: Part) -> float:
+    """Each row's error splits into a part along the golden and a part across it. Compare both."""
+    rows = one.shape[0]
+    length = np.sqrt(one.sums[GOLDEN, :rows])
+    along = [
+        np.divide(p.sums[CROSS, :rows], length, out=np.zeros(rows), where=length > 0) for p in (one, other)
+    ]
+    across = [
+        np.sqrt(np.maximum(p.sums[ERROR, :rows] - a**2, 0)) for p, a in zip((one, other), along, strict=True)
+    ]
+    return float(((along[0] - along[1]) ** 2 + (across[0] - across[1]) ** 2).sum())

@@ -1,0 +1,91 @@
+"""Hold one tensor's sums against its limits."""
+
+import math
+
+import numpy as np
+
+from gradsnap.compare.budgets import Budget, Limits
+from gradsnap.compare.measure import Measurement
+from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, describe_slices
+from gradsnap.golden.manifest import TensorEntry
+from gradsnap.results import Check, TensorResult
+from gradsnap.rules import Rule
+
+
+def failed(key: str, check: str, detail: str, count: int = 1) -> TensorResult:
+    return TensorResult(key, "fail", [Check(check, count, 0, detail)])
+
+
+def structural_result(key: str, measurement: Measurement) -> TensorResult | None:
+    """The result of a tensor that is not there to be measured, whole and finite."""
+    if key in measurement.problems:
+        return failed(key, *measurement.problems[key])
+    stats = measurement.stats.get(key)
+    if stats is None:
+        if key in measurement.not_given:
+            return TensorResult(key, "not_given")
+        return failed(key, "missing", "no rank holds it")
+    if stats.uncovered_rows:
+        return failed(key, "missing", f"of its {stats.shape[0]} rows, held by no rank", stats.uncovered_rows)
+    if not stats.finite:
+        bad = np.flatnonzero(~np.isfinite(stats.axes[0][ERROR]))
+        return failed(key, "non_finite", f"rows hold NaN or infinity, from row {bad[0]}", len(bad))
+    return None
+
+
+def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule) -> TensorResult:
+    if budget is None:
+        return _judge_elementwise(key, stats, entry, rule)
+    if not budget.judges(key):
+        return TensorResult(key, "weak", [Check("non_finite", 0, 0)])
+    limits = budget.limits(key, stats, rule.factor(key))
+    # Relative to the golden's norm, unless that is zero.
+    unit = stats.norm or 1.0
+    checks = [Check("norm", stats.error / unit, limits.norm / unit)]
+    if len(limits.blocks) > 1:
+        usage = block_usage(stats, limits)
+        worst = int(usage.argmax())
+        block_unit = math.sqrt(stats.block_sums(GOLDEN)[worst]) or unit
+        error = math.sqrt(stats.block_sums(ERROR)[worst])
+        where = describe_slices(stats.shape, *block_span(stats.shape, worst))
+        checks.append(Check("block", error / block_unit, float(limits.blocks[worst]) / block_unit, where))
+    if stats.norm and math.prod(stats.shape) > 1:
+        fitted = f"fitted × {1 + stats.scale_error:.6g}"
+        checks.append(Check("scale", abs(stats.scale_error), limits.scale / unit, fitted))
+    if not all(check.passed for check in checks):
+        return TensorResult(key, "fail", checks)
+    return TensorResult(key, "weak" if _is_weak(stats, entry, limits) else "pass", checks)
+
+
+def block_usage(stats: Stats, limits: Limits) -> Floats:
+    errors = np.sqrt(stats.block_sums(ERROR))
+    return np.divide(errors, limits.blocks, out=np.where(errors > 0, np.inf, 0.0), where=limits.blocks > 0)
+
+
+def _is_weak(stats: Stats, entry: TensorEntry, limits: Limits) -> bool:
+    """Would zeros, or the tensor rolled by one, pass too? A negated one is further off than zeros."""
+    if not stats.norm:
+        return False
+    zeros_pass = stats.norm <= min(limits.norm, limits.scale) and bool(
+        (np.sqrt(stats.block_sums(GOLDEN)) <= limits.blocks).all()
+    )
+    return zeros_pass or any(
+        error * stats.norm <= limits.norm and abs(scale) * stats.norm <= limits.scale
+        for error, scale in entry.rolled or []
+    )
+
+
+def _judge_elementwise(key: str, stats: Stats, entry: TensorEntry, rule: Rule) -> TensorResult:
+    outside = sum(part.violations for part in stats.parts)
+    largest = max(part.largest_error for part in stats.parts)
+    where = f"of {math.prod(stats.shape)} elements; the largest error is {largest:.3g}"
+    checks = [Check(rule.name, outside, 0, where)]
+    if outside:
+        return TensorResult(key, "fail", checks)
+    zeros_pass = bool(entry.norm) and (entry.largest or 0.0) * (1 - (rule.rtol or 0.0)) <= (rule.atol or 0.0)
+    return TensorResult(key, "weak" if zeros_pass else "pass", checks)
+
+
+def pooled_scale_error(gradients: list[Stats]) -> float:
+    squares = sum(stats.norm**2 for stats in gradients)
+    return sum(stats.cross for stats in gradients) / squares if squares else 0.0

@@ -1,0 +1,211 @@
+"""What a comparison found, as plain records. The JSON report is these fields."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradsnap.errors import CouldNotRun, Mismatch
+
+
+@dataclass
+class Check:
+    """One number against its limit. It passes when `value <= limit`."""
+
+    name: str
+    value: float
+    limit: float
+    where: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit
+
+    @property
+    def usage(self) -> float:
+        """The share of the limit that was used; above 1 is a failure."""
+        if self.limit > 0:
+            return self.value / self.limit
+        return 0.0 if self.passed else float("inf")
+
+
+@dataclass
+class TensorResult:
+    name: str
+    status: str  # pass, fail, weak or not_given
+    checks: list[Check] = field(default_factory=list)
+    # Root-mean-square error on a coarse grid, kept for the worst failing tensors only.
+    heat_map: list[list[float]] | None = None
+
+    @property
+    def worst(self) -> Check | None:
+        return max(self.checks, key=lambda check: check.usage, default=None)
+
+    @property
+    def usage(self) -> float:
+        return self.worst.usage if self.worst else 0.0
+
+
+@dataclass
+class Cause:
+    """One explanation that fits a failure."""
+
+    cause: str
+    evidence: str
+
+
+@dataclass
+class Performance:
+    step_seconds: float
+    real_tokens_per_second: float | None
+    padded_tokens_per_second: float | None
+    peak_memory_bytes: int
+    representative: bool  # false when ranks share a device
+
+
+@dataclass
+class Report:
+    """The outcome of one run, one `Golden.check` or one diff."""
+
+    id: str
+    golden: str
+    verdict: str = "error"  # pass, fail, error, skip or xfail
+    strategy: str | None = None
+    nproc: int = 1
+    backend: str | None = None
+    kernel: str | None = None
+    dtype: str = "fp32"
+    layout: str | None = None
+    device: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    rule: str = "measured"  # measured, elementwise or exact
+    reason: str | None = None  # why the verdict is not the one that the tensors alone give
+    diagnosis: list[Cause] = field(default_factory=list)
+    first_step: int | None = None
+    first_module: str | None = None
+    detectable_scale_error: float | None = None
+    checks: list[Check] = field(default_factory=list)  # on all gradients together
+    tensors: list[TensorResult] = field(default_factory=list)
+    token_errors: list[list[float]] | None = None  # logit error over its limit, by row and token
+    overrides: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    environment_changes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    performance: Performance | None = None
+    rerun: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def raise_for_failure(self) -> None:
+        """Raise `Mismatch` if the candidate differs, and `CouldNotRun` if nothing was compared."""
+        __tracebackhide__ = True
+        if self.verdict == "fail":
+            raise Mismatch(str(self))
+        if self.verdict in ("error", "skip"):
+            raise CouldNotRun(str(self))
+
+    def __bool__(self) -> bool:
+        # Without this, `assert golden.check(...)` could never fail.
+        return self.passed
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.verdict.upper()} {self.id}: {summary(self)}", *details(self)])
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict} {self.id}: {summary(self)}>"
+
+
+class Reports(list[Report]):
+    """A report for each run of a matrix."""
+
+    @property
+    def passed(self) -> bool:
+        """True where the command would exit with 0."""
+        return exit_code(self) == 0
+
+    def raise_for_failure(self) -> None:
+        """Raise `Mismatch` if any run differs, or else `CouldNotRun` if any was not made."""
+        __tracebackhide__ = True
+        if not self.passed:
+            text = "\n".join(str(report) for report in self if not report.passed)
+            raise Mismatch(text) if exit_code(self) == 1 else CouldNotRun(text)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def exit_code(reports: list[Report]) -> int:
+    verdicts = {report.verdict for report in reports}
+    if "fail" in verdicts:
+        return 1
+    return 3 if "error" in verdicts or verdicts <= {"skip"} else 0
+
+
+def tally(reports: list[Report]) -> str:
+    labels = {
+        "pass": "passed",
+        "fail": "failed",
+        "error": "could not run",
+        "skip": "skipped",
+        "xfail": "failed as expected",
+    }
+    verdicts = [report.verdict for report in reports]
+    counts = ", ".join(
+        f"{verdicts.count(verdict)} {label}" for verdict, label in labels.items() if verdict in verdicts
+    )
+    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}"
+
+
+def failures(report: Report) -> list[TensorResult]:
+    """The failing tensors, worst first."""
+    return sorted((t for t in report.tensors if t.status == "fail"), key=lambda tensor: -tensor.usage)
+
+
+def percent(fraction: float) -> str:
+    digits = f"{fraction * 100:.2g}"
+    return f"{float(digits):f}".rstrip("0").rstrip(".") + "%"
+
+
+def summary(report: Report) -> str:
+    """The verdict line, after the verdict and the run's name."""
+    if not report.tensors:
+        return (report.reason or "nothing was compared").splitlines()[0]
+    statuses = [tensor.status for tensor in report.tensors]
+    parts = [f"{statuses.count('pass')} of {len(statuses)} tensors match"]
+    for status, label in (("fail", "differ"), ("weak", "weak"), ("not_given", "not given")):
+        if status in statuses:
+            parts.append(f"{statuses.count(status)} {label}")
+    if report.kernel and report.kernel != report.backend:
+        parts.append(f"kernel {report.kernel}")
+    if report.rule != "measured":
+        parts.append(f"{report.rule} rule")
+    text = ", ".join(parts)
+    if report.passed and report.detectable_scale_error is not None:
+        text += f"; would have caught a {percent(report.detectable_scale_error)} scale error"
+    return text
+
+
+def describe_check(check: Check) -> str:
+    where = f" ({check.where})" if check.where else ""
+    return f"{check.name} {check.value:.3g}, limit {check.limit:.3g}{where}"
+
+
+def details(report: Report, most_tensors: int = 6) -> list[str]:
+    """The lines under the verdict line."""
+    lines = (report.reason or "").splitlines()[0 if report.tensors else 1 :]
+    if report.verdict == "fail":
+        lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
+        if report.first_module:
+            lines.append(f"first module that departs: {report.first_module}")
+        lines += [f"all gradients: {describe_check(check)}" for check in report.checks if not check.passed]
+        failing = failures(report)
+        lines += [f"{t.name}: {describe_check(t.worst)}" for t in failing[:most_tensors] if t.worst]
+        if len(failing) > most_tensors:
+            lines.append(f"and {len(failing) - most_tensors} more")
+        if report.environment_changes:
+            lines.append(f"changed since the recording: {'; '.join(report.environment_changes)}")
+    lines += [f"override: {override}" for override in report.overrides]
+    lines += [f"note: {note}" for note in report.notes]
+    if report.rerun and report.verdict in ("fail", "error"):
+        lines.append(f"rerun: {report.rerun}")
+    return [f"  {line}" for line in lines]

@@ -1,0 +1,1 @@
+"""A candidate's tensors under the golden's names, held shard by shard."""

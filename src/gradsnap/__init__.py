@@ -1,0 +1,41 @@
+"""Record one training step, then verify any parallel layout, kernel or container against it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradsnap.api.golden import Golden, load
+    from gradsnap.api.recording import record
+    from gradsnap.api.verifying import verify
+    from gradsnap.cases.case import Case
+    from gradsnap.context import Context
+    from gradsnap.errors import CouldNotRun, InputError, Mismatch
+    from gradsnap.results import Report, Reports
+    from gradsnap.snapshot.mapping import Mapping
+
+__all__ = [
+    "Case", "Context", "CouldNotRun", "Golden", "InputError", "Mapping", "Mismatch", "Report", "Reports",
+    "load", "record", "verify",
+]  # fmt: skip
+
+# Imported on first use, so that the command and the pytest plugin start without torch.
+_HOMES = {
+    "Case": "cases.case",
+    "Context": "context",
+    "CouldNotRun": "errors",
+    "Golden": "api.golden",
+    "InputError": "errors",
+    "Mapping": "snapshot.mapping",
+    "Mismatch": "errors",
+    "Report": "results",
+    "Reports": "results",
+    "load": "api.golden",
+    "record": "api.recording",
+    "verify": "api.verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradsnap' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"gradsnap.{_HOMES[name]}"), name)

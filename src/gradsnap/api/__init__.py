@@ -1,0 +1,1 @@
+"""What the package exports, built on everything else."""

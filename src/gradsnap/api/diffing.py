@@ -1,0 +1,71 @@
+"""Compare a golden with stored results."""
+
+from pathlib import Path
+
+from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.evidence import RunFacts
+from gradsnap.environment import environment_changes
+from gradsnap.errors import InputError
+from gradsnap.golden.locate import locate
+from gradsnap.golden.reader import Reader
+from gradsnap.golden.shards import check_content
+from gradsnap.keys import OPTIMIZER_KINDS, RESULT_KINDS, parse_key
+from gradsnap.precision import PRECISIONS
+from gradsnap.recording.changes import input_changes
+from gradsnap.results import Report
+from gradsnap.rules import Rule
+from gradsnap.snapshot.files import load_candidate
+from gradsnap.snapshot.pieces import Snapshot
+
+
+def diff_against(golden: str, other: str, dtype: str | None, device: str | None, rule: Rule) -> Report:
+    reader = _open(golden)
+    manifest, report = reader.manifest, Report(f"{golden} against {other}", golden)
+    if other.startswith("hf://") or Path(other).is_dir():
+        second = _open(other)
+        if changes := input_changes(manifest, second.manifest):
+            raise InputError(
+                f"{golden} and {other} have different inputs, so their results cannot be compared: "
+                f"{'; '.join(changes)}. Record the second with --from the first."
+            )
+        candidate, noted = Snapshot(), second.manifest.reference
+        for key in second.manifest.keys(*RESULT_KINDS):
+            candidate.add_whole(key, second.tensor(key))
+        report.environment_changes = environment_changes(manifest.environment, second.manifest.environment)
+    elif Path(other).exists():
+        candidate, noted = load_candidate(Path(other), reader)
+    else:
+        raise InputError(f"There is no file or golden at {other}. Check the path.")
+    report.dtype = dtype or (noted["dtype"] if noted.get("dtype") in PRECISIONS else "fp32")
+    # Of unknown origin, it may have come from a CPU, whose low-precision budgets are the wider.
+    report.device = device or noted.get("device") or "cpu"
+    comparison = Comparison(reader, report, rule, RunFacts())
+    for step in range(1, manifest.steps + 1):
+        comparison.add_backward(_phase(candidate, reader, step, is_update=False), step)
+        if manifest.optimizer is not None:
+            comparison.add_update(_phase(candidate, reader, step, is_update=True), step)
+    return comparison.finish()
+
+
+def _open(source: str) -> Reader:
+    folder, manifest = locate(source)
+    check_content(folder, manifest)  # the weights too, which a diff would otherwise never read
+    return Reader(folder, manifest)
+
+
+def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> Snapshot:
+    def belongs(key: str) -> bool:
+        parts = parse_key(key)
+        return parts.step == step and (parts.kind in OPTIMIZER_KINDS) == is_update
+
+    known = reader.manifest.tensors
+    # A key that the golden lacks has no phase, so it goes with the first.
+    problems = {
+        k: p
+        for k, p in candidate.problems.items()
+        if (belongs(k) if k in known else (step, is_update) == (1, False))
+    }
+    optional = set(reader.manifest.keys("loss", "logits", "grad_norm", step=step))
+    return Snapshot(
+        {key: pieces for key, pieces in candidate.pieces.items() if belongs(key)}, problems, optional
+    )

@@ -1,0 +1,269 @@
+"""A golden in the user's own training loop."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsnap import collective
+from gradsnap.api import own_loop
+from gradsnap.cases.batches import IGNORE, targets_of
+from gradsnap.cases.case import CaseSource, count_terms
+from gradsnap.cases.opening import open_reader
+from gradsnap.cases.splitting import FILLER, rows_of_rank
+from gradsnap.cases.structure import disable_dropout
+from gradsnap.cases.tasks import UserCase, open_task
+from gradsnap.errors import InputError
+from gradsnap.golden.locate import locate
+from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.keys import key_of
+from gradsnap.replay.optimizer import make_optimizer
+from gradsnap.replay.routing import RoutingReplay
+from gradsnap.results import Report
+from gradsnap.rules import Rule
+from gradsnap.snapshot.loading import allocate, load_weights
+from gradsnap.snapshot.mapping import Mapping
+from gradsnap.snapshot.parameters import Parameters
+from gradsnap.snapshot.pieces import Snapshot
+from gradsnap.snapshot.wrappers import unwrap
+
+
+def load(
+    source: str | os.PathLike[str], *, case: CaseSource | None = None, trust_remote_code: bool = False
+) -> "Golden":
+    """Open a golden from a folder or an `hf://` URI. This runs no code that the golden names or holds.
+
+    `case` lets `build_model` and `rescale_loss` work for a golden that was recorded from one.
+    """
+    return Golden(os.fspath(source), case, trust_remote_code)
+
+
+@dataclass
+class _BeforeUpdate:
+    step: int
+    dtype: str
+    mapping: Mapping | None
+    rule: Rule
+    weights: list[Tensor] = field(repr=False)
+
+
+class Golden:
+    """A recorded step. Get one from `gradsnap.load`. Steps count from 1."""
+
+    def __init__(self, source: str, case: CaseSource | None, trust_remote_code: bool) -> None:
+        self._source = source
+        self._reader = open_reader(*locate(source), trust_remote_code)
+        self._manifest = self._reader.manifest
+        self._task = open_task(self._reader, case, trust_remote_code)
+        self._shares: dict[int, tuple[int, int]] = {}  # for each step, the dp_rank and dp_size last asked for
+        self._step = 1
+        self._routing: weakref.WeakKeyDictionary[nn.Module, RoutingReplay] = weakref.WeakKeyDictionary()
+        self._before_update: _BeforeUpdate | None = None
+
+    def __fspath__(self) -> str:
+        return self._source
+
+    def __repr__(self) -> str:
+        return f"<Golden {self._source}>"
+
+    @property
+    def steps(self) -> int:
+        """How many batches the golden holds."""
+        return self._manifest.steps
+
+    @property
+    def num_targets(self) -> float:
+        """The count that the loss is a mean over, on all ranks together, for the batch last asked for."""
+        return self._manifest.task.num_targets[self._step - 1]
+
+    @property
+    def optimizer_settings(self) -> OptimizerSettings | None:
+        """`name`, `lr`, `weight_decay`, `clip`, `beta1`, `beta2` and `eps`, if recorded with `--steps`."""
+        return self._manifest.optimizer
+
+    def build_model(
+        self,
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: str | torch.device = "cpu",
+        attention: str | None = None,
+    ) -> nn.Module:
+        """The reference model with the golden's weights, in train mode and without dropout.
+
+        `attention` is transformers' `attn_implementation`.
+        """
+        with torch.random.fork_rng(devices=[]):
+            model = self._task.build(dtype, attention or self._manifest.task.default_backend)
+        allocate(model, torch.device(device))
+        self.load_weights(model)
+        return model
+
+    def load_weights(self, model: nn.Module, *, mapping: Mapping | None = None) -> None:
+        """Load the weights into a plain, wrapped or sharded model, and turn its dropout off.
+
+        In a mixture of experts, routing near-ties follow the golden from then on.
+        """
+        load_weights(model, self._reader, mapping)
+        disable_dropout(model)
+        if unwrap(model) not in self._routing:
+            self._routing[unwrap(model)] = RoutingReplay(model, self._reader)
+
+    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """The recorded optimizer. Clipping, to `optimizer_settings.clip`, is left to you."""
+        if self._manifest.optimizer is None:
+            raise InputError(f"{self._source} has no optimizer steps. Record it with --steps.")
+        return make_optimizer(parameters, self._manifest.optimizer)
+
+    def batch(self, dp_rank: int = 0, dp_size: int = 1, *, step: int = 1) -> dict[str, Tensor]:
+        """This rank's rows, on the CPU. Labels are unshifted, with -100 for none.
+
+        A rank beyond the last row gets a copy of row 0 with no targets, so that it can still step.
+        """
+        batch = self._task.select(step, self._take_rows(dp_rank, dp_size, step))
+        for name in self._manifest.task.input_gradients:
+            batch[name].requires_grad_()
+        return batch
+
+    def samples(self, dp_rank: int = 0, dp_size: int = 1, *, step: int = 1) -> list[dict[str, Any]]:
+        """The same rows one by one, for your own collator: unpadded `input_ids` and `labels`, and `row`.
+
+        `row` is the number to give in `positions`; it is -1 for the copy that an idle rank gets.
+        """
+        batch = self.batch(dp_rank, dp_size, step=step)
+        masks = batch.pop("attention_mask").bool() if self._manifest.is_language_model else None
+        return [
+            {name: v[index] if masks is None else v[index][masks[index]] for name, v in batch.items()}
+            | {"row": row}
+            for index, row in enumerate(self._take_rows(dp_rank, dp_size, step))
+        ]
+
+    def rescale_loss(self, mean_loss: Tensor, batch: dict[str, Tensor] | None = None) -> Tensor:
+        """Turn this rank's mean loss into the one to back-propagate when gradients are averaged over ranks.
+
+        A mean of means is wrong when ranks hold different numbers of targets. The result's mean
+        over the data-parallel ranks is the global loss. For a micro-batch, pass it as `batch`.
+        """
+        dp_rank, dp_size = self._shares.get(self._step, (0, 1))
+        rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
+        batch = self._task.select(self._step, rows) if batch is None else batch
+        if isinstance(self._task, UserCase):
+            count = (
+                count_terms(self._task.case, batch)
+                if self._task.has_case
+                else len(next(iter(batch.values())))
+            )
+        else:
+            count = int((targets_of(batch, self._manifest.task.kind) != IGNORE).sum())
+        if not count or rows == [FILLER]:
+            return mean_loss.nan_to_num() * 0  # a mean over no targets is NaN
+        return mean_loss * (count * dp_size / self.num_targets)
+
+    def check(
+        self,
+        model: nn.Module,
+        *,
+        loss: Tensor | float | None = None,
+        loss_sum: Tensor | float | None = None,
+        logits: Tensor | None = None,
+        positions: Tensor | tuple[Tensor, Tensor] | None = None,
+        input_grads: dict[str, Tensor] | None = None,
+        dtype: str = "fp32",
+        mapping: Mapping | None = None,
+        loss_scale: float = 1.0,
+        step: int | None = None,
+        strict: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        exact: bool = False,
+    ) -> Report:
+        """Compare the model's gradients with the golden's. Call it on every rank, before clipping.
+
+        Every rank gets the same report, or the same exception. The model is not changed.
+
+        Args:
+            loss: The mean over all ranks' targets, unscaled.
+            loss_sum: In its place, the sum over this rank's targets.
+            logits: This rank's, laid out like `batch()` unless `positions` is given.
+            positions: Each token's row and position in the golden's batch, as one tensor
+                `[..., 2]` or as two. A negative row marks padding.
+            input_grads: For a case, the global loss's gradient for this rank's rows of each input.
+            dtype: The lowest precision that the step used, which picks the budget.
+            loss_scale: What the gradients are still multiplied by.
+            step: By default, that of the batch last asked for.
+        """
+        step = self._step if step is None else step
+
+        def prepare() -> tuple[own_loop.Check, Snapshot, Parameters]:
+            self._require_step(step)
+            if not (math.isfinite(loss_scale) and loss_scale > 0):
+                raise InputError(
+                    f"loss_scale is {loss_scale}. Give the positive number that the loss was multiplied by."
+                )
+            check = own_loop.Check(
+                self._source,
+                self._task,
+                model,
+                dtype,
+                Rule(rtol, atol, exact, strict),
+                step,
+                self._shares.get(step),
+            )
+            given = check.given(loss, loss_sum, logits, positions, input_grads, mapping, loss_scale)
+            return check, given, Parameters(model, self._manifest, mapping)
+
+        check, snapshot, parameters = collective.together(prepare)
+        report = check.backward(snapshot, parameters, loss_scale)
+        if self._manifest.optimizer is not None:
+            weights = collective.together(parameters.copy_weights)
+            self._before_update = _BeforeUpdate(step, dtype, mapping, check.rule, weights)
+        return report
+
+    def check_update(self, model: nn.Module, *, grad_norm: Tensor | float | None = None) -> Report:
+        """Compare how the weights moved since `check`. Call it on every rank, after the optimizer's step.
+
+        `grad_norm` is the global norm before clipping, as `clip_grad_norm_` returns it.
+        """
+        before, self._before_update = self._before_update, None
+
+        def prepare() -> tuple[own_loop.Check, Snapshot]:
+            if before is None:
+                raise InputError(
+                    "check_update needs a golden recorded with --steps, and a call of check before the step."
+                )
+            check = own_loop.Check(
+                self._source,
+                self._task,
+                model,
+                before.dtype,
+                before.rule,
+                before.step,
+                self._shares.get(before.step),
+            )
+            snapshot = Snapshot()
+            Parameters(model, self._manifest, before.mapping).add_updates(
+                snapshot, before.step, before.weights
+            )
+            return check, snapshot
+
+        check, snapshot = collective.together(prepare)
+        own_loop.add_scalar(snapshot, key_of("grad_norm", step=check.step), grad_norm)
+        return check.update(snapshot)
+
+    def _require_step(self, step: int) -> None:
+        if not 1 <= step <= self.steps:
+            raise InputError(
+                f"There is no step {step}: {self._source} has steps 1 to {self.steps}. Count from 1."
+            )
+
+    def _take_rows(self, dp_rank: int, dp_size: int, step: int) -> list[int]:
+        self._require_step(step)
+        rows = rows_of_rank(self._task.row_count(step), dp_rank, dp_size)
+        self._shares[step], self._step = (dp_rank, dp_size), step
+        for routing in self._routing.values():
+            routing.step = step
+        return rows

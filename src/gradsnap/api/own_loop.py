@@ -1,0 +1,165 @@
+"""The work behind `Golden.check`: turn what the user hands in into a snapshot, and judge it."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from gradsnap import collective
+from gradsnap.cases.splitting import rows_of_rank
+from gradsnap.cases.tasks import Task
+from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.evidence import RunFacts
+from gradsnap.environment import describe_environment, environment_changes
+from gradsnap.errors import InputError
+from gradsnap.keys import key_of
+from gradsnap.results import Report
+from gradsnap.rules import Rule
+from gradsnap.snapshot.mapping import Mapping
+from gradsnap.snapshot.outputs import Outputs
+from gradsnap.snapshot.parameters import Parameters
+from gradsnap.snapshot.pieces import Snapshot
+
+Scalar = Tensor | float | None
+
+
+def _number(value: Tensor | float) -> float:
+    if isinstance(value, DTensor):
+        value = value.detach().full_tensor()
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def add_scalar(snapshot: Snapshot, key: str, value: Scalar) -> None:
+    if value is None:
+        snapshot.not_given.add(key)
+    else:
+        snapshot.add_scalar(key, _number(value))
+
+
+class Check:
+    def __init__(
+        self,
+        source: str,
+        task: Task,
+        model: nn.Module,
+        dtype: str,
+        rule: Rule,
+        step: int,
+        share: tuple[int, int] | None,
+    ) -> None:
+        """`share` is the dp_rank and dp_size that this rank took its rows with. Not collective."""
+        if not isinstance(model, nn.Module):
+            raise InputError(f"check takes the model, an nn.Module, and was given a {type(model).__name__}.")
+        self.rule, self.step, self._task, self._share = rule, step, task, share
+        self._loss: Scalar = None
+        self._loss_sum: Scalar = None
+        self._tokens: int | None = None
+        size, manifest = collective.world_size(), task.reader.manifest
+        device = next((parameter.device.type for parameter in model.parameters()), "cpu")
+        name = f"{source} check nproc={size} {dtype} {device}" + f" step={step}" * (manifest.steps > 1)
+        report = Report(
+            name, source, nproc=size, dtype=dtype, device=device, environment=describe_environment(device)
+        )
+        report.environment_changes = environment_changes(manifest.environment, report.environment)
+        dp_size = share[1] if share else 1
+        numbers: dict[str, float] = {"the data-parallel size": dp_size}
+        if size != dp_size:
+            numbers |= {
+                "the world size": size,
+                "the model-parallel size": size / dp_size if dp_size > 1 else 1,
+            }
+        self._comparison = Comparison(task.reader, report, rule, RunFacts(numbers, own_loop=True))
+
+    def given(
+        self,
+        loss: Scalar,
+        loss_sum: Scalar,
+        logits: Tensor | None,
+        positions: Tensor | tuple[Tensor, Tensor] | None,
+        input_grads: dict[str, Tensor] | None,
+        mapping: Mapping | None,
+        loss_scale: float,
+    ) -> Snapshot:
+        """Check and place the arguments. Not collective."""
+        if loss is not None and loss_sum is not None:
+            raise InputError("Give loss= (the global mean) or loss_sum= (this rank's sum), not both.")
+        for value in (loss, loss_sum):
+            if not (
+                isinstance(value, int | float | None) or (isinstance(value, Tensor) and value.numel() == 1)
+            ):
+                raise InputError("The loss must be one number. Reduce it first.")
+        self._loss, self._loss_sum = loss, loss_sum
+        reader, snapshot = self._task.reader, Snapshot()
+        outputs = Outputs(reader, snapshot, self.step, mapping)
+        own_rows = rows_of_rank(self._task.row_count(self.step), *(self._share or (0, 1)))
+        own_positions = self._task.positions(self.step, own_rows)
+        key = key_of("logits", step=self.step)
+        if logits is None:
+            snapshot.not_given.add(key)
+        elif key not in reader.manifest.tensors:
+            raise InputError("This golden has no logits: its case returned only a loss. Drop logits=.")
+        else:
+            places = self._places(logits, positions, own_positions)
+            outputs.add("logits", "", logits, places)
+            self._tokens = hash(tuple(outputs.stored_rows(places).tolist()))
+        for name in reader.manifest.task.input_gradients if input_grads is None else ():
+            snapshot.not_given.add(key_of("input_grad", name, self.step))
+        for name, gradient in (input_grads or {}).items():
+            if name not in reader.manifest.task.input_gradients:
+                raise InputError(
+                    f"The golden has no gradient for the input '{name}'. Drop it from input_grads."
+                )
+            if gradient is not None:
+                outputs.add("input_grad", name, gradient, own_positions, loss_scale)
+        if loss_scale != 1:
+            self._comparison.facts.numbers["the loss scale"] = loss_scale
+        return snapshot
+
+    def _places(
+        self, logits: Tensor, positions: Tensor | tuple[Tensor, Tensor] | None, own: Tensor
+    ) -> Tensor:
+        if not isinstance(logits, Tensor):
+            raise InputError(f"logits is a {type(logits).__name__}. Give the tensor, as in output.logits.")
+        if not self._task.reader.manifest.is_language_model:
+            return own if positions is None else torch.as_tensor(positions)
+        if positions is None:
+            if logits.ndim != 3 or len(logits) != len(own):
+                raise InputError(
+                    f"The logits have shape {list(logits.shape)}, and this rank's batch is {list(own.shape[:2])}. "
+                    "Give positions= to say which token each one belongs to."
+                )
+            # A collator may pad to another width.
+            return nn.functional.pad(own, (0, 0, 0, logits.shape[1] - own.shape[1]), value=-1)
+        if not isinstance(positions, Tensor):
+            positions = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, positions)), -1)
+        if positions.shape[-1:] != (2,) or positions.numel() != 2 * logits.shape[:-1].numel():
+            raise InputError(
+                f"positions has shape {list(positions.shape)}. Give a row and a position for each token of the "
+                f"logits: {[*logits.shape[:-1], 2]}."
+            )
+        return positions
+
+    def backward(self, snapshot: Snapshot, parameters: Parameters, loss_scale: float) -> Report:
+        """Collective."""
+        if len(set(collective.gather((self.step, self._comparison.report.dtype, self.rule)))) > 1:
+            raise InputError(
+                "The ranks called check with different steps, dtypes or rules. Give all the same."
+            )
+        if self.step == 1:
+            weights = Snapshot()
+            collective.together(lambda: parameters.add_weights(weights))
+            self._comparison.add_weights(weights)
+        add_scalar(snapshot, key_of("loss", step=self.step), self._global_loss())
+        parameters.add_gradients(snapshot, self.step, loss_scale)
+        self._comparison.add_backward(snapshot, self.step)
+        return self._comparison.finish()
+
+    def _global_loss(self) -> Scalar:
+        own = None if self._loss_sum is None else (self._share, self._tokens, _number(self._loss_sum))
+        # Tensor-parallel ranks hold the same tokens and report the same sum, which counts once.
+        sums = [entry[2] for entry in dict.fromkeys(collective.gather(own)) if entry is not None]
+        return sum(sums) / self._task.reader.manifest.task.num_targets[self.step - 1] if sums else self._loss
+
+    def update(self, snapshot: Snapshot) -> Report:
+        """Collective."""
+        self._comparison.add_update(snapshot, self.step)
+        return self._comparison.finish()

@@ -1,0 +1,108 @@
+"""Record a golden."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradsnap.api.devices import choose_device, require_device
+from gradsnap.errors import InputError
+from gradsnap.golden.atomic import check_destination, publish, staging
+from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.launch.launcher import launcher, outer_job
+from gradsnap.launch.protocol import Job, Ranks
+from gradsnap.recording.changes import what_moved
+from gradsnap.recording.request import Request
+
+if TYPE_CHECKING:
+    from gradsnap.api.golden import Golden
+    from gradsnap.cases.case import CaseSource
+
+PathLike = str | os.PathLike[str]
+
+
+def record(
+    out: PathLike,
+    *,
+    model: PathLike | None = None,
+    case: "CaseSource | None" = None,
+    from_golden: PathLike | None = None,
+    force: bool = False,
+    revision: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    data: PathLike | None = None,
+    rows: int | None = None,
+    max_length: int | None = None,
+    seed: int = 0,
+    steps: int | None = None,
+    optimizer: dict[str, Any] | None = None,
+    backend: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    strategy: str = "single",
+    nproc: int = 1,
+    calibrate: str | Sequence[str] | None = None,
+    link_weights: bool = False,
+    trust_remote_code: bool = False,
+) -> "Golden":
+    """Record a golden in the folder `out`, as `snap record` does, and open it.
+
+    `overrides` is `--set`, and `optimizer` holds any of `name`, `lr`, `weight_decay`, `clip`,
+    `beta1`, `beta2` and `eps`. A `case` given as an object is recorded in this process.
+    """
+    from gradsnap.api.golden import load
+
+    def text(path: PathLike | None) -> str | None:
+        return None if path is None else os.fspath(path)
+
+    request = Request(
+        text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
+        optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
+    )  # fmt: skip
+    record_golden(request, Path(out), force, lambda line: None)
+    return load(out, case=case, trust_remote_code=trust_remote_code)
+
+
+def record_golden(
+    request: Request, out: Path, force: bool, progress: Callable[[str], None]
+) -> tuple[Manifest, list[str]]:
+    """The new manifest, and what moved if it replaced a golden."""
+    if str(out).startswith("hf:/"):
+        raise InputError("--out is a folder. Record there, then upload it with `snap push`.")
+    if (outer_job() or {}).get("size", 1) > 1:
+        raise InputError(
+            "Recording starts its own ranks. Run it outside torchrun, with --strategy fsdp2 --nproc N."
+        )
+    check_destination(out, force)
+    with staging(out) as folder:
+        if isinstance(request.case, str | None):
+            with launcher() as ranks:
+                device = choose_device(request.device, ranks.gpu_count())
+                require_device(device, ranks.gpu_count())
+                placement = Ranks(request.nproc, device, request.dtype == "tf32")
+                function = "gradsnap.recording.recorder:record_on_rank"
+                if failure := ranks.run(
+                    Job(placement, function, (request, folder, device), reports_progress=True), progress
+                ):
+                    raise failure
+        else:
+            _record_here(request, folder, progress)
+        manifest = read_manifest(folder)
+        moved = what_moved(out, manifest)
+        publish(folder, out, force)
+    return manifest, moved
+
+
+def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
+    import torch
+
+    from gradsnap.collective import world_size
+    from gradsnap.recording.recorder import record_into
+
+    if request.nproc > 1 or request.strategy != "single" or world_size() > 1:
+        raise InputError("Other processes cannot be given a Case object. Name it as 'FILE.py:NAME'.")
+    gpus = torch.cuda.device_count()
+    device = choose_device(request.device, gpus)
+    require_device(device, gpus)
+    with torch.random.fork_rng(devices=range(gpus if device == "cuda" else 0)), torch.enable_grad():
+        record_into(request, folder, device, progress)

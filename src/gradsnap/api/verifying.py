@@ -1,0 +1,208 @@
+"""Verify a matrix of runs against goldens. Imports no torch."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradsnap.api.devices import choose_device, require_device
+from gradsnap.cases.hf_config import refuse_code
+from gradsnap.errors import CouldNotRun, InputError, Unavailable, require_choice
+from gradsnap.expectations import ExpectedFailure, apply_expectations
+from gradsnap.golden.locate import locate
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
+from gradsnap.launch.launcher import Launcher, launcher, outer_job
+from gradsnap.launch.protocol import Job, Ranks
+from gradsnap.matrix import (
+    AXES, BACKENDS, LAYOUTS, SETTINGS, STRATEGIES, RunSpec, changed_options, expand, parse_strategy, rerun_command, run_id,
+)  # fmt: skip
+from gradsnap.precision import PRECISIONS
+from gradsnap.results import Report, Reports
+from gradsnap.rules import Rule
+
+DEFAULT_TIMEOUT = 600.0
+Axis = str | int | Sequence[str | int] | None
+
+
+@dataclass
+class Matrix:
+    golden: str
+    options: dict[str, Any]
+    rule: Rule = field(default_factory=Rule)
+    expected_failures: Sequence[ExpectedFailure] = ()
+    rerun_flags: Sequence[str] = ()
+
+
+@dataclass
+class Settings:
+    timeout: float = DEFAULT_TIMEOUT
+    allow_skip: bool = False
+    require_gpus: int = 0
+    save: Path | None = None
+
+
+@dataclass
+class Observer:
+    on_note: Callable[[str], None] = lambda note: None
+    on_start: Callable[[str], None] = lambda text: None
+    on_report: Callable[[Report], None] = lambda report: None
+
+
+@dataclass
+class _Planned:
+    run: RunSpec
+    matrix: Matrix
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.run.nproc, self.run.device, self.run.dtype == "tf32")
+
+
+def verify(
+    golden: str | os.PathLike[str],
+    *,
+    strategy: Axis = None,
+    nproc: Axis = None,
+    backend: Axis = None,
+    dtype: Axis = None,
+    layout: Axis = None,
+    accumulate: Axis = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    strict: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    allow_skip: bool = False,
+    require_gpus: int = 0,
+    save: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Reports:
+    """Replay `golden` on ranks started for it, as `snap verify` does, and return a report for each run.
+
+    Each axis takes one value, a sequence or a comma list. `options` are the command's other flags,
+    with underscores: `device`, `case`, `compile`, `fp8_recipe` and so on. Code is named as
+    `FILE.py:NAME`, since it runs in other processes.
+    """
+    for name in options:
+        require_choice("option", name, (*AXES, *SETTINGS))
+    axes = {"strategy": strategy, "nproc": nproc, "backend": backend, "dtype": dtype, "layout": layout}
+    matrix = Matrix(
+        os.fspath(golden), {**axes, "accumulate": accumulate, **options}, Rule(rtol, atol, exact, strict)
+    )
+    settings = Settings(timeout, allow_skip, require_gpus, None if save is None else Path(save))
+    return Reports(verify_matrices([matrix], settings, Observer()))
+
+
+def verify_matrices(matrices: list[Matrix], settings: Settings, observer: Observer) -> list[Report]:
+    planned = _plan(matrices, observer)
+    with launcher() as ranks:
+        observer.on_start("Importing torch and transformers")
+        gpus = ranks.gpu_count()
+        if gpus < settings.require_gpus:
+            raise CouldNotRun(
+                f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
+            )
+        for item in planned:
+            item.run = dataclasses.replace(
+                item.run, device=choose_device(item.matrix.options.get("device"), gpus)
+            )
+        reports: dict[int, Report] = {}
+        order = list(dict.fromkeys(item.ranks for item in planned))
+        # Runs that can share ranks go together.
+        for index, item in sorted(enumerate(planned), key=lambda pair: order.index(pair[1].ranks)):
+            observer.on_start(f"[{len(reports) + 1}/{len(planned)}] {run_id(item.run)}")
+            reports[index] = _execute(item, ranks, settings)
+            observer.on_report(reports[index])
+    return [reports[index] for index in range(len(planned))]
+
+
+def _plan(matrices: list[Matrix], observer: Observer) -> list[_Planned]:
+    """Everything that can be refused before a rank starts is refused here."""
+    planned, notes, opened = [], [], {}
+    world_size = (outer_job() or {}).get("size")
+    for matrix in matrices:
+        if matrix.golden not in opened:
+            opened[matrix.golden] = locate(matrix.golden)
+        folder, manifest = opened[matrix.golden]
+        options = matrix.options | (
+            {"nproc": world_size} if world_size and not matrix.options.get("nproc") else {}
+        )
+        runs, left_out = expand(matrix.golden, manifest.task.default_backend, options)
+        if world_size and (other := [run for run in runs if run.nproc != world_size]):
+            left_out.append(
+                f"Left out {len(other)} runs: this job has {world_size} ranks, and they need another count."
+            )
+            runs = [run for run in runs if run.nproc == world_size]
+        notes += left_out
+        for run in runs:
+            _check_fit(run, matrix.rule, folder, manifest)
+            planned.append(_Planned(run, matrix, folder, manifest))
+    if not planned:
+        raise InputError(
+            f"No run is left to make. {' '.join(dict.fromkeys(notes))} Change --strategy or --nproc."
+        )
+    for note in dict.fromkeys(notes):
+        observer.on_note(note)
+    return planned
+
+
+def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> None:
+    refuse_code(manifest.task.config or {}, str(folder / MANIFEST_NAME), run.trust_remote_code)
+    if not isinstance(run.case, str | None):
+        raise InputError("Other processes cannot be given a Case object. Name it as 'FILE.py:NAME'.")
+    if manifest.is_language_model and run.case:
+        raise InputError(f"{run.golden} was not recorded from a case. Drop --case.")
+    if not manifest.is_language_model and not run.case:
+        raise InputError(
+            f"{run.golden} was recorded from a case, and a golden never names code to run. Add --case FILE.py:NAME."
+        )
+    if not manifest.is_language_model and run.layout != "padded":
+        raise InputError(f"Layouts are for language models, and {run.golden} is a case. Drop --layout.")
+    if rule.elementwise is None and PRECISIONS[run.dtype].noise not in manifest.noise:
+        raise InputError(
+            f"{run.golden} has no noise measured for {run.dtype}. Record it again with --from, and with "
+            f"{run.dtype} in --calibrate. `snap show` says if the step cannot run in it."
+        )
+
+
+def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
+    run, rule = item.run, item.matrix.rule
+    report = Report(
+        run_id(run), run.golden, strategy=run.strategy, nproc=run.nproc, backend=run.backend, dtype=run.dtype,
+        layout=run.layout, device=run.device, options=dict(changed_options(run)), rule=rule.name,
+        rerun=rerun_command(run, [*rule.flags(), *item.matrix.rerun_flags]),
+    )  # fmt: skip
+    save = settings.save and settings.save / (
+        re.sub(r"[^\w.=+-]+", "_", report.id).strip("._")[-200:] + ".safetensors"
+    )
+    arguments = (run, item.folder, item.manifest.digest, report, rule, save)
+    try:
+        require_device(run.device, ranks.gpu_count())
+        report = ranks.run(
+            Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout), print
+        )
+    except CouldNotRun as error:
+        report.verdict = "skip" if isinstance(error, Unavailable) and settings.allow_skip else "error"
+        report.reason = str(error)
+    if _runs_foreign_code(run):
+        ranks.release()  # it may have changed anything
+    if rule.elementwise is not None and item.manifest.reference.get("dtype") != run.dtype:
+        recorded = item.manifest.reference.get("dtype")
+        report.notes.append(
+            f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
+        )
+    apply_expectations(report, item.matrix.expected_failures)
+    return report
+
+
+def _runs_foreign_code(run: RunSpec) -> bool:
+    names = [*parse_strategy(run.strategy), run.backend, run.layout, *([run.case] if run.case else [])]
+    built_in = (*STRATEGIES, *BACKENDS, *LAYOUTS)
+    return run.trust_remote_code or any(
+        name not in built_in and not name.startswith("gradsnap.") for name in names
+    )

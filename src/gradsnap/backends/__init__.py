@@ -1,0 +1,1 @@
+"""Kernels: each is a function from a model and a context to a model."""

@@ -1,0 +1,106 @@
+"""Hugging Face's own attention implementations: eager, sdpa, flex and flash."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gradsnap.backends.span_attention import use_span_attention
+from gradsnap.context import Batch, Context, accepts_meta
+from gradsnap.environment import package_version
+from gradsnap.errors import CouldNotRun, Unavailable
+
+IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "flex": "flex_attention", "flash": "flash_attention_2"}
+SDPA_KERNELS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def implementation(context: Context) -> str:
+    """The attention to build the reference model with, if this machine can run it."""
+    name, task = context.run.backend.partition(":")[0], context.reader.manifest.task
+    if name not in IMPLEMENTATIONS:
+        return task.default_backend
+    if name != "eager" and task.kind == "case":
+        raise CouldNotRun(
+            f"A case's model chooses its own kernels, so '{name}' does not apply. Drop --backend."
+        )
+    if name in ("flex", "flash") and context.device.type != "cuda":
+        raise Unavailable(f"The {name} backend has a backward pass only on CUDA. Run it on a GPU.")
+    # Left to itself, transformers would fetch a substitute kernel from the Hub.
+    if name == "flash" and package_version("flash-attn") is None:
+        raise Unavailable("The flash backend needs the flash-attn package. Install it, or use sdpa:flash.")
+    if name == "flash" and context.compute_dtype == torch.float32:
+        raise CouldNotRun("FlashAttention has no fp32 kernel. Use --dtype bf16 or fp16.")
+    return IMPLEMENTATIONS[name]
+
+
+@accepts_meta
+def huggingface(model: nn.Module, context: Context) -> nn.Module:
+    name, _, pinned = context.run.backend.partition(":")
+    context.hooks.kernel = lambda loss: _sdpa_kernel_in(loss, pinned) if name == "sdpa" else name
+    causal = context.reader.manifest.task.kind == "causal_lm"
+    if pinned:
+        # For the whole run: activation checkpointing repeats the forward pass during the backward.
+        context.cleanup.enter_context(sdpa_kernel(SDPA_KERNELS[pinned]))
+        context.hooks.around_forward.append(lambda: _explain_refusal(context.run.backend))
+    if pinned == "flash" and causal:
+        context.hooks.prepare_batch.append(_drop_needless_mask)
+    if context.run.layout == "packed":
+        if "position_ids" not in inspect.signature(model.forward).parameters:
+            raise CouldNotRun(
+                f"{type(model).__name__} takes no position_ids, so it cannot tell packed sequences apart."
+            )
+        # transformers detects packed rows itself in causal models, which is the path that users run.
+        if not causal:
+            use_span_attention(model, context, "Packing a masked language model")
+    return model
+
+
+def _drop_needless_mask(batch: Batch) -> Batch:
+    """The flash kernel takes no mask, and no real token of a causal model sees padding on its right."""
+    mask = batch.get("attention_mask")
+    if mask is None or (mask[:, 1:] > mask[:, :-1]).any():
+        return batch
+    return {name: value for name, value in batch.items() if name != "attention_mask"}
+
+
+@contextlib.contextmanager
+def _explain_refusal(backend: str) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            yield
+        except RuntimeError as error:
+            if "No available kernel" not in str(error) and "No viable backend" not in str(error):
+                raise
+            reasons = [str(warning.message).split(" (Triggered")[0] for warning in caught]
+            reasons = [text for text in reasons if "not used because" not in text and "disabled" not in text]
+            why = " ".join(dict.fromkeys(reasons)) or "This device has no such kernel."
+            raise Unavailable(f"{backend} cannot take this input. {why}") from None
+
+
+def _sdpa_kernel_in(loss: Tensor | None, pinned: str) -> str | None:
+    """Read the kernel off the autograd graph. The math kernel leaves only ordinary operations there."""
+    if loss is None:
+        return None
+    pending: list[Any] = [loss.grad_fn]
+    seen: set[Any] = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    names = {node.name().lower() for node in seen}
+    found = [kernel for kernel in SDPA_KERNELS if any(f"scaleddotproduct{kernel}" in name for name in names)]
+    if not found and any("compiledfunction" in name for name in names):
+        found = [pinned or "compiled"]
+    return "+".join(f"sdpa:{kernel}" for kernel in found or ["math"])

@@ -1,0 +1,1 @@
+"""What is computed: models, data, and how a batch is split and packed."""

@@ -1,0 +1,130 @@
+"""Read `--data`: text, FASTA and JSON Lines as people save them, or ready tensors."""
+
+import codecs
+import gzip
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gradsnap.errors import InputError
+
+MAX_TEXT_BYTES = 256 * 2**20
+BATCH_KEYS = ("input_ids", "attention_mask", "labels")
+_FASTA_SUFFIXES = {".fasta", ".fa", ".faa", ".fas", ".fna"}
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_texts(path: Path) -> list[str]:
+    """One text for each line, FASTA record or JSON object."""
+    # Not splitlines: it also breaks at characters that are legal inside a JSON string.
+    raw_lines = _decode(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = [
+        (number, text) for number, line in enumerate(raw_lines, 1) if (text := line.lstrip("\ufeff").strip())
+    ]
+    if not lines:
+        raise InputError(f"{path} is empty. Give a file with one text or sequence on each line.")
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if suffixes & _JSON_SUFFIXES:
+        return _json_lines(path, lines)
+    if suffixes & _FASTA_SUFFIXES or _looks_like_fasta(lines):
+        return _fasta(path, lines)
+    if lines[0][1].startswith('{"') and ".txt" not in suffixes:
+        return _json_lines(path, lines)
+    return [text for _, text in lines]
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            compressed = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if compressed else path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Check the path, and that the file is whole."
+        ) from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(
+            f"{path} holds over {MAX_TEXT_BYTES // 2**20} MiB. Give its first lines: one batch is enough."
+        )
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and 4 * data.count(0) > len(data):  # UTF-16 with no mark
+        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not text. Give text, FASTA, JSON Lines or a .safetensors file.")
+    return text.removesuffix("\x1a")  # the end-of-file mark of old Windows tools
+
+
+def _looks_like_fasta(lines: list[tuple[int, str]]) -> bool:
+    body = [text for _, text in lines if text[0] not in ">;"]
+    return lines[0][1][0] in ">;" and bool(body) and all(text.rstrip("*").isalpha() for text in body)
+
+
+def _fasta(path: Path, lines: list[tuple[int, str]]) -> list[str]:
+    records: list[tuple[int, list[str]]] = []
+    for number, text in lines:
+        if text.startswith(">"):
+            records.append((number, []))
+        elif not text.startswith((";", "#")):
+            if not records:
+                raise InputError(f"{path}, line {number}, comes before any '>' header. Add one, or use .txt.")
+            records[-1][1].extend(text.split())
+    sequences = ["".join(parts).upper().rstrip("*") for _, parts in records]
+    for (number, _), sequence in zip(records, sequences, strict=True):
+        if not sequence:
+            raise InputError(f"{path}, line {number}: the record has no sequence. Fill it in or remove it.")
+    return sequences
+
+
+def _json_lines(path: Path, lines: list[tuple[int, str]]) -> list[str]:
+    texts = []
+    for number, line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path}, line {number}, is not JSON ({error}). Put one object on each line."
+            ) from None
+        text = record.get("text", record.get("sequence")) if isinstance(record, dict) else record
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f'{path}, line {number}, has no "text" or "sequence" string. Add one.')
+        texts.append(text)
+    return texts
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read {path} as safetensors: {error}. Check the path and the file."
+        ) from None
+    for name in BATCH_KEYS:
+        if name not in tensors:
+            raise InputError(f"{path} has no '{name}'. It needs {', '.join(BATCH_KEYS)}.")
+        values = tensors[name]
+        if values.ndim != 2 or values.shape != tensors["input_ids"].shape or not values.numel():
+            raise InputError(
+                f"In {path}, '{name}' has shape {list(values.shape)}. All three need one batch × sequence."
+            )
+        if values.is_floating_point() and not torch.equal(values, values.round()):
+            raise InputError(f"In {path}, '{name}' is not whole numbers. Save it as int64.")
+    if extra := sorted(tensors.keys() - set(BATCH_KEYS)):
+        raise InputError(f"{path} also holds '{extra[0]}', which would be ignored. Remove it, or use --case.")
+    return {name: tensors[name].long() for name in BATCH_KEYS}

@@ -1,0 +1,46 @@
+"""What gradsnap needs to know about any model: its repeated blocks, and its dropout."""
+
+import re
+
+from torch import nn
+
+# Settings that make a training step random, in configs and as module attributes.
+RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter")
+_NOT_RANDOM = ("token_dropout",)  # ESM's is a fixed rescaling, and part of the model
+
+
+def is_random_setting(name: str, value: object) -> bool:
+    numeric = isinstance(value, int | float) and not isinstance(value, bool)
+    return numeric and name not in _NOT_RANDOM and bool(RANDOMNESS.search(name))
+
+
+def disable_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd) or type(module).__name__ == "StochasticDepth":
+            module.p = 0.0  # type: ignore[assignment]
+        for name, value in list(vars(module).items()):
+            if is_random_setting(name, value):
+                setattr(module, name, type(value)(0))
+
+
+def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The list of layers that holds the most parameters, with its name. Empty if there is none."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    return max(
+        lists,
+        key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()),
+        default=("", nn.ModuleList()),
+    )
+
+
+def name_of(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
+
+
+def find_boundaries(model: nn.Module, is_language_model: bool) -> list[str]:
+    """The modules whose outputs a golden keeps a sketch of, in order."""
+    prefix, blocks = find_blocks(model)
+    names = [f"{prefix}.{index}" for index in range(len(blocks))]
+    if is_language_model:
+        return [name_of(model, model.get_input_embeddings()), *names]  # type: ignore[operator]
+    return names or [name for name, child in model.named_children() if any(True for _ in child.parameters())]

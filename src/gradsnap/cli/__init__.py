@@ -1,0 +1,1 @@
+"""The `snap` command: parse, call, render."""

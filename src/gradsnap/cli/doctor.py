@@ -1,0 +1,22 @@
+"""snap doctor"""
+
+import click
+
+
+@click.command()
+def doctor() -> None:
+    """List what this machine can run, and how to get the rest."""
+    from gradsnap.launch.launcher import launcher
+    from gradsnap.launch.protocol import Job, Ranks
+    from gradsnap.reports.terminal import Terminal
+
+    with Terminal() as terminal, launcher() as ranks:
+        terminal.progress("Trying each feature")
+        device = "cuda" if ranks.gpu_count() else "cpu"
+        job = Job(Ranks(1, device), "gradsnap.replay.capabilities:capabilities", (device,), timeout=300)
+        environment, features = ranks.run(job, print)
+        terminal.say(", ".join(f"{name} {value}" for name, value in environment.items()))
+        for feature, problem in features.items():
+            terminal.say(
+                f"no   {feature}: {problem}" if problem else f"yes  {feature}", "yellow" if problem else ""
+            )

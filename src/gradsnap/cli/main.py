@@ -1,0 +1,72 @@
+"""The command group, and the one place where errors become exit codes."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+
+import click
+
+from gradsnap.errors import CouldNotRun, InputError
+
+# Each command is the function of its name in this module. Only the one in use is imported.
+_COMMANDS = {
+    "record": "record",
+    "verify": "verify",
+    "diff": "diff",
+    "show": "show",
+    "selftest": "selftest",
+    "doctor": "doctor",
+    "te-layers": "te_layers",
+    "push": "hub",
+    "pull": "hub",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"gradsnap.cli.{_COMMANDS[name]}"), name.replace("-", "_"))
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="gradsnap", prog_name="gradsnap")
+@click.option("--verbose", is_flag=True, help="Show what the ranks print.")
+def snap(verbose: bool) -> None:
+    """Record one training step, then verify any parallel layout, kernel or container against it.
+
+    Exit codes: 0 all match; 1 something differs; 2 bad usage or input; 3 something could not run.
+    """
+    if verbose:
+        os.environ["GRADSNAP_VERBOSE"] = "1"
+
+
+def main() -> None:
+    # A cancelled CI job cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        code = snap.main(prog_name="snap", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = 2
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        code = 130
+    except (InputError, CouldNotRun) as error:
+        click.echo(f"Error: {error}", err=True)
+        code = 2 if isinstance(error, InputError) else 3
+    except OSError as error:
+        click.echo(f"Error: {error}. Check the path and its permissions.", err=True)
+        code = 2
+    except Exception:
+        # Python's own exit code would be 1, which says that something differs.
+        traceback.print_exc()
+        code = 3
+    sys.exit(code or 0)

@@ -1,0 +1,88 @@
+"""snap record"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradsnap.cli.options import device_option, trust_option
+from gradsnap.errors import InputError
+
+
+@click.command()
+@click.option(
+    "--model",
+    metavar="ID_OR_FOLDER",
+    help="A masked or causal language model. A lone config gets random weights.",
+)
+@click.option("--case", metavar="FILE.py:NAME", help="Your own model, batch and loss: a gradsnap.Case.")
+@click.option("--from", "from_golden", metavar="GOLDEN", help="Record again from a golden's stored inputs.")
+@click.option(
+    "--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The golden's folder."
+)
+@click.option("--force", is_flag=True, help="Replace the golden there, and print what moved.")
+@click.option("--revision", help="The Hub model's branch, tag or commit.")
+@click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config value. Repeatable."
+)
+@click.option(
+    "--data", metavar="FILE", help="Text, FASTA, JSON Lines or .safetensors. Default: a built-in batch."
+)
+@click.option(
+    "--rows", type=int, help="Rows in each batch. Default: 19 built in, or up to 32 of a text file."
+)
+@click.option("--max-length", type=int, help="Tokens in the longest row.")
+@click.option(
+    "--seed",
+    default=0,
+    type=click.IntRange(0, 2**32),
+    help="For random weights, masking and the built-in batch.",
+)
+@click.option("--steps", type=int, help="Record this many optimizer steps, each on its own batch.")
+@click.option(
+    "--optimizer", "name", type=click.Choice(["adamw", "sgd"]), help="With --steps. Default: adamw."
+)
+@click.option("--lr", type=float, help="Default: 0.001.")
+@click.option("--weight-decay", type=float, help="On matrices only. Default: 0.1.")
+@click.option("--clip", type=float, help="The global gradient norm, or 0 for none. Default: 1.")
+@click.option("--adam-eps", "eps", type=float, help="Default: 0.0001.")
+@click.option("--backend", help="The trusted backend. Default: sdpa, or eager without it.")
+@click.option(
+    "--dtype", help="Record in this dtype, for --exact and --rtol. Default: fp64 where it fits, else fp32."
+)
+@device_option
+@click.option("--strategy", default="single", help="single, or fsdp2 for a model too large for one device.")
+@click.option("--nproc", default=1, help="Ranks, with --strategy fsdp2.")
+@click.option(
+    "--calibrate", metavar="D,..", help="Measure noise for only these dtypes, and fp32. Default: all."
+)
+@click.option(
+    "--link-weights", is_flag=True, help="Store the Hub revision and checksums in place of the weights."
+)
+@trust_option
+def record(out: Path, force: bool, overrides: tuple[str, ...], **options: Any) -> None:
+    """Record a golden from a configuration that you trust."""
+    from gradsnap.api.recording import record_golden
+    from gradsnap.recording.request import Request
+    from gradsnap.reports.golden_summary import describe_golden
+    from gradsnap.reports.terminal import Terminal
+
+    settings = {name: options.pop(name) for name in ("name", "lr", "weight_decay", "clip", "eps")}
+    optimizer = {name: value for name, value in settings.items() if value is not None}
+    request = Request(overrides=dict(map(_parse_override, overrides)), optimizer=optimizer, **options)
+    with Terminal() as terminal:
+        manifest, moved = record_golden(request, out, force, terminal.progress)
+        terminal.say(f"Recorded {out}", "bold green")
+        for line in [*describe_golden(manifest), *(f"replaced     {change}" for change in moved)]:
+            terminal.say(f"  {line}")
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise InputError(f"--set {text} is not KEY=VALUE. Write it as in --set num_hidden_layers=2.")
+    try:
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value

@@ -1,0 +1,43 @@
+"""Failures that a project knows about. One that starts to pass becomes a failure."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from gradsnap.environment import package_version
+from gradsnap.results import Cause, Report
+
+
+@dataclass(frozen=True)
+class ExpectedFailure:
+    reason: str
+    runs: dict[str, list[Any]] = field(default_factory=dict)  # for some of a run's fields, the values meant
+    gpu_architecture: str | None = None  # a glob, such as sm_9*
+    packages: Sequence[str] = ()  # requirements, such as transformer-engine<2.14
+
+    def applies(self, report: Report) -> bool:
+        fields = {"accumulate": 1, "compile": False, "checkpointing": False} | vars(report) | report.options
+        architecture = report.environment.get("gpu_architecture", "")
+        return (
+            all(fields.get(name) in values for name, values in self.runs.items())
+            and (self.gpu_architecture is None or fnmatch.fnmatchcase(architecture, self.gpu_architecture))
+            and all(map(_is_installed, map(Requirement, self.packages)))
+        )
+
+
+def _is_installed(requirement: Requirement) -> bool:
+    version = package_version(requirement.name)
+    return version is not None and requirement.specifier.contains(version, prereleases=True)
+
+
+def apply_expectations(report: Report, expected: Sequence[ExpectedFailure]) -> None:
+    """Only a run that differs is forgiven. One that could not run still compared nothing."""
+    match = next((entry for entry in expected if entry.applies(report)), None)
+    if match is not None and report.verdict == "fail":
+        report.verdict, report.reason = "xfail", f"expected to fail: {match.reason}"
+    elif match is not None and report.verdict == "pass":
+        report.verdict, report.reason = "fail", f"expected to fail ({match.reason}), but it passes"
+        report.diagnosis = [Cause("unexpected_pass", "remove its [[xfail]] entry from the config")]

@@ -1,0 +1,1 @@
+"""Recording a golden and measuring its noise."""

@@ -1,0 +1,198 @@
+"""Run the noise probes against the truth, and pool them into each dtype's noise."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradsnap.cases.tasks import Task
+from gradsnap.compare.budgets import noise_length
+from gradsnap.compare.measure import measure
+from gradsnap.compare.statistics import ERROR, Floats
+from gradsnap.compare.verdict import pooled_scale_error
+from gradsnap.context import Context
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import Manifest
+from gradsnap.keys import RESULT_KINDS, parse_key
+from gradsnap.matrix import RunSpec
+from gradsnap.precision import PRECISIONS, ROUNDOFF
+from gradsnap.recording.emulation import Emulation, Probe
+from gradsnap.replay.numerics import numerics
+from gradsnap.replay.step import Replay
+
+# Lower than a gradient scaler's usual range, so that the budget covers a cautious user's underflow.
+_PROBE_LOSS_SCALE = 1024.0
+_FP32_JITTER = 2.0**-23
+# An optimizer amplifies a few elements' noise, rarely and greatly. Louder probes meet those cases.
+_AMPLIFIED_JITTER = 2.0**-18
+# A probe counts as at most this many times the median probe.
+_OUTLIER_CAP = 3.0
+_DISAGREEMENT = 5.0
+_NOT_REPEATABLE = 0.01
+
+
+@dataclass
+class Noise:
+    """Each result's noise, one after another, and then each step's pooled scale's."""
+
+    values: Floats
+    probes: int
+
+    def at_least(self, *others: "Noise | None") -> "Noise":
+        return Noise(np.max([self.values, *(other.values for other in others if other)], axis=0), self.probes)
+
+    def times(self, factor: float | Floats) -> "Noise":
+        return Noise(self.values * factor, self.probes)
+
+
+def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
+    wanted = {PRECISIONS[name].noise for name in dtypes}
+    probes = [
+        Probe("fp32", "fp32", seed, _FP32_JITTER * bool(seed), flip_kinks=seed == 1) for seed in range(4)
+    ]
+    counts = {
+        "bf16": 5 * bool(wanted - {"fp32"}),
+        "bf16@cpu": 1 * bool(wanted & {"bf16", "fp16"}),
+        "fp16": (3 if has_optimizer else 1) * bool(wanted & {"fp16", "tf32"}),
+        "fp8": 3 * ("fp8" in wanted),
+    }
+    for noise, count in counts.items():
+        dtype = "fp16-mixed" if noise == "fp16" else "bf16-mixed"
+        probes += [Probe(noise, dtype, 2 * len(probes) + seed) for seed in range(count)]
+    if has_optimizer:
+        probes += [Probe("amplified", "fp32", 100 + seed, _AMPLIFIED_JITTER) for seed in range(3)]
+    return probes
+
+
+class Calibration:
+    """Collective. Every rank ends with the same noise."""
+
+    def __init__(self, task: Task, run: RunSpec, device: torch.device) -> None:
+        self._task, self._run, self._device = task, run, device
+        self._manifest = task.reader.manifest
+        self._spans: dict[str, slice] = {}
+        self._length = 0
+        for key in self._manifest.keys(*RESULT_KINDS):
+            start, self._length = self._length, self._length + noise_length(self._manifest.tensors[key].shape)
+            self._spans[key] = slice(start, self._length)
+        self._gradients = [
+            key for key in self._manifest.keys("grad", step=1) if self._manifest.tensors[key].norm
+        ]
+
+    def noise_offsets(self) -> dict[str, int]:
+        return {key: span.start for key, span in self._spans.items()}
+
+    def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
+        probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
+        failed: dict[str, str] = {}
+        for number, probe in enumerate(probes, 1):
+            progress(f"Measuring {probe.noise} noise, probe {number} of {len(probes)}")
+            try:
+                found = None if probe.noise in failed else self._probe(probe)
+            except (RuntimeError, NotImplementedError) as error:
+                if probe.dtype == "fp32" or self._run.nproc > 1 or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                found, failed[probe.noise] = None, str(error).splitlines()[0]
+            if found is not None and np.isfinite(found).all():
+                errors.setdefault(probe.noise, []).append(found)
+            else:
+                failed.setdefault(probe.noise, "the result is not finite")
+        if "fp32" in failed:
+            raise InputError(
+                "The step is not finite in fp32, so it cannot be verified. Check the model and data."
+            )
+        self._manifest.warnings += [f"The step cannot run in {name}: {why}." for name, why in failed.items()]
+        self._require_repeatable(errors["fp32"])
+        pooled = {name: self._pool(name, found) for name, found in errors.items() if name not in failed}
+        return self._derive(pooled, {PRECISIONS[name].noise for name in dtypes})
+
+    def _probe(self, probe: Probe) -> Floats:
+        precision, run = PRECISIONS[probe.dtype], dataclasses.replace(self._run, dtype=probe.dtype)
+        # Eager attention rounds its scores and probabilities, so it is the noisiest honest kernel.
+        if run.backend.partition(":")[0] in ("sdpa", "flex", "flash"):
+            run = dataclasses.replace(run, backend="eager")
+        context = Context(run, precision, self._task.reader, self._device)
+        errors = np.zeros(self._length + self._manifest.steps)
+        torch.manual_seed(probe.seed + 1)  # randomness left in the model then shows
+        with numerics(precision, self._device, deterministic=True), context.cleanup:
+            replay = Replay(self._task, context)
+            replay.loss_scale = min(replay.loss_scale, _PROBE_LOSS_SCALE)
+            Emulation(probe, replay.model, context)
+            for step, is_update, snapshot in replay.phases():
+                found = measure(snapshot, self._task.reader).stats
+                for key, stats in found.items():
+                    along = abs(stats.scale_error) * stats.norm
+                    errors[self._spans[key]] = np.append(
+                        [stats.error, along], np.sqrt(stats.block_sums(ERROR))
+                    )
+                if not is_update:
+                    gradients = [stats for key, stats in found.items() if parse_key(key).kind == "grad"]
+                    errors[self._length + step - 1] = abs(pooled_scale_error(gradients))
+        return errors
+
+    def level(self, errors: Floats) -> float:
+        """The median gradient's relative error."""
+        tensors = self._manifest.tensors
+        return float(
+            np.median([errors[self._spans[key].start] / (tensors[key].norm or 1) for key in self._gradients])
+        )
+
+    def _require_repeatable(self, errors: list[Floats]) -> None:
+        level = min(map(self.level, errors))
+        if level > _NOT_REPEATABLE and self._manifest.reference["dtype"] in ("fp64", "fp32"):
+            raise InputError(
+                f"Repeating the step in fp32 moves its gradients by {level:.0%}, so it is random or unstable, and "
+                "no check could be sharp. Remove functional dropout, sampling and noise from the model."
+            )
+
+    def _pool(self, name: str, errors: list[Floats]) -> Noise:
+        levels = np.array([self.level(found) for found in errors]) + 1e-30
+        if name != "fp32" and levels.max() > _DISAGREEMENT * levels.min():
+            self._manifest.warnings.append(
+                f"The {name} probes disagree (median error {levels.min():.2g} to {levels.max():.2g}), so that "
+                "budget is uncertain. More rows steady it."
+            )
+        # Not in fp32, where the loud probe is the one that flipped the kinks, on purpose.
+        weights = (
+            np.ones(len(levels))
+            if name == "fp32"
+            else np.minimum(1, _OUTLIER_CAP * np.median(levels) / levels)
+        )
+        squares = sum((weight * found) ** 2 for weight, found in zip(weights, errors, strict=True))
+        return Noise(np.sqrt(squares / len(errors)), len(errors))
+
+    def _derive(self, pooled: dict[str, Noise], wanted: set[str]) -> dict[str, Noise]:
+        """Rounding noise is linear in the rounding unit, so bf16's many probes also serve fp16 and TF32."""
+        later = self._after_first_backward()
+        fp32 = pooled["fp32"].at_least(pooled["amplified"].times(later) if "amplified" in pooled else None)
+        noise = {"fp32": fp32}
+        if "bf16" in pooled:
+            ratio = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
+            bf16, fp16, cpu = pooled["bf16"].at_least(fp32), pooled.get("fp16"), pooled.get("bf16@cpu")
+            scaled = pooled["bf16"].times(ratio).at_least(fp32)
+            noise |= {"bf16": bf16, "tf32": scaled.at_least(fp16 and fp16.times(later))}
+            if fp16:
+                noise["fp16"] = scaled.at_least(fp16)
+            if cpu:
+                noise["bf16@cpu"] = bf16.at_least(cpu)
+            if cpu and fp16:
+                noise["fp16@cpu"] = noise["fp16"].at_least(cpu.times(ratio))
+            if "fp8" in pooled:
+                noise["fp8"] = pooled["fp8"].at_least(bf16)
+        return {name: found for name, found in noise.items() if name.partition("@")[0] in {*wanted, "fp32"}}
+
+    def _after_first_backward(self) -> Floats:
+        """One for the values that depend on an optimizer step, and zero for the rest."""
+        mask = np.ones(self._length + self._manifest.steps)
+        mask[self._length] = 0
+        for key, span in self._spans.items():
+            if parse_key(key).step == 1 and parse_key(key).kind != "update":
+                mask[span] = 0
+        return mask
+
+
+def set_offsets(manifest: Manifest, calibration: Calibration) -> None:
+    for key, offset in calibration.noise_offsets().items():
+        manifest.tensors[key].noise_at = offset

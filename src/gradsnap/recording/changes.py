@@ -1,0 +1,72 @@
+"""What differs between two goldens, from their manifests alone."""
+
+from pathlib import Path
+
+from gradsnap.environment import environment_changes
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, read_manifest
+
+_LABELS = {"weight": "weights", "batch": "batch tensors", "grad": "gradients", "update": "updates"}
+
+
+def differing_keys(old: Manifest, new: Manifest, kind: str) -> list[str]:
+    def content(manifest: Manifest, key: str) -> object:
+        entry = manifest.tensors.get(key)
+        return entry and (entry.shape, entry.checksums)
+
+    return [
+        key
+        for key in dict.fromkeys(old.keys(kind) + new.keys(kind))
+        if content(old, key) != content(new, key)
+    ]
+
+
+def input_changes(old: Manifest, new: Manifest) -> list[str]:
+    changes = []
+    for kind in ("weight", "batch"):
+        if keys := differing_keys(old, new, kind):
+            changes.append(f"{len(keys)} {_LABELS[kind]} differ, first {keys[0]}")
+    if old.task.kind != new.task.kind:
+        changes.append(f"task {old.task.kind} -> {new.task.kind}")
+    if old.optimizer != new.optimizer:
+        changes.append(f"optimizer {old.optimizer} -> {new.optimizer}")
+    # Only keys that both have: each release of transformers writes out a different set of defaults.
+    before, after = old.task.config or {}, new.task.config or {}
+    return changes + [
+        f"config {key} {before[key]} -> {after[key]}"
+        for key in before
+        if before[key] != after.get(key, before[key])
+    ]
+
+
+def what_moved(folder: Path, new: Manifest) -> list[str]:
+    if not (folder / MANIFEST_NAME).exists():
+        return []
+    try:
+        old = read_manifest(folder)
+    except InputError:
+        return ["the old golden was damaged, so there is nothing to compare with"]
+    moved = input_changes(old, new)
+    for kind in ("loss", "logits", "grad", "update"):
+        if keys := differing_keys(old, new, kind):
+            norms = [
+                (k, old.tensors[k].norm or 0.0, new.tensors[k].norm or 0.0)
+                for k in keys
+                if k in old.tensors and k in new.tensors
+            ]
+            text = (
+                f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]} moved"
+                if kind in _LABELS
+                else f"{kind} moved"
+            )
+            if norms:
+                key, before, after = max(norms, key=lambda item: abs(item[2] - item[1]) / (item[1] or 1.0))
+                text += f"; the norm of {key} {before:.7g} -> {after:.7g}"
+            moved.append(text)
+    settings = (
+        {name: str(value) for name, value in (m.reference | m.environment).items() if name != "date"}
+        for m in (old, new)
+    )
+    return (moved or ["nothing moved: inputs and results are the same, bit for bit"]) + environment_changes(
+        *settings
+    )

@@ -1,0 +1,222 @@
+"""Low-precision arithmetic without the hardware, for one noise probe.
+
+The model really runs in the low dtype, so its fp32 islands stay fp32. Only the kernels that a GPU
+accumulates in fp32 are widened, and their results rounded.
+"""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from gradsnap.cases.structure import find_blocks
+from gradsnap.context import Context
+from gradsnap.snapshot.local import to_local
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
+# On a CPU these sum over tokens in the low dtype itself.
+_TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
+_LOW = (torch.bfloat16, torch.float16)
+# In units of the input's typical size: as far as fp32 rounding can move a pre-activation.
+_KINK_WIDTH = 4e-6
+
+
+@dataclass(frozen=True)
+class Probe:
+    noise: str  # what it measures
+    dtype: str
+    seed: int
+    jitter: float = 0.0  # the relative noise put on fp32 weights
+    flip_kinks: bool = False
+
+
+class _WideAccumulation(TorchDispatchMode):
+    def __init__(self, probe: Probe) -> None:
+        super().__init__()
+        self._random = random.Random(probe.seed)
+        self._like_cpu = probe.noise.endswith("@cpu")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        kwargs, family = kwargs or {}, func.overloadpacket
+        if (
+            (family not in _PRODUCTS and family not in _TOKEN_SUMS)
+            or args[0].dtype not in _LOW
+            or "out" in kwargs
+        ):
+            return func(*args, **kwargs)
+        dtype, device = args[0].dtype, args[0].device
+        if family in _TOKEN_SUMS and self._like_cpu:
+            with _one_thread():  # each thread has a sum of its own, so one is the worst case
+                result = func(*tree_map(lambda a: _on_cpu(a, dtype), args), **kwargs)
+            return tree_map(lambda a: a.to(device) if isinstance(a, Tensor) else a, result)
+        result = func(
+            *(a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args), **kwargs
+        )
+        # Far below one rounding, yet enough to tip a few, after which all later ones fall afresh.
+        nudge = 1 + self._random.uniform(-1, 1) * torch.finfo(dtype).eps / 128
+        return tree_map(lambda a: a.mul_(nudge).to(dtype) if isinstance(a, Tensor) else a, result)
+
+
+def _on_cpu(value: Any, dtype: torch.dtype) -> Any:
+    return (
+        value.to("cpu", dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
+    )
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _FlippedKinks(TorchDispatchMode):
+    """Opens each ReLU that is within rounding of shut, and shuts each that is barely open.
+
+    An honest fp32 run may land on either side, and the gradient jumps there.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        if func.overloadpacket not in (aten.relu, aten.relu_):
+            return func(*args, **(kwargs or {}))
+        values = args[0]
+        near = values.abs() < _KINK_WIDTH * values.square().mean().sqrt()
+        result = torch.where(near, -values, values).relu_()
+        return values.copy_(result) if func.overloadpacket is aten.relu_ else result
+
+
+def _round_at_random(weights: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastic rounding: another draw of the error that rounding the weights leaves."""
+    dropped_bits = 16 if dtype == torch.bfloat16 else 13
+    bits = torch.empty_like(weights, dtype=torch.int32).random_(2**dropped_bits, generator=generator)
+    return bits.add_(weights.view(torch.int32)).bitwise_and_(-(2**dropped_bits)).view(torch.float32)
+
+
+def _quantize(values: Tensor, dtype: torch.dtype, headroom: float) -> Tensor:
+    """Through FP8 and back, with one scale for the tensor. `headroom` moves the grid between probes."""
+    if not values.numel():
+        return values
+    wide = values.detach().float()
+    scale = torch.finfo(dtype).max * headroom / wide.abs().max().clamp(min=1e-30)
+    return (wide * scale).to(dtype).float().div_(scale).to(values.dtype)
+
+
+class _ThroughFp8(torch.autograd.Function):
+    """Quantizes going forward (E4M3), or the gradient coming back (E5M2)."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, headroom: float, on_gradient: bool) -> Tensor:
+        ctx.headroom, ctx.on_gradient = headroom, on_gradient
+        return values.clone() if on_gradient else _quantize(values, torch.float8_e4m3fn, headroom)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return (
+            _quantize(gradient, torch.float8_e5m2, ctx.headroom) if ctx.on_gradient else gradient,
+            None,
+            None,
+        )
+
+
+def _emulate_fp8(model: nn.Module, headroom: float, is_language_model: bool) -> set[int]:
+    """Hook each matrix product, by module, so that it reaches kernels outside torch's dispatcher.
+
+    Returns the ids of the weights to quantize. An embedding and a head stay out of FP8.
+    """
+
+    def through(values: Any, on_gradient: bool) -> Any:
+        if isinstance(values, tuple) and values:
+            return (through(values[0], on_gradient), *values[1:])
+        is_float = isinstance(values, Tensor) and values.is_floating_point()
+        return _ThroughFp8.apply(values, headroom, on_gradient) if is_float else values
+
+    quantized = set()
+    for module in (find_blocks(model)[1] if is_language_model else model).modules():
+        matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1]
+        if (
+            matrices
+            and not isinstance(module, nn.Embedding)
+            and "router" not in type(module).__name__.lower()
+        ):
+            quantized |= set(map(id, matrices))
+            module.register_forward_pre_hook(lambda module, args: through(args, False))
+            module.register_forward_hook(lambda module, args, output: through(output, True))
+    return quantized
+
+
+class Emulation:
+    """Makes a replay with fp32 master weights behave like `probe`, from each step's start to its gradients."""
+
+    def __init__(self, probe: Probe, model: nn.Module, context: Context) -> None:
+        self._probe, self._model, self._dtype = probe, model, context.compute_dtype
+        self._generator = torch.Generator(context.device).manual_seed(probe.seed + 1000 * context.dp_rank)
+        self._headroom = random.Random(probe.seed).uniform(0.5, 1.0)
+        is_language_model = context.reader.manifest.is_language_model
+        self._quantized = (
+            _emulate_fp8(model, self._headroom, is_language_model) if probe.noise == "fp8" else set()
+        )
+        self._needs_masters = context.reader.manifest.optimizer is not None
+        self._masters: list[tuple[nn.Parameter, Tensor]] = []
+        self._modes = context.cleanup.enter_context(contextlib.ExitStack())
+        context.needs.autocast = False
+        context.hooks.before_step.append(self._begin)
+        context.hooks.after_backward.append(self._end)
+        for module in (
+            () if is_language_model else model.modules()
+        ):  # batch norm wants its statistics to match
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._dtype) if buffer.is_floating_point() else buffer)
+
+    def _begin(self) -> None:
+        for parameter in self._model.parameters():
+            master = to_local(parameter)
+            sharded = isinstance(parameter, DTensor)  # then FSDP's policy does the cast
+            if self._needs_masters:
+                self._masters.append((parameter, master.clone() if sharded else master))
+            noisy = self._perturb(master, id(parameter) in self._quantized)
+            if sharded:
+                master.copy_(noisy)
+            else:
+                parameter.data = noisy.to(self._dtype)
+        if self._dtype in _LOW:
+            self._modes.enter_context(_WideAccumulation(self._probe))
+        elif self._probe.flip_kinks:
+            self._modes.enter_context(_FlippedKinks())
+
+    def _perturb(self, weights: Tensor, quantize: bool) -> Tensor:
+        if quantize:
+            return _quantize(weights, torch.float8_e4m3fn, self._headroom)
+        if self._probe.jitter:
+            noise = torch.empty_like(weights).uniform_(
+                -self._probe.jitter, self._probe.jitter, generator=self._generator
+            )
+            return noise.mul_(weights).add_(weights)
+        # Real runs round to nearest, so half of the probes do. The rest stand in for other dtypes' draws.
+        if self._dtype in _LOW and self._probe.seed % 2:
+            return _round_at_random(weights, self._dtype, self._generator)
+        return weights
+
+    def _end(self) -> None:
+        self._modes.close()
+        while self._masters:
+            parameter, master = self._masters.pop()
+            if isinstance(parameter, DTensor):
+                to_local(parameter).copy_(master)
+            else:
+                gradient, parameter.grad, parameter.data = parameter.grad, None, master
+                parameter.grad = None if gradient is None else gradient.float()

@@ -1,0 +1,178 @@
+"""Fill a folder with a golden, as each rank carries it out. Rank 0 writes."""
+
+import copy
+import dataclasses
+import gc
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from gradsnap import collective
+from gradsnap.cases.batches import text_config
+from gradsnap.cases.tasks import Task, open_task
+from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.evidence import RunFacts
+from gradsnap.context import Context
+from gradsnap.environment import describe_environment
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, NoiseEntry, dump_manifest
+from gradsnap.golden.reader import Reader
+from gradsnap.golden.writer import Writer
+from gradsnap.keys import key_of
+from gradsnap.matrix import BACKENDS, CHOICES, RunSpec, split_list
+from gradsnap.precision import FP64, PRECISIONS, Precision
+from gradsnap.recording.calibration import Calibration, set_offsets
+from gradsnap.recording.inputs import write_inputs
+from gradsnap.recording.request import Request
+from gradsnap.recording.truth import write_truth
+from gradsnap.replay.numerics import numerics
+from gradsnap.replay.step import Replay
+from gradsnap.replay.verify_run import current_device
+from gradsnap.results import Report
+from gradsnap.rules import Rule
+
+
+def record_into(request: Request, folder: Path, device_type: str, progress: Callable[[str], None]) -> None:
+    device = current_device(device_type)
+    progress("Loading the model and the data")
+    inputs = collective.on_first(lambda: write_inputs(request, folder))
+    backend = request.backend or inputs.task.default_backend
+    run = RunSpec(str(folder), request.strategy, request.nproc, backend, device=device_type)
+    run = dataclasses.replace(run, trust_remote_code=request.trust_remote_code)
+    task = open_task(Reader(folder, inputs), request.case, request.trust_remote_code)
+    manifest = _record_truth(request, task, run, device, progress)
+    if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):
+        raise InputError(
+            "Every gradient is zero or absent, so nothing could be checked. Check the loss and the data."
+        )
+
+    task.reader = Reader(folder, manifest)
+    calibration = Calibration(task, run, device)
+    set_offsets(manifest, calibration)
+    dtypes = split_list("dtype", request.calibrate or CHOICES["dtype"]) + [request.dtype or "fp32"]
+    noise = calibration.measure(dtypes, progress)
+
+    def write_noise() -> Manifest:
+        writer = Writer(folder, manifest)
+        for name, found in noise.items():
+            values, pooled = found.values[: -manifest.steps], found.values[-manifest.steps :]
+            manifest.noise[name] = NoiseEntry(
+                found.probes, float(f"{calibration.level(values):.3g}"), [float(f"{v:.4g}") for v in pooled]
+            )
+            writer.add("noise", key_of("noise", name), torch.from_numpy(values).float())
+        writer.flush()
+        return manifest
+
+    manifest = collective.on_first(write_noise)
+    task.reader = Reader(folder, manifest)
+    if not manifest.is_language_model:
+        manifest.warnings += _split_warnings(task, run, device)
+    collective.on_first(lambda: _write_manifest(folder, manifest, request.link_weights))
+
+
+def _record_truth(
+    request: Request, task: Task, run: RunSpec, device: torch.device, progress: Callable[[str], None]
+) -> Manifest:
+    folder, inputs, warnings = task.reader.folder, task.reader.manifest, []
+    existing = set(os.listdir(folder))
+    for precision in _precisions(request, inputs, run, device):
+        progress(f"Computing the step in {precision.name}")
+        manifest = copy.deepcopy(inputs)
+        task.reader = Reader(folder, manifest)
+        context = Context(dataclasses.replace(run, dtype=precision.name), precision, task.reader, device)
+        try:
+            kernel = write_truth(task, context, Writer(folder, manifest))
+            break
+        except (RuntimeError, NotImplementedError) as error:
+            if precision is not FP64 or run.nproc > 1:
+                raise
+            warnings.append(f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0]}")
+        del context
+        gc.collect()
+        for name in set(os.listdir(folder)) - existing:
+            (folder / name).unlink()
+    manifest.warnings += warnings
+    manifest.environment = describe_environment(device.type)
+    manifest.reference = {
+        "backend": run.backend if run.backend in BACKENDS else "custom",  # a golden never names code
+        "kernel": kernel,
+        "dtype": precision.name,
+        "device": device.type,
+        "strategy": run.strategy,
+        "nproc": run.nproc,
+        "seed": request.seed,
+        "overrides": request.overrides,
+        "data": request.data and Path(request.data).name,
+        "date": time.strftime("%Y-%m-%d", time.gmtime()),
+    }
+    return collective.on_first(lambda: manifest)
+
+
+def _precisions(request: Request, manifest: Manifest, run: RunSpec, device: torch.device) -> list[Precision]:
+    if request.dtype:
+        return [PRECISIONS[request.dtype]]
+    has_fp64 = run.backend in ("eager", "sdpa", "sdpa:math") or run.backend not in BACKENDS
+    return (
+        [FP64, PRECISIONS["fp32"]]
+        if has_fp64 and _fits_in_fp64(manifest, run, device)
+        else [PRECISIONS["fp32"]]
+    )
+
+
+def _fits_in_fp64(manifest: Manifest, run: RunSpec, device: torch.device) -> bool:
+    """Against total memory, not free memory, so that one machine always makes the same choice."""
+    elements = manifest.parameter_count() * (5 if manifest.optimizer else 2)
+    if manifest.is_language_model:
+        config, (rows, width) = text_config(manifest.task), manifest.tensors["batch/input_ids"].shape
+        per_layer = 40 * config.get("hidden_size", 1024) + 3 * width * config.get("num_attention_heads", 16)
+        elements += rows * width * (len(manifest.boundaries) * per_layer + 4 * config["vocab_size"])
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory * min(
+            run.nproc, torch.cuda.device_count()
+        )
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 8 * elements < 0.6 * memory
+
+
+def _split_warnings(task: Task, run: RunSpec, device: torch.device) -> list[str]:
+    """A user's loss may depend on how rows are grouped, which would look like a bug in every strategy."""
+    precision, report = PRECISIONS["fp32"], Report("", "", device=device.type)
+    context = Context(dataclasses.replace(run, accumulate=2), precision, task.reader, device)
+    comparison = Comparison(task.reader, report, Rule(), RunFacts())
+    with numerics(precision, device, deterministic=True), context.cleanup:
+        try:
+            step, _, snapshot = next(Replay(task, context).phases())
+            comparison.add_backward(snapshot, step)
+        except (RuntimeError, ValueError):
+            if run.nproc > 1:
+                raise
+    if comparison.finish().passed:
+        return []
+    return [
+        "The step changes when its rows are split in two, so only runs that keep the batch whole can match. "
+        "The loss must be a mean, over Case.count terms, and rows must not interact, as they do in batch norm."
+    ]
+
+
+def _write_manifest(folder: Path, manifest: Manifest, link_weights: bool) -> None:
+    for name in {manifest.tensors[key].file for key in manifest.keys("weight")} if link_weights else ():
+        manifest.files[name].linked = True
+        (folder / name).unlink()
+    (folder / MANIFEST_NAME).write_text(dump_manifest(manifest))
+
+
+def record_on_rank(
+    request: Request, folder: Path, device_type: str, progress: Callable[[str], None]
+) -> OSError | None:
+    """Returns a failure to write, which the caller, who knows the destination, puts into words."""
+    try:
+        record_into(request, folder, device_type, progress)
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(str(folder)):
+            raise
+        return error
+    return None

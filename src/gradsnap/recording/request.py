@@ -1,0 +1,71 @@
+"""What to record. Imports no torch."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradsnap.errors import InputError, require_choice
+from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.matrix import split_list
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None = None
+    case: Any = None
+    from_golden: str | None = None
+    revision: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    data: str | None = None
+    rows: int | None = None
+    max_length: int | None = None
+    seed: int = 0
+    steps: int | None = None
+    optimizer: dict[str, Any] = field(default_factory=dict)  # fields of OptimizerSettings
+    backend: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    strategy: str = "single"
+    nproc: int = 1
+    calibrate: Any = None
+    link_weights: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.case is None and self.from_golden is None):
+            raise InputError(
+                "Give one of --model, --case and --from. A golden made from a case needs --case with --from."
+            )
+        data_options = (self.data, self.rows, self.max_length)
+        if self.case is not None and (self.overrides or any(value is not None for value in data_options)):
+            raise InputError(
+                "A case brings its own model and batch. Drop --set, --data, --rows and --max-length."
+            )
+        if self.from_golden is not None and any(value is not None for value in data_options):
+            raise InputError("--from uses the golden's stored batch. For other data, record with --model.")
+        if self.model is None and self.revision:
+            raise InputError("--revision goes with --model. Drop it.")
+        for name in ("rows", "max_length", "steps", "nproc"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give 1 or more.")
+        if self.optimizer and self.steps is None and self.from_golden is None:
+            raise InputError("Optimizer settings need --steps. Add it, or drop them.")
+        require_choice("recording strategy", self.strategy, ("single", "fsdp2"))
+        if self.strategy == "single" and self.nproc != 1:
+            raise InputError("To record on several ranks, add --strategy fsdp2.")
+        for name in ("backend", "dtype"):
+            if getattr(self, name) is not None and len(split_list(name, getattr(self, name))) > 1:
+                raise InputError(f"A golden has one {name}. Give --{name} one value.")
+        if self.calibrate is not None:
+            split_list("dtype", self.calibrate)
+        self._check_optimizer()
+
+    def _check_optimizer(self) -> None:
+        for name, value in self.optimizer.items():
+            require_choice("optimizer setting", name, OptimizerSettings.__dataclass_fields__)
+            if name == "name":
+                require_choice("optimizer", value, ("adamw", "sgd"))
+            elif not (0 <= value < (1 if name.startswith("beta") else math.inf)) or (
+                name in ("lr", "eps") and not value
+            ):
+                raise InputError(f"The optimizer's {name} is {value}, which is out of range. Correct it.")

@@ -1,0 +1,96 @@
+"""Run the trusted step, and stream its results into the golden."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from gradsnap import collective
+from gradsnap.cases.tasks import Task
+from gradsnap.context import Context
+from gradsnap.errors import InputError
+from gradsnap.golden.writer import Writer
+from gradsnap.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
+from gradsnap.replay.numerics import numerics
+from gradsnap.replay.routing import RoutingRecorder
+from gradsnap.replay.step import Replay
+from gradsnap.snapshot.pieces import Snapshot, assemble
+
+_SLICE_ELEMENTS = 2**24
+
+
+def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
+    """Collective, though only rank 0's writer writes. Returns the attention kernel that ran."""
+    with numerics(context.precision, context.device, deterministic=True), context.cleanup:
+        torch.manual_seed(0)
+        replay = Replay(task, context)
+        routing = RoutingRecorder(replay.model)
+        for step, _, snapshot in replay.phases():
+            for key in _keys(snapshot, writer, step):
+                whole = assemble(snapshot.pieces.get(key, []))
+                collective.together(functools.partial(_write_result, writer, key, whole))
+            everyone = collective.gather_to_first(routing.drain())
+            for name in everyone[0] if everyone else ():
+                writer.add(
+                    "results", key_of("routing", name, step), torch.cat([seen[name] for seen in everyone])
+                )
+    collective.together(writer.flush)
+    return "+".join(sorted(replay.kernels)) or None
+
+
+def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:
+    """The results that any rank holds, by kind and then in the model's order."""
+    parameters = writer.manifest.parameters
+    everyone = collective.gather((list(snapshot.pieces), snapshot.problems))
+    keys = list(dict.fromkeys(key for held, _ in everyone for key in held))
+    for key, problem in (item for _, problems in everyone for item in problems.items()):
+        kind, name, _ = parse_key(key)
+        if kind == "grad" and problem.check == "missing" and step == 1:
+            parameters[name].gradient = "none"
+        elif kind == "grad":
+            raise InputError(
+                f"{key}: {problem.detail}. Every step must reach the same parameters: use more rows."
+            )
+        elif kind not in DIAGNOSTIC_KINDS:
+            raise InputError(
+                f"{key} cannot be recorded: {problem.detail}. Its first dimension must be the row."
+            )
+    order = {name: index for index, name in enumerate(parameters)}
+    return sorted(
+        keys, key=lambda key: (RESULT_KINDS.index(parse_key(key).kind), order.get(parse_key(key).name, 0))
+    )
+
+
+def _write_result(writer: Writer, key: str, values: Tensor | None) -> None:
+    if values is None:
+        return
+    squares = _dot(values, values)
+    if not math.isfinite(squares):
+        if parse_key(key).kind in DIAGNOSTIC_KINDS:
+            return
+        raise InputError(
+            f"The result is not finite: {key} holds NaN or infinity. Check the model and the data."
+        )
+    if parse_key(key).kind == "loss":
+        writer.manifest.losses.append(_short(float(values)))
+    entry = writer.add("results", key, values)
+    entry.norm, entry.largest, entry.rolled = (
+        _short(math.sqrt(squares)),
+        _short(float(values.abs().max())),
+        [],
+    )
+    for axis in range(values.ndim if squares else 0):
+        scale_error = _dot(values.roll(1, axis), values) / squares - 1
+        # A tensor that is constant along an axis is still right when rolled.
+        if scale_error < -1e-6:
+            entry.rolled.append([_short(math.sqrt(-2 * scale_error), 3), _short(scale_error, 3)])
+
+
+def _dot(one: Tensor, other: Tensor) -> float:
+    pairs = zip(one.reshape(-1).split(_SLICE_ELEMENTS), other.reshape(-1).split(_SLICE_ELEMENTS), strict=True)
+    return float(sum(torch.dot(left.double(), right.double()) for left, right in pairs))
+
+
+def _short(value: float, digits: int = 7) -> float:
+    return float(f"{value:.{digits}g}")

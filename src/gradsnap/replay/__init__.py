@@ -1,0 +1,1 @@
+"""The training step that the recorder and the verifier share."""

@@ -1,0 +1,47 @@
+"""The golden's optimizer, and clipping by a norm that counts each element once under any layout."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from gradsnap import collective
+from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.keys import parse_key
+from gradsnap.snapshot.pieces import Snapshot
+
+
+def make_optimizer(parameters: Iterable[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    # Not foreach: it cannot mix plain tensors and DTensors, nor DTensors of different meshes.
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, settings.lr, momentum=settings.beta1, foreach=False)
+    return torch.optim.AdamW(
+        groups, settings.lr, (settings.beta1, settings.beta2), settings.eps, foreach=False
+    )
+
+
+def gradient_norm(snapshot: Snapshot) -> float:
+    """Collective. Replicas hold the same box, and count once."""
+    pieces = {
+        (key, piece.offset): piece
+        for key, held in snapshot.pieces.items()
+        if parse_key(key).kind == "grad"
+        for piece in held
+    }
+    norms = [torch.linalg.vector_norm(piece.unscaled(), dtype=torch.float64) for piece in pieces.values()]
+    local = dict(zip(pieces, torch.stack(norms).tolist() if norms else [], strict=True))
+    return math.hypot(
+        *{box: norm for held in collective.gather(local) for box, norm in held.items()}.values()
+    )
+
+
+def clip_factor(norm: float, settings: OptimizerSettings) -> float:
+    """As torch.nn.utils.clip_grad_norm_ computes it."""
+    return min(1.0, settings.clip / (norm + 1e-6)) if settings.clip else 1.0

@@ -1,0 +1,156 @@
+"""One rank's training steps, each giving snapshots. The recorder and the verifier both run this."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsnap import collective
+from gradsnap.cases.tasks import Task, loss_sum
+from gradsnap.context import Batch, Context
+from gradsnap.keys import key_of
+from gradsnap.replay.activations import Tracer
+from gradsnap.replay.assemble import assemble
+from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
+from gradsnap.replay.routing import RoutingReplay
+from gradsnap.snapshot.local import to_local
+from gradsnap.snapshot.outputs import Outputs
+from gradsnap.snapshot.parameters import Parameters, gradient_of
+from gradsnap.snapshot.pieces import Snapshot
+
+INITIAL_LOSS_SCALE = 2.0**16
+
+
+class Replay:
+    """Every method is collective."""
+
+    def __init__(self, task: Task, context: Context) -> None:
+        self.task, self.context, self.manifest = task, context, context.reader.manifest
+        with self.phase("build"):
+            self.model = assemble(task, context)
+        self.routing = RoutingReplay(self.model, context.reader)
+        self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
+        self.kernels: set[str] = set()
+        self.seconds = 0.0
+        self.padded_tokens = 0
+        self._tracer = Tracer(self.model, context)
+
+    def weights(self) -> Snapshot:
+        snapshot = Snapshot()
+        self._parameters().add_weights(snapshot)
+        return snapshot
+
+    def phases(self) -> Iterator[tuple[int, bool, Snapshot]]:
+        """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
+        hooks, settings = self.context.hooks, self.manifest.optimizer
+        _call(hooks.before_training)
+        make = hooks.make_optimizer or make_optimizer
+        optimizer = make(self.model.parameters(), settings) if settings else None
+        for _ in range(self.context.needs.warm_up_passes):
+            self._backward(1)
+        for step in range(1, self.manifest.steps + 1):
+            self.routing.step = step
+            snapshot = self._backward(step)
+            # As a gradient scaler does, only without skipping the step.
+            while self.loss_scale > 1 and not math.isfinite(gradient_norm(snapshot)):
+                self.loss_scale /= 4
+                snapshot = self._backward(step)
+            yield step, False, snapshot
+            if optimizer is not None:
+                yield step, True, self._update(step, optimizer, snapshot)
+
+    def _parameters(self) -> Parameters:
+        return Parameters(self.model, self.manifest, self.context.mapping)
+
+    def _backward(self, step: int) -> Snapshot:
+        context, hooks = self.context, self.context.hooks
+        batches = self.task.microbatches(step, context)
+        # The strategy averages over these ranks, and the loss wants their sum.
+        output_divisor = self.loss_scale * context.dp_size * context.sizes["cp"]
+        factor = output_divisor / self.manifest.task.num_targets[step - 1]
+        results: dict[int, tuple[Batch, Tensor, Tensor | None]] = {}
+
+        def finish(batch: Batch, loss: Tensor, logits: Tensor | None) -> Tensor:
+            results[id(batch)] = (batch, loss.detach(), None if logits is None else logits.detach())
+            if hooks.kernel and (kernel := hooks.kernel(loss)):
+                self.kernels.update(kernel.split("+"))
+            return loss * factor
+
+        self.model.zero_grad(set_to_none=True)
+        _call(hooks.before_step)
+        started = self._now()
+        if hooks.schedule:
+            with self.phase("schedule"):
+                hooks.schedule(
+                    batches, lambda logits, batch: finish(batch, loss_sum(logits, batch, context), logits)
+                )
+        for number, batch in enumerate([] if hooks.schedule else batches, 1):
+            with self._around_microbatch(number == len(batches)):
+                with self.phase("forward"), context.forward_pass(batch):
+                    loss, logits = self.task.forward(self.model, batch, context)
+                with self.phase("backward"):
+                    finish(batch, loss, logits).backward()
+        _call(hooks.after_backward)
+        self.seconds = self._now() - started
+        self.padded_tokens = sum(batch["positions"][..., 0].numel() for batch in batches)
+
+        snapshot = Snapshot()
+        outputs = Outputs(context.reader, snapshot, step, context.mapping)
+        for batch, _, logits in results.values():
+            if logits is not None:
+                outputs.add("logits", "", logits, batch["positions"])
+            for name in self.manifest.task.input_gradients:
+                if (gradient := batch["inputs"][name].grad) is not None:
+                    outputs.add("input_grad", name, gradient, batch["positions"], output_divisor)
+        self._tracer.drain(outputs, output_divisor)
+        self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
+        self._parameters().add_gradients(snapshot, step, self.loss_scale)
+        return snapshot
+
+    def _add_loss(self, snapshot: Snapshot, step: int, sums: list[float]) -> None:
+        """Each tensor-parallel rank gives its own total, so that they are all checked."""
+        replica = self.context.coordinate("tp")
+        everyone = collective.gather((replica, sum(sums)))
+        total = sum(value for other, value in everyone if other == replica)
+        snapshot.add_scalar(key_of("loss", step=step), total / self.manifest.task.num_targets[step - 1])
+
+    def _update(self, step: int, optimizer: torch.optim.Optimizer, gradients: Snapshot) -> Snapshot:
+        assert self.manifest.optimizer is not None
+        hooks, parameters, snapshot = self.context.hooks, self._parameters(), Snapshot()
+        with self.phase("optimizer"):
+            norm = (hooks.gradient_norm or gradient_norm)(gradients)
+            factor = clip_factor(norm, self.manifest.optimizer) / self.loss_scale
+            for bound in parameters.bound:
+                if (gradient := gradient_of(bound.parameter)) is not None:
+                    to_local(gradient).mul_(factor)
+            before = parameters.copy_weights()
+            optimizer.step()
+            _call(hooks.after_optimizer)
+        parameters.add_updates(snapshot, step, before)
+        snapshot.add_scalar(key_of("grad_norm", step=step), norm)
+        return snapshot
+
+    def _around_microbatch(self, last: bool) -> AbstractContextManager[Any]:
+        if self.context.hooks.around_microbatch:
+            return self.context.hooks.around_microbatch(last)
+        no_sync = None if last else getattr(self.model, "no_sync", None)
+        return no_sync() if no_sync else contextlib.nullcontext()
+
+    def phase(self, name: str) -> AbstractContextManager[Any]:
+        on_cuda = self.context.device.type == "cuda"
+        return torch.cuda.nvtx.range(f"gradsnap.{name}") if on_cuda else contextlib.nullcontext()
+
+    def _now(self) -> float:
+        if self.context.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _call(hooks: list[Any]) -> None:
+    for hook in hooks:
+        hook()

@@ -1,0 +1,135 @@
+"""One run of `snap verify`, as each rank carries it out."""
+
+import contextlib
+import functools
+import gc
+import os
+import resource
+from pathlib import Path
+
+import torch
+
+from gradsnap import collective
+from gradsnap.cases.opening import open_reader
+from gradsnap.cases.tasks import open_task
+from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.evidence import RunFacts
+from gradsnap.context import Context
+from gradsnap.environment import describe_environment, environment_changes
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.reader import Reader
+from gradsnap.matrix import RunSpec
+from gradsnap.precision import precision_named
+from gradsnap.replay.numerics import numerics
+from gradsnap.replay.step import Replay
+from gradsnap.results import Performance, Report
+from gradsnap.rules import Rule
+from gradsnap.snapshot.files import save_candidate
+
+
+def current_device(device_type: str) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
+
+
+@functools.lru_cache(maxsize=2)
+def _open(folder: Path, digest: str, trust_remote_code: bool) -> Reader:
+    manifest = read_manifest(folder)
+    if manifest.digest != digest:
+        raise InputError(f"The golden at {folder} was replaced while it was being verified. Run again.")
+    return open_reader(folder, manifest, trust_remote_code)
+
+
+def verify_run(
+    run: RunSpec, folder: Path, digest: str, report: Report, rule: Rule, save: Path | None
+) -> Report:
+    reader = collective.together(lambda: _open(folder, digest, run.trust_remote_code))
+    device, precision = current_device(run.device), precision_named(run.dtype)
+    context = Context(run, precision, reader, device)
+    comparison = Comparison(reader, report, rule, _facts(context), keep=save is not None)
+    _reset_peak_memory(device)
+    try:
+        with numerics(precision, device, deterministic=rule.exact), context.cleanup:
+            _replay(context, comparison)
+    finally:
+        del context
+        if device.type == "cuda":  # wrappers hold cycles, and ranks may share the card
+            gc.collect()
+            torch.cuda.empty_cache()
+    report.environment = describe_environment(run.device)
+    report.environment_changes = environment_changes(reader.manifest.environment, report.environment)
+    if save is not None:
+        collective.on_first(
+            lambda: save_candidate(save, comparison.kept or {}, reader, run.dtype, run.device)
+        )
+        report.notes.append(f"The candidate is saved as {save}.")
+    return comparison.finish()
+
+
+def _replay(context: Context, comparison: Comparison) -> None:
+    run, report = context.run, comparison.report
+    torch.manual_seed(0)
+    replay = Replay(open_task(context.reader, run.case, run.trust_remote_code), context)
+    comparison.add_weights(replay.weights())
+    for step, is_update, snapshot in replay.phases():
+        if replay.loss_scale > 1:
+            comparison.facts.numbers["the loss scale"] = replay.loss_scale
+        with replay.phase("compare"):
+            (comparison.add_update if is_update else comparison.add_backward)(snapshot, step)
+    everyone = collective.gather((replay.kernels, replay.routing.replayed))
+    report.kernel = "+".join(sorted({kernel for kernels, _ in everyone for kernel in kernels})) or None
+    report.performance = _performance(context, replay)
+    report.notes += context.notes
+    if replayed := sum(count for _, count in everyone):
+        report.notes.append(f"{replayed} near-ties in expert routing were replayed as the golden has them.")
+
+
+def _facts(context: Context) -> RunFacts:
+    sizes = context.sizes
+    return RunFacts(
+        {
+            "the data-parallel size": context.dp_size,
+            "the tensor-parallel size": sizes["tp"],
+            "the context-parallel size": sizes["cp"],
+            "the pipeline size": sizes["pp"],
+            "the expert-parallel size": sizes["ep"],
+            "the replica count": sizes["dp_replicate"] if sizes["dp_replicate"] != context.dp_size else 1,
+            "the shard count": sizes["dp_shard"] if sizes["dp_shard"] != context.dp_size else 1,
+            "the world size": context.run.nproc
+            if context.run.nproc not in (context.dp_size, *sizes.values())
+            else 1,
+            "the accumulation count": context.run.accumulate,
+        }
+    )
+
+
+def _reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def _performance(context: Context, replay: Replay) -> Performance:
+    """Of the last step's forward and backward passes."""
+    manifest, device = context.reader.manifest, context.device
+    if device.type == "cuda":
+        peak, identity = (
+            torch.cuda.max_memory_allocated(device),
+            str(torch.cuda.get_device_properties(device).uuid),
+        )
+    else:
+        peak, identity = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, os.uname().nodename
+    counted = context.coordinate("tp") == context.coordinate("pp") == 0
+    everyone = collective.gather((replay.seconds, replay.padded_tokens * counted, peak, identity))
+    all_seconds, padded, peaks, devices = zip(*everyone, strict=True)
+    seconds, shared = max(all_seconds), len(set(devices)) < len(devices)
+    if shared and device.type == "cuda":
+        context.notes.append(
+            f"{len(devices)} ranks share {len(set(devices))} GPU, so timings are not representative."
+        )
+    if not manifest.is_language_model:
+        return Performance(seconds, None, None, max(peaks), not shared)
+    real = manifest.tensors[manifest.keys("logits")[-1]].rows
+    return Performance(seconds, real / seconds, sum(padded) / seconds, max(peaks), not shared)

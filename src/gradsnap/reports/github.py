@@ -1,0 +1,7 @@
+"""The GitHub Actions job summary and annotations."""
+
+from gradsnap.results import Report
+
+
+def publish(reports: list[Report]) -> None:
+    pass

@@ -1,0 +1,26 @@
+"""The JSON report."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from gradsnap.results import Report, exit_code
+
+SCHEMA_VERSION = 1
+
+
+def render(reports: list[Report]) -> str:
+    runs = [_finite(dataclasses.asdict(report)) for report in reports]
+    return (
+        json.dumps({"schema_version": SCHEMA_VERSION, "exit_code": exit_code(reports), "runs": runs}) + "\n"
+    )
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

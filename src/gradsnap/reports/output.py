@@ -1,0 +1,51 @@
+"""Send a command's reports everywhere that they were asked for."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Self
+
+from gradsnap.errors import InputError
+from gradsnap.launch.launcher import outer_job
+from gradsnap.reports import github
+from gradsnap.reports.terminal import Terminal
+from gradsnap.results import Report, exit_code, tally
+
+
+class Output:
+    """`files` maps a format to a path. In a torchrun or Slurm job, only rank 0 says or writes anything."""
+
+    def __init__(self, files: dict[str, Path]) -> None:
+        self._reports_here = (outer_job() or {}).get("rank", 0) == 0
+        self._files = files if self._reports_here else {}
+        self.terminal = Terminal(quiet=not self._reports_here)
+        for name, path in self._files.items():  # now, and not after an hour of runs
+            existing = next(folder for folder in path.absolute().parents if folder.exists())
+            if not existing.is_dir() or not os.access(existing, os.W_OK):
+                raise InputError(
+                    f"Cannot write {path}: {existing} is not a writable folder. Give --{name} another path."
+                )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.terminal.stop_progress()
+
+    def finish(self, reports: list[Report]) -> int:
+        """Returns the exit code."""
+        self.terminal.stop_progress()
+        code = exit_code(reports)
+        self.terminal.say(tally(reports), "bold red" if code else "bold green")
+        for name, path in self._files.items():
+            text = importlib.import_module(f"gradsnap.reports.{name}_report").render(reports)
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write {path}: {error.strerror}. Give --{name} another path."
+                ) from None
+        if self._reports_here:
+            github.publish(reports)
+        return code

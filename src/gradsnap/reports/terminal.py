@@ -1,0 +1,57 @@
+"""Progress and verdicts as they happen. Without a terminal, plain lines."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from gradsnap.reports.golden_summary import printable
+from gradsnap.results import Report, details, summary
+
+_STYLES = {
+    "pass": "bold green",
+    "fail": "bold red",
+    "error": "bold magenta",
+    "skip": "yellow",
+    "xfail": "yellow",
+}
+
+
+class Terminal:
+    def __init__(self, quiet: bool = False) -> None:
+        # Soft wrapping keeps a command to rerun on one line, so that it can be copied.
+        self._console = Console(soft_wrap=True, highlight=False, quiet=quiet)
+        self._status: Status | None = None
+        self._noted: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop_progress()
+
+    def progress(self, text: str) -> None:
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._status = self._status or self._console.status("").__enter__()
+            self._status.update(Text(printable(text)))
+
+    def stop_progress(self) -> None:
+        if self._status:
+            self._status.stop()
+            self._status = None
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    def note(self, text: str) -> None:
+        self.say(f"note: {text}", "dim")
+
+    def report(self, report: Report) -> None:
+        verdict = (f"{report.verdict.upper():<5}", _STYLES[report.verdict])
+        self._console.print(Text.assemble(verdict, printable(f" {report.id}: {summary(report)}")))
+        for line in details(report):
+            # A passing run takes one line, so what it shares with earlier ones is not repeated.
+            if not (report.passed and line in self._noted):
+                self.say(line, "bold" if line.startswith("  cause") else "")
+            self._noted.add(line)

@@ -1,0 +1,1 @@
+"""Parallel layouts: each is a function from a model and a context to a model."""

@@ -1,0 +1,15 @@
+"""`cp`: each rank holds two balanced chunks of every sequence."""
+
+from torch import nn
+
+from gradsnap.backends.span_attention import use_span_attention
+from gradsnap.context import Context, accepts_meta
+
+
+@accepts_meta
+def cp(model: nn.Module, context: Context) -> nn.Module:
+    """The data-parallel strategy that follows averages gradients over context ranks too."""
+    context.needs.sequence_multiple = 2 * context.sizes["cp"]
+    if not context.needs.backend_splits_blocks:
+        use_span_attention(model, context, "Context parallelism")
+    return model

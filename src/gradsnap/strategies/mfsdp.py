@@ -1,0 +1,75 @@
+"""`mfsdp`: the megatron-fsdp package."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradsnap.cases.structure import find_blocks
+from gradsnap.context import Context
+from gradsnap.errors import CouldNotRun, Unavailable
+
+
+def import_megatron_fsdp() -> Any:
+    try:
+        import megatron_fsdp
+    except Exception as error:  # it imports Transformer Engine, which may be half installed
+        raise Unavailable(
+            f"megatron-fsdp cannot be imported ({type(error).__name__}: {error}). "
+            "Install it with: pip install megatron-fsdp"
+        ) from None
+    return megatron_fsdp
+
+
+def mfsdp(model: nn.Module, context: Context) -> nn.Module:
+    """Takes a model with its weights, so that comparing them afterwards proves where each shard lies."""
+    if context.device.type != "cuda":
+        raise Unavailable("Megatron-FSDP needs a CUDA GPU. Run this on one, or use fsdp2.")
+    if any(context.sizes[axis] > 1 for axis in ("tp", "pp", "ep")):
+        raise CouldNotRun("mfsdp joins only with ddp and cp here. Use fsdp2 with tp, sp, pp and ep.")
+    megatron_fsdp = import_megatron_fsdp()
+    sharding = context.run.mfsdp_sharding or "optim_grads_params"
+    hybrid = sharding.startswith("hybrid") or context.sizes["dp_replicate"] > 1
+    options: dict[str, Any] = {"device_mesh": context.mesh("fsdp", "tp")}
+    if hybrid:
+        options = {
+            "device_mesh": context.mesh("dp_replicate", "fsdp", "tp"),
+            "dp_outer_dim": "dp_replicate",
+            "hybrid_fsdp_group": context.mesh("dp").get_group(),
+            "outer_dp_sharding_strategy": "optim" if sharding == "hybrid_optim" else "no_shard",
+        }
+    mixed = context.precision.mixed
+    if mixed:
+        context.needs.autocast = False
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(context.compute_dtype)
+    wrapped = megatron_fsdp.fully_shard_model(
+        module=model,
+        dp_shard_dim="fsdp",
+        tp_dim="tp",
+        fsdp_unit_modules=list({type(block) for block in find_blocks(model)[1]}),
+        zero_dp_strategy="optim_grads_params" if sharding.startswith("hybrid") else sharding,
+        mixed_precision_policy=megatron_fsdp.MixedPrecisionPolicy(
+            main_params_dtype=context.weight_dtype, main_grads_dtype=torch.float32 if mixed else None
+        ),
+        device=context.device,
+        sync_model_each_microbatch=False,
+        preproc_state_dict_for_dcp_ckpt=False,
+        **options,
+    )
+
+    @contextlib.contextmanager
+    def around_microbatch(last: bool) -> Iterator[None]:
+        with wrapped.sync() if last else contextlib.nullcontext():
+            yield
+
+    context.hooks.around_microbatch = around_microbatch
+    # Not fully_shard_optimizer: it takes a dummy step, which advances Adam's counter and decays the weights.
+    context.hooks.before_step.append(wrapped.zero_grad_buffer)
+    context.hooks.after_optimizer.append(wrapped.install_optimized_model_weights)
+    if mixed:
+        # The main weights began as copies of the rounded ones.
+        context.hooks.before_training.append(lambda: context.load_weights(wrapped))
+    return wrapped

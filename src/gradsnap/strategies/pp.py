@@ -1,0 +1,157 @@
+"""`pp`: consecutive blocks on consecutive ranks, run by torch.distributed.pipelining."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.tensor import DTensor
+
+from gradsnap import collective
+from gradsnap.cases.structure import find_blocks, name_of
+from gradsnap.cases.tasks import logits_of
+from gradsnap.context import Batch, Context, accepts_meta
+from gradsnap.errors import CouldNotRun
+from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.strategies.sp import change_input
+
+
+class _StageEnd(Exception):
+    """Leaves the model's own forward pass, carrying the hidden states."""
+
+
+class _OtherStage(nn.Module):
+    """Stands in for a block, so that the remaining ones keep their names."""
+
+    def __init__(self, block: nn.Module, ends_stage: bool) -> None:
+        super().__init__()
+        # Models read plain attributes of their layers, such as the kind of attention.
+        vars(self).update({k: v for k, v in vars(block).items() if isinstance(v, str | int) and k[0] != "_"})
+        self.ends_stage = ends_stage
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.ends_stage:
+            raise _StageEnd(hidden_states)
+        return hidden_states
+
+
+class _NoEmbedding(nn.Module):
+    """Later stages still run the model's preamble, which needs only a shape to build masks and rotary tables."""
+
+    def __init__(self, width: int, dtype: Callable[[], torch.dtype]) -> None:
+        super().__init__()
+        self.width, self.dtype = width, dtype
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return torch.zeros(*ids.shape, self.width, dtype=self.dtype(), device=ids.device)
+
+
+class PipelinePart(nn.Module):
+    """One stage. The schedule passes it a micro-batch's number, since a micro-batch is more than tensors."""
+
+    def __init__(self, module: nn.Module, context: Context) -> None:
+        super().__init__()
+        self.module = module
+        self.context = context
+        self.batches: list[Batch] = []
+        self.received: Tensor | None = None
+        self.logits: dict[int, Tensor] = {}
+
+    def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        self.received, batch = received, self.batches[int(number)]
+        with self.context.forward_pass(batch):
+            try:
+                logits = logits_of(self.module, batch)
+            except _StageEnd as end:
+                return end.args[0]
+        if isinstance(logits, DTensor):  # the schedule knows only plain tensors
+            self.logits[int(number)] = logits
+            return logits.to_local()
+        return logits
+
+
+@accepts_meta
+def pp(model: Any, context: Context) -> nn.Module:
+    if not context.reader.manifest.is_language_model:
+        raise CouldNotRun("pp splits Hugging Face language models. For a case, plug in your own strategy.")
+    prefix, blocks = find_blocks(model)
+    mine, stage, stages = context.stage_layers(len(blocks)), context.coordinate("pp"), context.sizes["pp"]
+    part = PipelinePart(model, context)
+    tied = _keep_own_ends(model, prefix, context, stage == 0, stage == stages - 1)
+    for index in set(range(len(blocks))) - set(mine):
+        blocks[index] = _OtherStage(blocks[index], ends_stage=index >= mine.stop)
+    if stage:
+        change_input(blocks[mine[0]], lambda _: part.received, first=True)
+    context.needs.equal_shapes, context.needs.microbatches = True, stages
+    context.hooks.schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
+    ends = _end_stages(collective.world_size(), stages) if tied else None
+    if ends is not None and stage in (0, stages - 1):
+        context.hooks.after_backward.append(
+            lambda: sum_gradients([p for names, p in named_parameters(model) if set(names) & tied], ends)
+        )
+    return part
+
+
+@functools.cache
+def _end_stages(world_size: int, stages: int) -> dist.ProcessGroup | None:
+    """The group of this rank and its twin at the pipeline's other end. Collective."""
+    width = world_size // stages
+    pairs = [[rank, rank + world_size - width] for rank in range(width)]
+    return dist.new_subgroups_by_enumeration(pairs)[0] if stages > 1 else None
+
+
+def _keep_own_ends(model: Any, prefix: str, context: Context, first: bool, last: bool) -> set[str]:
+    """Drop what comes before and after the blocks on other stages. Returns the names tied across stages."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    inside = [index for index, name in enumerate(names) if name.startswith(f"{prefix}.")]
+    before, after = set(names[: inside[0]]), set(names[inside[-1] + 1 :])
+    tied = {
+        name
+        for group, _ in named_parameters(model)
+        if before & {*group} and after & {*group}
+        for name in group
+    }
+    embedding = model.get_input_embeddings()
+    embedding_name = name_of(model, embedding)
+
+    def dtype() -> torch.dtype:
+        return context.weight_dtype if context.needs.autocast else context.compute_dtype
+
+    for name in (set() if first else before) | (set() if last else after):
+        owner, _, attribute = name.rpartition(".")
+        module, shape = model.get_submodule(owner), model.get_parameter(name).shape
+        delattr(module, attribute)
+        # Learned positions and norms still run in the preamble, on zeros that take no memory.
+        blank = torch.zeros((), dtype=context.compute_dtype, device=context.device).expand(shape)
+        setattr(module, attribute, blank.to(context.weight_dtype) if len(shape) == 1 else blank)
+    if not first:
+        model.set_submodule(embedding_name, _NoEmbedding(embedding.embedding_dim, dtype))
+    return tied
+
+
+def _run_schedule(
+    part: PipelinePart, batches: list[Batch], loss_of: Callable[[Tensor, Batch], Tensor]
+) -> None:
+    context = part.context
+    stage, stages = context.coordinate("pp"), context.sizes["pp"]
+    part.batches = batches
+    numbers = torch.arange(len(batches), device=context.device)
+
+    def loss(output: Tensor, number: Tensor) -> Tensor:
+        whole = part.logits.pop(int(number), None)
+        if isinstance(whole, DTensor):
+            output = DTensor.from_local(
+                output, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+            )
+        return loss_of(output, batches[int(number)])
+
+    engine = Schedule1F1B if context.run.pp_schedule == "1f1b" else ScheduleGPipe
+    pipeline_stage = PipelineStage(part, stage, stages, context.device, group=context.mesh("pp").get_group())
+    schedule = engine(pipeline_stage, len(batches), loss_fn=loss, scale_grads=False)
+    schedule.step(
+        *([numbers] if stage == 0 else []), number=numbers, target=numbers if stage == stages - 1 else None
+    )

@@ -1,0 +1,46 @@
+"""What `sp` adds to `tp`: between its matrix products, a block holds only a part of the sequence."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from gradsnap.context import Context
+
+
+def scatter(whole: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(placements=[Shard(dim)]).to_local()
+
+
+def gather(part: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    return DTensor.from_local(part, mesh, [Shard(dim)]).full_tensor()
+
+
+def change_input(module: nn.Module, change: Callable[[Tensor], Any], first: bool = False) -> None:
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
+
+
+def split_sequence(blocks: nn.ModuleList, mesh: DeviceMesh, context: Context) -> None:
+    """Only the blocks see a part: the model around them builds its masks from whole sequences."""
+    stage = context.stage_layers(len(blocks))
+    change_input(blocks[stage[0]], lambda hidden: scatter(hidden, mesh, 1))
+    blocks[stage[-1]].register_forward_hook(lambda module, args, hidden: gather(hidden, mesh, 1))
+
+
+def split_sequence_in_block(block: nn.Module, column_linears: list[str], mesh: DeviceMesh) -> list[str]:
+    """Gather the sequence for each column split. Returns the parameters whose gradients are now partial."""
+    owners = {name.rpartition(".")[0] for name in column_linears}
+    for owner in owners:
+        change_input(block.get_submodule(owner), lambda hidden: gather(hidden, mesh, 1))
+    return [
+        name
+        for name, parameter in block.named_parameters()
+        if not isinstance(parameter, DTensor) and not name.startswith(tuple(f"{owner}." for owner in owners))
+    ]

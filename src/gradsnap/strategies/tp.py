@@ -1,0 +1,120 @@
+"""`tp` and `sp`: tensor parallelism on DTensor, with a vocabulary-sharded embedding, head and loss."""
+
+import fnmatch
+import math
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
+
+from gradsnap.cases.structure import find_blocks
+from gradsnap.cases.tasks import cross_entropy_sum
+from gradsnap.context import Context, accepts_meta, require_split
+from gradsnap.errors import CouldNotRun
+from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.strategies.sp import split_sequence, split_sequence_in_block
+
+# transformers has no plan for ESM, BERT and their kin, which share these names.
+_ENCODER_PLAN = {
+    **{f"*.attention.self.{name}": "colwise" for name in ("query", "key", "value")},
+    "*.intermediate.dense": "colwise",
+    "*.output.dense": "rowwise",
+}
+_HEAD_NORM = "replicated_with_grad_allreduce"
+
+
+@accepts_meta
+def tp(model: Any, context: Context) -> nn.Module:
+    mesh, sequence_parallel = context.mesh("tp"), "sp" in context.axes
+    language_model = context.reader.manifest.is_language_model
+    if not context.needs.backend_splits_blocks:
+        _split_blocks(model, context, mesh, sequence_parallel)
+    if language_model:
+        _split_vocabulary(model, context, mesh)
+    if language_model and sequence_parallel:
+        context.needs.width_multiple = math.lcm(
+            context.needs.width_multiple, mesh.size() * context.sizes["cp"]
+        )
+        split_sequence(find_blocks(model)[1], mesh, context)
+
+    def sum_partial_gradients() -> None:
+        globs = context.hooks.partial_gradients
+        partial = [
+            p for names, p in named_parameters(model) if any(fnmatch.fnmatchcase(names[0], g) for g in globs)
+        ]
+        sum_gradients(partial, mesh.get_group())
+
+    context.hooks.after_backward.append(sum_partial_gradients)
+    return model
+
+
+def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_parallel: bool) -> None:
+    config = getattr(model, "config", None)
+    plan = getattr(config, "base_model_tp_plan", None) or _ENCODER_PLAN
+    prefix, blocks = find_blocks(model)
+    for index, block in enumerate(blocks):
+        styles = {
+            name: style
+            for name, _ in block.named_modules()
+            for pattern, style in plan.items()
+            if fnmatch.fnmatchcase(f"{prefix}.{index}.{name}", f"*{pattern}")
+        }
+        # Experts stay whole: expert parallelism is what splits them.
+        styles = {name: style for name, style in styles.items() if "experts" not in name.split(".")}
+        if not {"colwise", "rowwise"} <= set(styles.values()) <= {"colwise", "rowwise", _HEAD_NORM}:
+            break
+        heads = model.config.num_attention_heads
+        counts = {"heads": heads, "key-value heads": getattr(config, "num_key_value_heads", None) or heads}
+        linears = {name: block.get_submodule(name) for name, style in styles.items() if style == "colwise"}
+        require_split(
+            mesh.size(), counts | {f"outputs of {name}": m.out_features for name, m in linears.items()}
+        )
+        output = Shard(1) if sequence_parallel else Replicate()
+        for name, style in styles.items():
+            if style == _HEAD_NORM:
+                context.hooks.partial_gradients.append(f"{prefix}.{index}.{name}.*")
+            else:
+                parallel = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=output)
+                parallelize_module(block.get_submodule(name), mesh, parallel, src_data_rank=None)
+        if sequence_parallel:
+            partial = split_sequence_in_block(block, list(linears), mesh)
+            context.hooks.partial_gradients += [f"{prefix}.{index}.{name}" for name in partial]
+    else:
+        if len(blocks):
+            return
+    raise CouldNotRun(
+        f"{type(model).__name__} has no tensor-parallel plan made of plain column and row splits. "
+        "Plug in your own with --strategy FILE.py:NAME."
+    )
+
+
+def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ties = named_parameters(model)
+    frozen = [names[0] for names, parameter in ties if not parameter.requires_grad]
+    parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()), src_data_rank=None)
+    parallelize_module(head, mesh, ColwiseParallel(use_local_output=False), src_data_rank=None)
+    owner = next(module for module in model.modules() if head in module.children())
+    for name, bias in owner.named_parameters(recurse=False):  # ESM adds its head's bias outside the Linear
+        setattr(
+            owner, name, nn.Parameter(distribute_tensor(bias.detach(), mesh, [Shard(0)], src_data_rank=None))
+        )
+    for names, _ in ties:
+        shared = model.get_parameter(names[0]).requires_grad_(names[0] not in frozen)
+        for module_name, _, name in (alias.rpartition(".") for alias in names[1:]):
+            setattr(model.get_submodule(module_name), name, shared)
+
+    def loss_sum(logits: Tensor, targets: Tensor) -> Tensor:
+        loss = cross_entropy_sum(logits, targets)
+        return loss.full_tensor() if isinstance(loss, DTensor) else loss
+
+    context.cleanup.enter_context(loss_parallel())
+    context.hooks.loss_sum = loss_sum

@@ -1,0 +1,56 @@
+"""Ways to run the real command, shared by all tests."""
+
+import contextlib
+import io
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from gradsnap.cli.main import main
+
+ROOT = Path(__file__).resolve().parent.parent
+LLAMA = ROOT / "goldens" / "tiny-llama"
+ESM = ROOT / "goldens" / "tiny-esm"
+
+
+@dataclass
+class Result:
+    code: int
+    output: str
+
+    def refused(self, *phrases):
+        """Asserts exit 2, with these phrases and no traceback."""
+        assert self.code == 2 and "Traceback" not in self.output, self.output
+        for phrase in phrases:
+            assert str(phrase) in self.output, self.output
+
+
+def snap(*arguments):
+    """The command's real entry point, in this process, so that all tests share one fork server."""
+    output, handler = io.StringIO(), signal.getsignal(signal.SIGTERM)
+    with (
+        mock.patch.object(sys, "argv", ["snap", *map(str, arguments)]),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            return Result(stop.code, output.getvalue())
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+
+
+def snap_process(*arguments, **options):
+    """In a process of its own, which costs an import of torch."""
+    command = [sys.executable, "-m", "gradsnap", *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    return Result(done.returncode, done.stdout)
+
+
+def read_runs(path):
+    return json.loads(Path(path).read_text())["runs"]

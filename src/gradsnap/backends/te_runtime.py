@@ -38,10 +38,15 @@ def recipe_problem(name: str) -> str | None:
     return None if available else f"The {name} recipe cannot run on {torch.cuda.get_device_name()}: {reason}"
 
 
+def require(device_type: str) -> None:
+    if device_type != "cuda":
+        raise Unavailable("Transformer Engine needs a CUDA GPU. Run this on one, or choose another backend.")
+    import_transformer_engine()
+
+
 def start(context: Context) -> Any:
     """Set Transformer Engine up for this run, undo that when it ends, and return `transformer_engine.pytorch`."""
-    if context.device.type != "cuda":
-        raise Unavailable("Transformer Engine needs a CUDA GPU. Run this on one, or choose another backend.")
+    require(context.device.type)
     te = import_transformer_engine()
     if context.precision.name == "fp32":
         _require_true_fp32(te, context.device)

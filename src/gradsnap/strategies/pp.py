@@ -17,7 +17,6 @@ from gradsnap.context import Batch, Context, accepts_meta
 from gradsnap.errors import CouldNotRun
 from gradsnap.snapshot.wrappers import named_parameters
 from gradsnap.strategies.gradients import sum_gradients
-from gradsnap.strategies.sp import change_input
 
 
 class _StageEnd(Exception):
@@ -27,16 +26,17 @@ class _StageEnd(Exception):
 class _OtherStage(nn.Module):
     """Stands in for a block, so that the remaining ones keep their names."""
 
-    def __init__(self, block: nn.Module, ends_stage: bool) -> None:
+    def __init__(self, block: nn.Module, received: Callable[[], Any] | None) -> None:
+        """Before this rank's blocks it gives what the stage `received`. After them, it ends the stage."""
         super().__init__()
         # Models read plain attributes of their layers, such as the kind of attention.
         vars(self).update({k: v for k, v in vars(block).items() if isinstance(v, str | int) and k[0] != "_"})
-        self.ends_stage = ends_stage
+        self.received = received
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.ends_stage:
+        if self.received is None:
             raise _StageEnd(hidden_states)
-        return hidden_states
+        return self.received()
 
 
 class _NoEmbedding(nn.Module):
@@ -83,9 +83,7 @@ def pp(model: Any, context: Context) -> nn.Module:
     part = PipelinePart(model, context)
     tied = _keep_own_ends(model, prefix, context, stage == 0, stage == stages - 1)
     for index in set(range(len(blocks))) - set(mine):
-        blocks[index] = _OtherStage(blocks[index], ends_stage=index >= mine.stop)
-    if stage:
-        change_input(blocks[mine[0]], lambda _: part.received, first=True)
+        blocks[index] = _OtherStage(blocks[index], (lambda: part.received) if index < mine.start else None)
     context.needs.equal_shapes, context.needs.microbatches = True, stages
     context.hooks.schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
     ends = _end_stages(collective.world_size(), stages) if tied else None

@@ -5,32 +5,25 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from gradsnap.context import Context
+from gradsnap.tensor_parallel import gather, scatter
 
 
-def scatter(whole: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
-    return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(placements=[Shard(dim)]).to_local()
-
-
-def gather(part: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
-    return DTensor.from_local(part, mesh, [Shard(dim)]).full_tensor()
-
-
-def change_input(module: nn.Module, change: Callable[[Tensor], Any], first: bool = False) -> None:
+def _change_input(module: nn.Module, change: Callable[[Tensor], Any]) -> None:
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
             return (change(args[0]), *args[1:]), kwargs
         return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
 
-    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
+    module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def split_sequence(blocks: nn.ModuleList, mesh: DeviceMesh, context: Context) -> None:
     """Only the blocks see a part: the model around them builds its masks from whole sequences."""
     stage = context.stage_layers(len(blocks))
-    change_input(blocks[stage[0]], lambda hidden: scatter(hidden, mesh, 1))
+    _change_input(blocks[stage[0]], lambda hidden: scatter(hidden, mesh, 1))
     blocks[stage[-1]].register_forward_hook(lambda module, args, hidden: gather(hidden, mesh, 1))
 
 
@@ -38,7 +31,7 @@ def split_sequence_in_block(block: nn.Module, column_linears: list[str], mesh: D
     """Gather the sequence for each column split. Returns the parameters whose gradients are now partial."""
     owners = {name.rpartition(".")[0] for name in column_linears}
     for owner in owners:
-        change_input(block.get_submodule(owner), lambda hidden: gather(hidden, mesh, 1))
+        _change_input(block.get_submodule(owner), lambda hidden: gather(hidden, mesh, 1))
     return [
         name
         for name, parameter in block.named_parameters()

@@ -46,6 +46,10 @@ def tp(model: Any, context: Context) -> nn.Module:
         split_sequence(find_blocks(model)[1], mesh, context)
 
     def sum_partial_gradients() -> None:
+        for parameter in model.parameters():
+            # A sharded embedding's gradient comes back whole.
+            if isinstance(parameter.grad, DTensor):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         globs = context.hooks.partial_gradients
         partial = [
             p for names, p in named_parameters(model) if any(fnmatch.fnmatchcase(names[0], g) for g in globs)

@@ -8,35 +8,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from gradsnap.api.verifying import Matrix
 from gradsnap.errors import InputError, suggest
-from gradsnap.expectations import ExpectedFailure
-from gradsnap.matrix import AXES, check_options, split_list
+from gradsnap.expectations import ExpectedFailure, check_conditions
+from gradsnap.golden.manifest import MANIFEST_NAME
+from gradsnap.matrix import AXES, check_options, flag, split_list
 from gradsnap.rules import Override, Rule
 from gradsnap.schema import SchemaError, decode
 
 DEFAULT_PATH = Path("snap.toml")
 _MAX_BYTES = 2**20
+_NAMES = list[str]  # in the file, a lone name needs no brackets
 _RULE_TYPES = {"rtol": float, "atol": float, "exact": bool, "strict": bool}
-# Not trust_remote_code: that is given on the command line, each time.
-_SETTING_TYPES = {
-    "device": str,
-    "case": str,
-    "compile": bool,
-    "checkpointing": bool,
-    "pack_tokens": int,
-    "pack_multiple": int,
-}
-
-
-@dataclass
-class _Tolerance:
-    tensor: str
-    factor: float
-    reason: str
-    golden: str | None = None
+_SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool}
+_SETTING_TYPES = _SWITCH_TYPES | {"case": str, "pack_tokens": int, "pack_multiple": int}
+_AXIS_TYPES = dict.fromkeys(AXES, Any)
+_TABLES: dict[str, dict[str, Any]] = {
+    "matrix": {"goldens": _NAMES, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
+    "xfail": {
+        "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES,
+        **_AXIS_TYPES, **_SWITCH_TYPES,
+    },
+    "tolerance": {"tensor": str, "factor": float, "reason": str, "golden": _NAMES},
+}  # fmt: skip
+# These describe the machine, or whom its owner trusts, and so are given each time.
+_FLAGS_ONLY = ("trust_remote_code", "require_gpus", "allow_skip", "timeout")
 
 
 @dataclass
@@ -45,7 +41,7 @@ class Config:
     goldens: dict[str, str] = field(default_factory=dict)
     matrix: list[dict[str, Any]] = field(default_factory=list)
     xfail: list[dict[str, Any]] = field(default_factory=list)
-    tolerance: list[_Tolerance] = field(default_factory=list)
+    tolerance: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -64,127 +60,161 @@ class Project:
                 else f"there is no {DEFAULT_PATH} here"
             )
             raise InputError(f"No golden was named, and {where}. Name one: snap verify GOLDEN.")
-        found = []
-        for entry in self.config.matrix or [{}]:
-            given = {
-                name: value for name, value in vars(rule).items() if value is not None and value is not False
-            }
-            merged = Rule(**{name: entry[name] for name in _RULE_TYPES if name in entry} | given)
-            own = {
-                name: self._rebase_code(value)
-                for name, value in entry.items()
-                if name in (*AXES, *_SETTING_TYPES)
-            }
-            for name in _as_list(entry.get("goldens", list(self.config.goldens))):
-                found.append(self._matrix(self._source(name, from_file=True), own | options, merged))
+        every = list(self.config.goldens)
+        pairs = [
+            (s, entry) for entry in self.config.matrix for s in self._sources(entry.get("goldens", every))
+        ]
+        # A golden that every matrix leaves out must not go unchecked behind an exit code of 0.
+        pairs += [(source, {}) for source in self._sources(every) if source not in dict(pairs)]
+        found: list[Matrix] = []
+        for source, entry in pairs:
+            matrix = self._matrix(source, self._options(entry) | options, _merge_rule(entry, rule))
+            if matrix not in found:  # options from the command line can make two entries the same
+                found.append(matrix)
         return found
 
     def _matrix(self, source: str, options: dict[str, Any], rule: Rule) -> Matrix:
-        def concerns(names: Any) -> bool:
-            meant = [self._source(name, from_file=True) for name in _as_list(names or [])]
-            return not meant or os.path.realpath(source) in map(os.path.realpath, meant)
+        def concerns(entry: dict[str, Any]) -> bool:
+            meant = map(os.path.realpath, self._sources(entry.get("golden", [])))
+            return "golden" not in entry or os.path.realpath(source) in meant
 
         overrides = tuple(
-            Override(t.tensor, t.factor, t.reason) for t in self.config.tolerance if concerns(t.golden)
+            Override(entry["tensor"], entry["factor"], entry["reason"])
+            for entry in filter(concerns, self.config.tolerance)
         )
-        expected = [self._expected(entry) for entry in self.config.xfail if concerns(entry.get("golden"))]
+        expected = [self._expected(entry) for entry in filter(concerns, self.config.xfail)]
         flags = ["--config", str(self.path)] if self.path not in (None, DEFAULT_PATH) else []
         return Matrix(source, options, dataclasses.replace(rule, overrides=overrides), expected, flags)
 
+    def _options(self, entry: dict[str, Any]) -> dict[str, Any]:
+        options = {name: entry[name] for name in _SETTING_TYPES if name in entry}
+        if "case" in entry:
+            options["case"] = self._rebase_code(entry["case"])
+        for name in (name for name in AXES if name in entry):
+            options[name] = [
+                "+".join(map(self._rebase_code, value.split("+")))
+                if name == "strategy"
+                else self._rebase_code(value)
+                for value in split_list(name, entry[name])
+            ]
+        return options
+
     def _expected(self, entry: dict[str, Any]) -> ExpectedFailure:
-        runs = {
-            name: split_list(name, self._rebase_code(value)) for name, value in entry.items() if name in AXES
-        }
-        runs |= {name: [entry[name]] for name in ("device", "compile", "checkpointing") if name in entry}
-        return ExpectedFailure(
-            entry["reason"], runs, entry.get("gpu_architecture"), _as_list(entry.get("package", []))
-        )
+        runs = {name: _as_list(value) for name, value in self._options(entry).items()}
+        return ExpectedFailure(entry["reason"], runs, entry.get("gpu_architecture"), entry.get("package", []))
+
+    def _sources(self, names: list[str]) -> list[str]:
+        return [self._source(name, from_file=True) for name in names]
 
     def _source(self, name: str, from_file: bool) -> str:
-        if name in self.config.goldens and (from_file or not Path(name).exists()):
+        # A name wins over a folder that shares it, unless that folder is a golden too.
+        if name in self.config.goldens and (from_file or not Path(name, MANIFEST_NAME).exists()):
             name, from_file = self.config.goldens[name], True
         return self._rebase(name) if from_file and not name.startswith("hf://") else name
 
     def _rebase(self, path: str) -> str:
         """Paths in the file start from its own folder."""
-        return os.path.normpath((self.path or DEFAULT_PATH).parent / path)
+        return os.path.normpath((self.path or DEFAULT_PATH).parent / os.path.expanduser(path))
 
     def _rebase_code(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(self._rebase_code, value))
-        if not isinstance(value, str) or ".py:" not in value:
-            return value
-        items = (item.strip().split("+") for item in value.split(","))
-        return ",".join(
-            "+".join(self._rebase(part) if ".py:" in part else part for part in item) for item in items
-        )
+        return self._rebase(value) if ".py:" in str(value) else value
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _merge_rule(entry: dict[str, Any], given: Rule) -> Rule:
+    """A rule on the command line replaces the entry's whole. Either can ask for strictness."""
+    own = Rule(**{name: entry[name] for name in _RULE_TYPES if name in entry})
+    return dataclasses.replace(own if given.name == "measured" else given, strict=own.strict or given.strict)
+
+
 def read_config(path: Path | None) -> Project:
-    if path is None and not DEFAULT_PATH.exists():
+    if path is None and not os.path.lexists(DEFAULT_PATH):
         return Project(None, Config())
     path = path or DEFAULT_PATH
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise SchemaError("it is larger than the limit of 1 MiB.")
-        fields = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-        if fields.get("version", 1) != 1:
-            raise SchemaError(
-                f"its version is {fields['version']}, and this gradsnap reads version 1. Upgrade gradsnap."
-            )
-        config = decode(Config, fields)
-        _validate(config)
+        fields = _read_toml(path)
+        if type(version := fields.get("version")) is int and version > 1:
+            raise InputError(f"{path} has version {version}, and this gradsnap reads 1. Upgrade gradsnap.")
+        return Project(path, _validate(fields, path.parent))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError, InputError) as error:
-        raise InputError(
-            f"In {path}: {str(error).rstrip('.')}. Correct the file.".replace("?.", "?")
-        ) from None
-    return Project(path, config)
-
-
-def _validate(config: Config) -> None:
-    matrix_keys = {"goldens": list[str], **_SETTING_TYPES, **_RULE_TYPES}
-    xfail_keys = {"reason": str, "golden": list[str], "gpu_architecture": str, "package": list[str]}
-    xfail_keys |= {name: _SETTING_TYPES[name] for name in ("device", "compile", "checkpointing")}
-    for table, entries, keys in (("matrix", config.matrix, matrix_keys), ("xfail", config.xfail, xfail_keys)):
-        for entry in entries:
-            for name, value in entry.items():
-                if name not in keys and name not in AXES:
-                    raise SchemaError(f"unknown key '{name}' in [[{table}]].{suggest(name, [*keys, *AXES])}")
-                if name in keys:
-                    _check_type(
-                        table, name, keys[name], _as_list(value) if keys[name] == list[str] else value
-                    )
-            check_options(entry)
-    for entry in config.matrix:
-        if not entry.get("goldens", config.goldens):
-            raise SchemaError("a [[matrix]] has no goldens. Name some there, or in [goldens].")
-    for entry in config.xfail:
-        if not entry.get("reason", "").strip():
-            raise SchemaError("an [[xfail]] has no reason. Say why it fails.")
-        for requirement in _as_list(entry.get("package", [])):
-            try:
-                Requirement(requirement)
-            except InvalidRequirement:
-                raise SchemaError(f"'{requirement}' is not a requirement such as 'torch<2.14'.") from None
-    for tolerance in config.tolerance:
-        if not tolerance.reason.strip() or not 0 < tolerance.factor < math.inf:
-            raise SchemaError(
-                f"the [[tolerance]] for '{tolerance.tensor}' needs a reason, and a factor above 0."
-            )
-
-
-def _check_type(table: str, name: str, kind: Any, value: Any) -> None:
-    try:
-        decode(kind, value)
     except SchemaError as error:
-        raise SchemaError(f"'{name}' in [[{table}]] must be{str(error).partition('must be')[2]}") from None
+        raise InputError(f"In {path}: {error} Correct the file.") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise SchemaError("it is larger than the limit of 1 MiB.")
+    try:
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SchemaError(f"line {line} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise SchemaError(f"it is not TOML: {error}.") from None
+
+
+def _validate(fields: dict[str, Any], folder: Path) -> Config:
+    for table in _TABLES:
+        if isinstance(fields.get(table), dict):
+            raise SchemaError(f"[{table}] needs double brackets, as in [[{table}]].")
+    _refuse_flags(fields)
+    config = decode(Config, fields)
+    if config.version != 1:
+        raise SchemaError("'version' must be 1.")
+    for table in _TABLES:
+        for number, entry in enumerate(getattr(config, table), 1):
+            try:
+                _check_keys(entry, _TABLES[table])
+                _check_goldens(entry, config, folder)
+                _check_values(table, entry, config)
+            except (SchemaError, InputError) as error:
+                raise SchemaError(f"[[{table}]] number {number}: {error}") from None
+    return config
+
+
+def _refuse_flags(entry: dict[str, Any]) -> None:
+    for name in entry:
+        if name.replace("-", "_") in _FLAGS_ONLY:
+            raise SchemaError(f"'{name}' cannot be set here. Give {flag(name)} on the command line.")
+
+
+def _check_keys(entry: dict[str, Any], kinds: dict[str, Any]) -> None:
+    """Also turns a lone name into a list."""
+    _refuse_flags(entry)
+    for name, value in entry.items():
+        if name not in kinds:
+            raise SchemaError(f"unknown key '{name}'.{suggest(name, kinds)}")
+        # An empty condition would otherwise match every run.
+        if value == [] or (isinstance(value, str) and not value.strip()):
+            raise SchemaError(f"'{name}' is empty.")
+        entry[name] = decode(kinds[name], _as_list(value) if kinds[name] is _NAMES else value, name)
+    check_options(entry)
+
+
+def _check_goldens(entry: dict[str, Any], config: Config, folder: Path) -> None:
+    for name in entry.get("goldens", entry.get("golden", [])):
+        # A path may be fetched or recorded later. A bare word that is nowhere is a misspelt name.
+        if name not in config.goldens and "/" not in name and not os.path.isdir(folder / name):
+            raise SchemaError(f"'{name}' is not in [goldens], nor a folder.{suggest(name, config.goldens)}")
+
+
+def _check_values(table: str, entry: dict[str, Any], config: Config) -> None:
+    for name in {"xfail": ["reason"], "tolerance": ["tensor", "factor", "reason"]}.get(table, []):
+        if name not in entry:
+            raise SchemaError(f"the key '{name}' is missing.")
+    if table == "matrix":
+        _merge_rule(entry, Rule())
+        if not entry.get("goldens", config.goldens):
+            raise SchemaError("it has no goldens. Name some there, or in [goldens].")
+    elif table == "xfail":
+        if len(entry) == 1:
+            raise SchemaError("it would forgive every run. Add a key such as golden, backend or package.")
+        check_conditions(entry.get("gpu_architecture"), entry.get("package", []))
+    elif not 0 < entry["factor"] < math.inf:
+        raise SchemaError("'factor' must be finite and above 0.")

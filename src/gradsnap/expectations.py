@@ -1,13 +1,15 @@
 """Failures that a project knows about. One that starts to pass becomes a failure."""
 
 import fnmatch
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from gradsnap.environment import package_version
+from gradsnap.errors import InputError
 from gradsnap.results import Cause, Report
 
 
@@ -20,12 +22,29 @@ class ExpectedFailure:
 
     def applies(self, report: Report) -> bool:
         fields = {"accumulate": 1, "compile": False, "checkpointing": False} | vars(report) | report.options
-        architecture = report.environment.get("gpu_architecture", "")
         return (
             all(fields.get(name) in values for name, values in self.runs.items())
-            and (self.gpu_architecture is None or fnmatch.fnmatchcase(architecture, self.gpu_architecture))
+            and (self.gpu_architecture is None or _ran_on(report, self.gpu_architecture))
             and all(map(_is_installed, map(Requirement, self.packages)))
         )
+
+
+def check_conditions(gpu_architecture: str | None, packages: Sequence[str]) -> None:
+    """Refuse a condition that could never hold, or of which a part would be ignored."""
+    if gpu_architecture is not None and not re.match(r"sm_|\*", gpu_architecture):
+        raise InputError(f"'{gpu_architecture}' is not a GPU architecture such as 'sm_90' or 'sm_1??'.")
+    for text in packages:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            requirement = None
+        if requirement is None or requirement.marker or requirement.url:
+            raise InputError(f"'{text}' is not a package and its versions, such as 'torch<2.14'.")
+
+
+def _ran_on(report: Report, pattern: str) -> bool:
+    architecture = report.environment.get("gpu_architecture")  # a CPU has none, so not even * matches
+    return architecture is not None and fnmatch.fnmatchcase(architecture, pattern)
 
 
 def _is_installed(requirement: Requirement) -> bool:

@@ -18,8 +18,8 @@ class SchemaError(ValueError):
     pass
 
 
-def decode(kind: type[T], value: Any) -> T:
-    return _decode(kind, value, "")
+def decode(kind: type[T], value: Any, path: str = "") -> T:
+    return _decode(kind, value, path)
 
 
 def _decode(kind: Any, value: Any, path: str) -> Any:
@@ -39,8 +39,9 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
     if origin is dict:
         return {name: _decode(arguments[1], item, prefix + name) for name, item in value.items()}
     hints = _type_hints(kind)
-    for name in value.keys() - hints.keys():
-        raise SchemaError(f"unknown key '{prefix}{name}'.{suggest(name, hints)}")
+    for name in value:
+        if name not in hints:
+            raise SchemaError(f"unknown key '{prefix}{name}'.{suggest(name, hints)}")
     for field in dataclasses.fields(kind):
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if required and field.name not in value:

@@ -14,6 +14,9 @@ def settings(config: Any) -> Iterator[tuple[str, Any]]:
         for name, value in config.items():
             yield name, value
             yield from settings(value)
+    elif isinstance(config, list):
+        for value in config:
+            yield from settings(value)
 
 
 def refuse_code(config: dict[str, Any], where: str, trusted: bool) -> None:
@@ -28,7 +31,7 @@ def refuse_code(config: dict[str, Any], where: str, trusted: bool) -> None:
 
 
 def refuse_huge_counts(config: dict[str, Any], where: str, stored_tensors: int, stored_elements: int) -> None:
-    """Some configs build a list for each layer or label as they load, so a model's size is checked too late."""
+    """Some configs build a list for each layer or label as they load, before any model can be sized."""
     for name, value in settings(config):
         layers = name in ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
         limit = max(1000, stored_tensors) if layers else max(100_000, stored_elements // 16)

@@ -37,7 +37,8 @@ def make_config(task: Task, trusted: bool) -> Any:
         return config
     if fields.get("model_type") not in transformers.CONFIG_MAPPING:
         raise Unavailable(
-            f"transformers {transformers.__version__} has no model type '{fields.get('model_type')}'. Upgrade it."
+            f"transformers {transformers.__version__} has no model type '{fields.get('model_type')}'. "
+            "Upgrade it."
         )
     try:
         return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
@@ -101,9 +102,13 @@ def check_config(reader: Reader, trusted: bool) -> None:
     ):
         try:
             from_config(manifest.task, trusted, torch.float32, "eager")
-        except (ValueError, RuntimeError, TypeError, ZeroDivisionError) as error:
+        except (InputError, CouldNotRun):
+            raise
+        except (ImportError, OSError) as error:  # this machine's lack, and not the golden's fault
+            raise Unavailable(f"The model in {where} cannot be built here: {error}") from None
+        except Exception as error:
             raise InputError(
-                f"The config in {where} builds no model: {error}. Record the golden again."
+                f"The config in {where} builds no model: {error!r}. Record the golden again."
             ) from None
     _size_checked.add(manifest.digest)
 

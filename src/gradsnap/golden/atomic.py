@@ -25,7 +25,7 @@ def check_destination(destination: Path, force: bool) -> None:
         raise InputError(f"{destination} is a file. Name a folder for the golden.")
     if not destination.exists():
         return
-    names = os.listdir(destination)
+    names = [name for name in os.listdir(destination) if name != "lost+found"]  # as on a new volume
     if MANIFEST_NAME in names and _is_golden(destination, names):
         if not force:
             raise InputError(f"{destination} already holds a golden. Add --force to replace it.")
@@ -85,7 +85,8 @@ def publish(staged: Path, destination: Path, force: bool) -> None:
         _sync(destination)
         for name in os.listdir(destination):
             if _OWN_SHARD.fullmatch(name) and name not in shards:
-                (destination / name).unlink()
+                with contextlib.suppress(OSError):  # the new golden is whole with or without this
+                    (destination / name).unlink()
 
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 128 * 2**20
 MAX_NESTING = 32
 MAX_TENSORS = 500_000
+MAX_DIMENSIONS = 64
+# Parsed, an empty list or table takes thirty times the bytes that it has in the file.
+MAX_CONTAINERS = 10 * MAX_TENSORS
 RESTORE_HINT = "Fetch the golden again, restore it from version control, or record it again."
 ELEMENT_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
@@ -170,6 +174,8 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and a golden is a folder. Name the one with {MANIFEST_NAME}.")
     if not folder.is_dir():
         raise InputError(f"There is no golden folder at {folder}. Check the path, or run `snap record`.")
     if not path.is_file():
@@ -182,13 +188,17 @@ def read_manifest(folder: Path) -> Manifest:
     refuse_lfs_pointer(path, data)
     try:
         return _parse(path, data)
-    except SchemaError as error:
-        raise InputError(f"{path} is not a valid manifest: {error} {RESTORE_HINT}") from None
+    except (ValueError, OverflowError) as error:  # SchemaError, or a number too long for Python
+        cause = str(error).rstrip(".")
+        cause += "" if cause.endswith("?") else "."
+        raise InputError(f"{path} is not a valid manifest: {cause} {RESTORE_HINT}") from None
 
 
 def _parse(path: Path, data: bytes) -> Manifest:
     if len(data) > MAX_MANIFEST_BYTES:
         raise SchemaError(f"it is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MiB.")
+    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+        raise SchemaError(f"it holds more than the limit of {MAX_CONTAINERS:,} lists and tables.")
     try:
         fields = json.loads(data)
         too_deep = _nests_too_deep(fields)
@@ -232,7 +242,8 @@ def _check_consistency(manifest: Manifest) -> None:
         if (
             file is None
             or entry.dtype not in ELEMENT_BYTES
-            or min(entry.shape, default=0) < 0
+            or len(entry.shape) > MAX_DIMENSIONS
+            or not all(0 <= size < 2**63 for size in entry.shape)
             or entry.chunk_rows < 1
             or len(entry.checksums) != -(-entry.rows // entry.chunk_rows)
             or not file.header_bytes <= entry.offset <= file.size - entry.rows * entry.row_bytes
@@ -246,12 +257,23 @@ def _check_consistency(manifest: Manifest) -> None:
         raise SchemaError("its language model has no config.")
     if any(len(entry.pooled_scale) != manifest.steps for entry in manifest.noise.values()):
         raise SchemaError("its noise does not cover every step.")
-    needed = [key_of("noise", name) for name in manifest.noise]
-    needed += [key_of("buffer", name) for name in manifest.buffers]
-    needed += [key_of("weight", name) for name in manifest.parameters]
-    trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
-    for step in range(1, manifest.steps + 1):
-        needed += [key_of("loss", step=step), *(key_of("grad", name, step) for name in trained)]
-    for key in needed:
+    for name, parameter in manifest.parameters.items():
+        if parameter.gradient not in ("recorded", "none", "frozen"):
+            raise SchemaError(f"the parameter '{name}' has an unknown kind of gradient.")
+    for key in _needed_keys(manifest):
         if key not in manifest.tensors:
             raise SchemaError(f"the tensor '{key}' is not listed.")
+
+
+def _needed_keys(manifest: Manifest) -> Iterator[str]:
+    """A result that is not listed would not be compared, and so would pass."""
+    yield from (key_of("noise", name) for name in manifest.noise)
+    yield from (key_of("buffer", name) for name in manifest.buffers)
+    yield from (key_of("weight", name) for name in manifest.parameters)
+    trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
+    for step in range(1, manifest.steps + 1):
+        yield key_of("loss", step=step)
+        yield from (key_of("grad", name, step) for name in trained)
+        if manifest.is_language_model:
+            yield key_of("logits", step=step)
+            yield from (key_of("batch", name, step) for name in ("input_ids", "attention_mask", "labels"))

@@ -30,7 +30,7 @@ from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
-from gradsnap.snapshot.wrappers import unwrap
+from gradsnap.snapshot.wrappers import reshard, unwrap
 
 
 def load(
@@ -108,10 +108,12 @@ class Golden:
 
         In a mixture of experts, routing near-ties follow the golden from then on.
         """
+        reshard(model)
         load_weights(model, self._reader, mapping)
         disable_dropout(model)
         if unwrap(model) not in self._routing:
             self._routing[unwrap(model)] = RoutingReplay(model, self._reader)
+        self._routing[unwrap(model)].step = self._step
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """The recorded optimizer. Clipping, to `optimizer_settings.clip`, is left to you."""
@@ -122,7 +124,8 @@ class Golden:
     def batch(self, dp_rank: int = 0, dp_size: int = 1, *, step: int = 1) -> dict[str, Tensor]:
         """This rank's rows, on the CPU. Labels are unshifted, with -100 for none.
 
-        A rank beyond the last row gets a copy of row 0 with no targets, so that it can still step.
+        A rank beyond the last row gets a copy of row 0, so that it can still step. For a language
+        model the copy has no targets; for a case, `rescale_loss` gives it no weight.
         """
         batch = self._task.select(step, self._take_rows(dp_rank, dp_size, step))
         for name in self._manifest.task.input_gradients:
@@ -151,14 +154,7 @@ class Golden:
         dp_rank, dp_size = self._shares.get(self._step, (0, 1))
         rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
         batch = self._task.select(self._step, rows) if batch is None else batch
-        if isinstance(self._task, UserCase):
-            count = (
-                count_terms(self._task.case, batch)
-                if self._task.has_case
-                else len(next(iter(batch.values())))
-            )
-        else:
-            count = int((targets_of(batch, self._manifest.task.kind) != IGNORE).sum())
+        count = self._count_targets(batch)
         if not count or rows == [FILLER]:
             return mean_loss.nan_to_num() * 0  # a mean over no targets is NaN
         return mean_loss * (count * dp_size / self.num_targets)
@@ -197,6 +193,8 @@ class Golden:
             step: By default, that of the batch last asked for.
         """
         step = self._step if step is None else step
+        self._before_update = None
+        loss, loss_sum, logits = map(own_loop.summed, (loss, loss_sum, logits))
 
         def prepare() -> tuple[own_loop.Check, Snapshot, Parameters]:
             self._require_step(step)
@@ -229,6 +227,7 @@ class Golden:
         `grad_norm` is the global norm before clipping, as `clip_grad_norm_` returns it.
         """
         before, self._before_update = self._before_update, None
+        grad_norm = own_loop.summed(grad_norm)
 
         def prepare() -> tuple[own_loop.Check, Snapshot]:
             if before is None:
@@ -245,14 +244,26 @@ class Golden:
                 self._shares.get(before.step),
             )
             snapshot = Snapshot()
+            norm = own_loop.number("grad_norm", grad_norm)
+            own_loop.add_scalar(snapshot, key_of("grad_norm", step=before.step), norm)
             Parameters(model, self._manifest, before.mapping).add_updates(
                 snapshot, before.step, before.weights
             )
             return check, snapshot
 
         check, snapshot = collective.together(prepare)
-        own_loop.add_scalar(snapshot, key_of("grad_norm", step=check.step), grad_norm)
         return check.update(snapshot)
+
+    def _count_targets(self, batch: dict[str, Tensor]) -> float:
+        if not isinstance(self._task, UserCase):
+            if "labels" not in batch:
+                raise InputError(
+                    "rescale_loss counts the batch's 'labels', and it has none. Keep them in it."
+                )
+            return int((targets_of(batch, self._manifest.task.kind) != IGNORE).sum())
+        if not self._task.has_case and self.num_targets == self._task.row_count(self._step):
+            return len(next(iter(batch.values())))
+        return count_terms(self._task.case, batch)
 
     def _require_step(self, step: int) -> None:
         if not 1 <= step <= self.steps:

@@ -1,11 +1,13 @@
 """The work behind `Golden.check`: turn what the user hands in into a snapshot, and judge it."""
 
+from numbers import Real
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from gradsnap import collective
-from gradsnap.cases.splitting import rows_of_rank
+from gradsnap.cases.splitting import FILLER, rows_of_rank
 from gradsnap.cases.tasks import Task
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.evidence import RunFacts
@@ -14,6 +16,7 @@ from gradsnap.errors import InputError
 from gradsnap.keys import key_of
 from gradsnap.results import Report
 from gradsnap.rules import Rule
+from gradsnap.snapshot.local import reduced, to_local
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters
@@ -22,17 +25,24 @@ from gradsnap.snapshot.pieces import Snapshot
 Scalar = Tensor | float | None
 
 
-def _number(value: Tensor | float) -> float:
-    if isinstance(value, DTensor):
-        value = value.detach().full_tensor()
-    return float(value.detach() if isinstance(value, Tensor) else value)
+def summed(value: Any) -> Any:
+    """Carry out a DTensor's pending sum. Collective, so it precedes any work that may fail on one rank."""
+    return reduced(value) if isinstance(value, Tensor) else value
 
 
-def add_scalar(snapshot: Snapshot, key: str, value: Scalar) -> None:
+def number(name: str, value: Scalar) -> float | None:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return float(to_local(value))
+    if isinstance(value, Tensor) or not isinstance(value, Real | None):
+        raise InputError(f"{name} must be one number. Reduce it first.")
+    return None if value is None else float(value)
+
+
+def add_scalar(snapshot: Snapshot, key: str, value: float | None) -> None:
     if value is None:
         snapshot.not_given.add(key)
     else:
-        snapshot.add_scalar(key, _number(value))
+        snapshot.add_scalar(key, value)
 
 
 class Check:
@@ -50,8 +60,8 @@ class Check:
         if not isinstance(model, nn.Module):
             raise InputError(f"check takes the model, an nn.Module, and was given a {type(model).__name__}.")
         self.rule, self.step, self._task, self._share = rule, step, task, share
-        self._loss: Scalar = None
-        self._loss_sum: Scalar = None
+        self._loss: float | None = None
+        self._loss_sum: float | None = None
         self._tokens: int | None = None
         size, manifest = collective.world_size(), task.reader.manifest
         device = next((parameter.device.type for parameter in model.parameters()), "cpu")
@@ -82,16 +92,15 @@ class Check:
         """Check and place the arguments. Not collective."""
         if loss is not None and loss_sum is not None:
             raise InputError("Give loss= (the global mean) or loss_sum= (this rank's sum), not both.")
-        for value in (loss, loss_sum):
-            if not (
-                isinstance(value, int | float | None) or (isinstance(value, Tensor) and value.numel() == 1)
-            ):
-                raise InputError("The loss must be one number. Reduce it first.")
-        self._loss, self._loss_sum = loss, loss_sum
+        self._loss, self._loss_sum = number("loss", loss), number("loss_sum", loss_sum)
         reader, snapshot = self._task.reader, Snapshot()
         outputs = Outputs(reader, snapshot, self.step, mapping)
         own_rows = rows_of_rank(self._task.row_count(self.step), *(self._share or (0, 1)))
         own_positions = self._task.positions(self.step, own_rows)
+        if loss_sum is not None and own_rows == [FILLER] and not reader.manifest.is_language_model:
+            self._loss_sum = 0.0  # a case's filler row has no labels to blank
+        if positions is not None and not reader.manifest.is_language_model:
+            own_positions = self._case_rows(positions)
         key = key_of("logits", step=self.step)
         if logits is None:
             snapshot.not_given.add(key)
@@ -114,18 +123,24 @@ class Check:
             self._comparison.facts.numbers["the loss scale"] = loss_scale
         return snapshot
 
+    def _case_rows(self, positions: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+        total = self._task.row_count(self.step)
+        if not isinstance(positions, Tensor) or positions.ndim != 1 or (positions >= total).any():
+            raise InputError(f"For a case, give positions as one tensor of row numbers, each below {total}.")
+        return positions
+
     def _places(
         self, logits: Tensor, positions: Tensor | tuple[Tensor, Tensor] | None, own: Tensor
     ) -> Tensor:
         if not isinstance(logits, Tensor):
             raise InputError(f"logits is a {type(logits).__name__}. Give the tensor, as in output.logits.")
         if not self._task.reader.manifest.is_language_model:
-            return own if positions is None else torch.as_tensor(positions)
+            return own
         if positions is None:
             if logits.ndim != 3 or len(logits) != len(own):
                 raise InputError(
-                    f"The logits have shape {list(logits.shape)}, and this rank's batch is {list(own.shape[:2])}. "
-                    "Give positions= to say which token each one belongs to."
+                    f"The logits have shape {list(logits.shape)}, and this rank's batch is "
+                    f"{list(own.shape[:2])}. Give positions= to say which token each one belongs to."
                 )
             # A collator may pad to another width.
             return nn.functional.pad(own, (0, 0, 0, logits.shape[1] - own.shape[1]), value=-1)
@@ -133,8 +148,8 @@ class Check:
             positions = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, positions)), -1)
         if positions.shape[-1:] != (2,) or positions.numel() != 2 * logits.shape[:-1].numel():
             raise InputError(
-                f"positions has shape {list(positions.shape)}. Give a row and a position for each token of the "
-                f"logits: {[*logits.shape[:-1], 2]}."
+                f"positions has shape {list(positions.shape)}. Give a row and a position for each token "
+                f"of the logits: {[*logits.shape[:-1], 2]}."
             )
         return positions
 
@@ -153,8 +168,8 @@ class Check:
         self._comparison.add_backward(snapshot, self.step)
         return self._comparison.finish()
 
-    def _global_loss(self) -> Scalar:
-        own = None if self._loss_sum is None else (self._share, self._tokens, _number(self._loss_sum))
+    def _global_loss(self) -> float | None:
+        own = None if self._loss_sum is None else (self._share, self._tokens, self._loss_sum)
         # Tensor-parallel ranks hold the same tokens and report the same sum, which counts once.
         sums = [entry[2] for entry in dict.fromkeys(collective.gather(own)) if entry is not None]
         return sum(sums) / self._task.reader.manifest.task.num_targets[self.step - 1] if sums else self._loss

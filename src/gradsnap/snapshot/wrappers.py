@@ -1,8 +1,10 @@
 """See through DDP, FSDP, compile and checkpoint wrappers, at any depth."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from gradsnap.errors import InputError
 
@@ -59,12 +61,34 @@ def join(prefix: str, name: str) -> str:
 def named_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
     """Each parameter once, with all the names that it is tied under."""
     found: dict[int, tuple[list[str], nn.Parameter]] = {}
+    shards = _fsdp_shards(model)
     for prefix, module in named_modules(model):
         for name, parameter in module._parameters.items():
             # Transformer Engine keeps empty placeholders where there is no bias.
             if parameter is not None and parameter.numel():
+                parameter = shards.get(id(parameter), parameter)
                 found.setdefault(id(parameter), ([], parameter))[0].append(join(prefix, name))
     return list(found.values())
+
+
+def _fsdp_shards(model: nn.Module) -> dict[int, nn.Parameter]:
+    """While an FSDP2 module is gathered it shows copies, and the gradients are on the shards behind them."""
+    shards = {}
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for held in (held for group in groups if group for held in group.fsdp_params):
+                info = held._module_info
+                shards[id(getattr(info.module, info.param_name))] = held.sharded_param
+    return shards
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop FSDP2's gathered copies, which the next forward pass would use in place of new weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def megatron_fsdp_wrappers(model: nn.Module) -> list[nn.Module]:

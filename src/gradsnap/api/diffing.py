@@ -9,6 +9,7 @@ from gradsnap.errors import InputError
 from gradsnap.golden.locate import locate
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import check_content
+from gradsnap.golden.uri import is_uri
 from gradsnap.keys import OPTIMIZER_KINDS, RESULT_KINDS, parse_key
 from gradsnap.precision import PRECISIONS
 from gradsnap.recording.changes import input_changes
@@ -21,7 +22,7 @@ from gradsnap.snapshot.pieces import Snapshot
 def diff_against(golden: str, other: str, dtype: str | None, device: str | None, rule: Rule) -> Report:
     reader = _open(golden)
     manifest, report = reader.manifest, Report(f"{golden} against {other}", golden)
-    if other.startswith("hf://") or Path(other).is_dir():
+    if is_uri(other) or Path(other).is_dir():
         second = _open(other)
         if changes := input_changes(manifest, second.manifest):
             raise InputError(

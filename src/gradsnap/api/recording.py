@@ -9,6 +9,7 @@ from gradsnap.api.devices import choose_device, require_device
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.golden.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.recording.changes import what_moved
@@ -67,7 +68,7 @@ def record_golden(
     request: Request, out: Path, force: bool, progress: Callable[[str], None]
 ) -> tuple[Manifest, list[str]]:
     """The new manifest, and what moved if it replaced a golden."""
-    if str(out).startswith("hf:/"):
+    if is_uri(str(out)):
         raise InputError("--out is a folder. Record there, then upload it with `snap push`.")
     if (outer_job() or {}).get("size", 1) > 1:
         raise InputError(

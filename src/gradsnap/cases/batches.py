@@ -118,6 +118,9 @@ class BatchMaker:
         count, shortest = self.rows or BUILT_IN_ROWS, min(longest, max(5, longest // 8))
         others = range(shortest, max(longest, shortest + 1))
         lengths = [longest, *self._random.sample([*others] * -(-count // len(others)), count - 1)]
+        # Ranks take every Nth row. Dealing the longest to some residues keeps their token counts far apart.
+        places = sorted(range(count), key=lambda row: (3 * (row % 2) + 2 * (row % 3), row))
+        lengths = [length for _, length in sorted(zip(places, sorted(lengths, reverse=True), strict=True))]
         if self.tokenizer is None or len(self.tokenizer) > self._vocabulary:
             ordinary = self._ordinary_tokens()
             # Zipf's law: some tokens repeat often and some never appear, as in real data.

@@ -112,10 +112,11 @@ def _after_the_forward(evidence: Evidence, module: str | None) -> list[Cause]:
                 f"mean of their means. Divide each one's summed loss by the global count of targets{hint}"
             )
             causes.insert(0, Cause("normalisation", text))
-        if not any(seen.values()) and evidence.status("loss") != "fail":
+        if _tokens_are_multiples(evidence) and evidence.status("loss") != "fail":
+            right = seen and not any(seen.values())
             text = "gradients may be accumulated or reduced wrongly, so that some micro-batch or rank counts less"
             causes.append(
-                Cause("accumulation", f"every token's gradient is right, but {text}" if seen else text)
+                Cause("accumulation", f"every token's gradient is right, but {text}" if right else text)
             )
     if not causes and module == OUTPUT_HEAD:
         causes.append(

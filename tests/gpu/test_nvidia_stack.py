@@ -1,0 +1,50 @@
+"""Transformer Engine, Megatron-FSDP and FP8, against goldens recorded on a CPU."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+from support import ESM, LLAMA, snap
+
+import gradsnap
+
+both = pytest.mark.parametrize("golden", [LLAMA, ESM], ids=["llama", "esm"])
+
+
+@pytest.mark.gpu
+def test_tf32_is_really_on_and_really_off():
+    fp32, tf32 = gradsnap.verify(LLAMA, dtype="fp32,tf32", device="cuda")
+    assert fp32.passed and tf32.passed
+    assert tf32.tensors[-1].checks[0].value > 100 * fp32.tensors[-1].checks[0].value
+
+
+@pytest.mark.gpu("transformer_engine")
+def test_a_pinned_kernel_runs_and_does_not_leak():
+    reports = gradsnap.verify(LLAMA, backend="te:unfused,te,te:fused", dtype="bf16,fp32", layout="packed")
+    assert [report.verdict for report in reports] == ["pass"] * 5 + ["error"], reports
+    assert reports[0].kernel == reports[3].kernel == "te:unfused" != reports[2].kernel
+    assert reports[4].kernel == "te:fused" and "no attention kernel" in reports[5].reason
+
+
+@pytest.mark.gpu("transformer_engine")
+def test_the_whole_layer_is_another_function_for_esm():
+    fp32, bf16 = gradsnap.verify(ESM, backend="te-layer", dtype="fp32,bf16")
+    assert (fp32.verdict, fp32.first_module, bf16.verdict) == ("fail", "esm.encoder.layer.0", "pass")
+
+
+@both
+@pytest.mark.gpu("transformer_engine")
+def test_fp8_passes_and_still_catches_gross_faults(golden, tmp_path):
+    gradsnap.verify(
+        golden, backend="te", dtype="fp8", fp8_recipe="delayed,current,block", save=tmp_path
+    ).raise_for_failure()
+    saved = list(tmp_path.iterdir())
+    assert len(saved) == 3
+    for tensors in map(load_file, saved):
+        for where, factor in (("grad/", 2.0), ("grad/", 0.5), (".2.", 0.0)):
+            save_file({k: v * factor if where in k else v for k, v in tensors.items()}, tmp_path / "spoilt")
+            assert snap("diff", golden, tmp_path / "spoilt", "--dtype", "fp8").code == 1
+
+
+@pytest.mark.gpu("transformer_engine", "megatron_fsdp")
+def test_sharded_and_split_layouts():
+    gradsnap.verify(LLAMA, strategy="mfsdp,sp", nproc=2, backend="te").raise_for_failure()
+    gradsnap.verify(ESM, strategy="cp:2", backend="te", dtype="bf16", layout="packed").raise_for_failure()

@@ -1,0 +1,29 @@
+"""The quick part of the verdict benchmark: every bug in fp32, and some honest runs of other architectures."""
+
+import pytest
+from bench_verdict import fault_golden, golden_for
+from fault_catalog import CATALOG
+from support import ESM, LLAMA
+
+import gradsnap
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("work")
+
+
+@pytest.mark.parametrize("fault", [f for f in CATALOG if "fp32" in f.dtypes], ids=lambda fault: fault.name)
+def test_a_real_bug_fails_with_its_cause(fault, work):
+    golden = {"decoder": LLAMA, "esm": ESM}.get(fault.golden) or fault_golden(work, fault.golden, tuning=True)
+    (report,) = gradsnap.verify(golden, device="cpu", **fault.arguments())
+    assert (report.verdict, report.first_step) == ("fail", fault.step), report
+    assert fault.causes & {cause.cause for cause in report.diagnosis}, report
+    assert fault.module in (None, report.first_module), report
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "roberta", "opt"])
+def test_other_architectures_raise_no_false_alarm(architecture, work):
+    golden = golden_for(work, architecture, 3, calibrate="bf16")
+    matrix = {"strategy": "fsdp2:2", "dtype": "fp32,bf16", "layout": "padded,packed"}
+    gradsnap.verify(golden, device="cpu", **matrix).raise_for_failure()

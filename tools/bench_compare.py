@@ -1,0 +1,88 @@
+"""Time the comparison against `load_file` and `assert_close`, and measure its extra memory.
+
+    python tools/bench_compare.py GOLDEN [--device cuda]
+
+The candidate is the golden's own results, already on the device. Both read from the page cache.
+"""
+
+import re
+import statistics
+import time
+from pathlib import Path
+
+import click
+import torch
+from safetensors.torch import load_file
+
+from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.evidence import RunFacts
+from gradsnap.golden.locate import locate
+from gradsnap.golden.reader import Reader
+from gradsnap.results import Report
+from gradsnap.rules import Rule
+from gradsnap.snapshot.pieces import Snapshot
+
+
+def host_memory(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def seconds(work, device, repeats=3):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+@click.command(help=__doc__)
+@click.argument("golden")
+@click.option("--device", default="cpu")
+def main(golden, device):
+    folder, manifest = locate(golden)
+    keys = manifest.keys("loss", "logits", "grad", step=1)
+    files = sorted({manifest.tensors[key].file for key in keys})
+    candidate = {
+        key: values.clone()
+        for name in files
+        for key, values in load_file(folder / name, device).items()
+        if key in keys
+    }
+    size = sum(values.nbytes for values in candidate.values())
+
+    def ours():
+        snapshot, report = Snapshot(), Report("", golden, device=device)
+        for key, values in candidate.items():
+            snapshot.add_whole(key, values)
+        comparison = Comparison(Reader(folder, manifest), report, Rule(), RunFacts())
+        comparison.add_backward(snapshot, 1)
+        comparison.finish().raise_for_failure()
+
+    def baseline():
+        for name in files:
+            for key, values in load_file(folder / name, device).items():
+                if key in candidate:
+                    torch.testing.assert_close(candidate[key], values)
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    host = host_memory("VmRSS")
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    time_ours = seconds(ours, device)
+    extra = {"host": host_memory("VmHWM") - host}
+    if device == "cuda":
+        extra["device"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    time_baseline = seconds(baseline, device)
+    print(f"{manifest.parameter_count():,} parameters, {size / 1e9:.2f} GB on {device}")
+    print(f"gradsnap {time_ours:.3f} s, {size / time_ours / 1e9:.1f} GB/s")
+    print(
+        f"baseline {time_baseline:.3f} s, {size / time_baseline / 1e9:.1f} GB/s; ratio {time_baseline / time_ours:.2f}"
+    )
+    print("extra memory:", ", ".join(f"{place} {amount / 2**20:.0f} MiB" for place, amount in extra.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""Score the verdict on honest runs and on real bugs, beside the rules in use elsewhere.
+
+    python tools/bench_verdict.py run WORK [--device cuda] [--tuning] [--pretrained ID ...]
+    python tools/bench_verdict.py table WORK/*.jsonl
+
+Goldens are always recorded on the CPU, and kept in WORK.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import click
+from architectures import write_config
+from fault_catalog import CATALOG, FAULTS_FILE
+from rival_rules import rival_verdicts
+
+import gradsnap
+
+# The constants in compare/budgets.py were set on these, and on ESM-2 8M. The result is reported on the others.
+TUNING = [(name, 0) for name in ("llama", "esm", "mixtral", "bert", "gpt2", "opt")]
+HELD_OUT_ARCHITECTURES = "qwen2 qwen3 mistral gemma2 qwen3_moe olmo2 phi3 gpt_neox roberta modernbert"
+HELD_OUT = [(name, seed) for seed in (1, 2) for name in HELD_OUT_ARCHITECTURES.split()]
+
+CPU_MATRICES = [
+    {"backend": "eager,sdpa", "dtype": "fp32,bf16,fp16,bf16-mixed,fp16-mixed"},
+    {"accumulate": 4, "layout": "padded,packed", "dtype": "fp32,bf16"},
+    {"strategy": "ddp,fsdp2", "nproc": 3, "dtype": "fp32,bf16,bf16-mixed,fp16"},
+    {"strategy": "tp,cp,pp", "nproc": 2, "dtype": "fp32,bf16"},
+]
+GPU_MATRICES = [{"backend": "eager,sdpa", "dtype": "fp32,bf16,fp16,bf16-mixed,tf32"}]
+PRETRAINED_MATRICES = [
+    {"backend": "eager,sdpa", "dtype": "fp32,bf16"},
+    {"strategy": "fsdp2:2", "dtype": "fp32,bf16-mixed"},
+]
+
+
+def golden_for(work, name, seed, **options):
+    folder = work / "-".join([name.replace("/", "-"), str(seed), *map(str, options.values())])
+    if not folder.exists():
+        model = name if "/" in name else write_config(work / "configs" / name, name)
+        gradsnap.record(folder, model=model, seed=seed, device="cpu", **options)
+    return folder
+
+
+def fault_golden(work, kind, tuning):
+    if kind == "smoothing":
+        if not (work / kind).exists():
+            gradsnap.record(work / kind, case=f"{FAULTS_FILE}:smoothing", device="cpu")
+        return work / kind
+    name = "esm" if kind == "esm" else "llama" if tuning else "qwen2"
+    return golden_for(work, name, 0 if tuning else 1, **({"steps": 5} if kind == "steps" else {}))
+
+
+def saved_file(report):
+    return next(
+        (note.split(" as ")[1][:-1] for note in report.notes if note.startswith("The candidate is saved")),
+        None,
+    )
+
+
+def scored(golden, device, matrices, reference_options):
+    """A row for each run that was made. The rivals' reference is one process in the same dtype."""
+    with tempfile.TemporaryDirectory() as scratch:
+        references = {}
+        for matrix in matrices:
+            for report in gradsnap.verify(golden, device=device, save=scratch, **matrix):
+                row = {
+                    "id": report.id.removeprefix(f"{golden.parent}/"),
+                    "verdict": report.verdict,
+                    "dtype": report.dtype,
+                }
+                row |= {"device": device, "golden": golden.name, "reason": (report.reason or "")[:200]}
+                if report.tensors:
+                    if report.dtype not in references:
+                        options = {"dtype": report.dtype, "device": device, "save": f"{scratch}/reference"}
+                        (reference,) = gradsnap.verify(golden, **options, **reference_options)
+                        references[report.dtype] = saved_file(reference)
+                    checks = report.checks + [check for tensor in report.tensors for check in tensor.checks]
+                    row |= {
+                        "usage": max(check.usage for check in checks),
+                        "causes": [cause.cause for cause in report.diagnosis],
+                        "module": report.first_module,
+                        "step": report.first_step,
+                        "rivals": rival_verdicts(saved_file(report), references[report.dtype], report.dtype),
+                    }
+                    Path(saved_file(report)).unlink()
+                yield row
+
+
+def honest_rows(work, device, goldens, pretrained):
+    for name, seed in [*goldens, *((name, 1) for name in pretrained)]:
+        matrices = GPU_MATRICES if device == "cuda" else PRETRAINED_MATRICES if "/" in name else CPU_MATRICES
+        if name == "gemma2":  # SDPA cannot soft-cap, so it is no honest run of this model
+            matrices = [matrix | {"backend": "eager"} for matrix in matrices]
+        yield from scored(golden_for(work, name, seed), device, matrices, {})
+
+
+def fault_rows(work, device, tuning):
+    for fault in CATALOG:
+        if (device == "cuda") == ("fp8" in fault.dtypes):
+            reference = {"case": f"{FAULTS_FILE}:smoothing"} if fault.golden == "smoothing" else {}
+            reference |= {"backend": "te"} if device == "cuda" else {}
+            matrix = fault.arguments() | {"dtype": fault.dtypes}
+            for row in scored(fault_golden(work, fault.golden, tuning), device, [matrix], reference):
+                yield row | {"fault": fault.name}
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
+@click.argument("work", type=click.Path(path_type=Path))
+@click.option("--device", default="cpu")
+@click.option("--tuning", is_flag=True, help="Run the models that the constants were set on.")
+@click.option("--part", type=click.Choice(["honest", "faults"]), multiple=True, default=["honest", "faults"])
+@click.option("--pretrained", multiple=True, metavar="ID")
+@click.option("--shard", default="0/1", help="Run every Nth model, from the Ith: I/N.")
+def run(work, device, tuning, part, pretrained, shard):
+    work.mkdir(parents=True, exist_ok=True)
+    index, count = map(int, shard.split("/"))
+    goldens = (TUNING if tuning else HELD_OUT)[index::count]
+    rows = {
+        "honest": honest_rows(work, device, goldens, pretrained),
+        "faults": fault_rows(work, device, tuning),
+    }
+    for name in part:
+        with (work / f"{'tuning' if tuning else 'held-out'}-{name}-{device}-{index}.jsonl").open("w") as file:
+            for row in rows[name]:
+                print(json.dumps(row), file=file, flush=True)
+                print(
+                    row["verdict"],
+                    row.get("fault", row["id"]),
+                    f"{row.get('usage', 0):.2f}",
+                    row["reason"],
+                    flush=True,
+                )
+
+
+@main.command()
+@click.argument("files", nargs=-1, type=click.File())
+def table(files):
+    rows = [json.loads(line) for file in files for line in file]
+    made = [row for row in rows if "rivals" in row]
+    honest, faulty = [row for row in made if "fault" not in row], [row for row in made if "fault" in row]
+    columns = {
+        "false alarms, CPU": [row for row in honest if row["device"] == "cpu"],
+        "false alarms, GPU": [row for row in honest if row["device"] == "cuda"],
+        "bugs caught, fp32": [row for row in faulty if row["dtype"] == "fp32"],
+        "bugs caught, bf16": [row for row in faulty if row["dtype"].startswith("bf16")],
+        "bugs caught, FP8": [row for row in faulty if row["dtype"] == "fp8"],
+    }
+    print(f"| rule | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
+    for rule in ("gradsnap", *made[0]["rivals"]):
+        rejects = [
+            [not row["rivals"].get(rule, row["verdict"] == "pass") for row in some]
+            for some in columns.values()
+        ]
+        print(f"| {rule} | {' | '.join(f'{sum(some)} of {len(some)}' for some in rejects)} |")
+    print(
+        f"\n{len({row['golden'] for row in honest})} goldens; {len(rows) - len(made)} runs could not be made."
+    )
+    usages = sorted(row["usage"] for row in honest) or [0]
+    print(
+        f"Honest runs use a median of {usages[len(usages) // 2]:.2f} of their tightest limit, and at most {usages[-1]:.2f}."
+    )
+    print("False alarms:", [row["id"] for row in honest if row["verdict"] != "pass"])
+    print("Missed:", [(row["fault"], row["dtype"]) for row in faulty if row["verdict"] != "fail"])
+    print("\n| bug | causes given in fp32 | first module | right |\n| --- | --- | --- | --- |")
+    faults = {fault.name: fault for fault in CATALOG}
+    for row in columns["bugs caught, fp32"]:
+        fault = faults[row["fault"]]
+        right = ["cause"] * bool(fault.causes & set(row["causes"]))
+        right += ["module"] * (fault.module is not None and fault.module == row["module"])
+        print(
+            f"| {fault.name} | {', '.join(row['causes'])} | {row['module'] or ''} | {', '.join(right) or 'no'} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -74,7 +74,8 @@ def main(golden, nproc, backend, device, every):
     times = [timed(*torchrun, __file__, golden, device, *run) for run in runs[::every]]
     baseline = sum(times) / len(times) * len(runs)
     print(
-        f"{len(runs)} runs: gradsnap {ours:.1f} s, baseline {baseline:.1f} s ({len(times)} timed); ratio {baseline / ours:.1f}"
+        f"{len(runs)} runs: gradsnap {ours:.1f} s, baseline {baseline:.1f} s ({len(times)} timed); "
+        f"ratio {baseline / ours:.1f}"
     )
 
 

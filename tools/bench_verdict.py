@@ -164,7 +164,8 @@ def table(files):
     )
     usages = sorted(row["usage"] for row in honest) or [0]
     print(
-        f"Honest runs use a median of {usages[len(usages) // 2]:.2f} of their tightest limit, and at most {usages[-1]:.2f}."
+        f"Honest runs use a median of {usages[len(usages) // 2]:.2f} of their tightest limit, "
+        f"and at most {usages[-1]:.2f}."
     )
     print("False alarms:", [row["id"] for row in honest if row["verdict"] != "pass"])
     print("Missed:", [(row["fault"], row["dtype"]) for row in faulty if row["verdict"] != "fail"])

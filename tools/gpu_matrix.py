@@ -55,11 +55,13 @@ ROWS = [
     (_ALL, "--strategy ddp,fsdp2 --nproc 1,2 --dtype fp32,tf32,bf16,fp16,bf16-mixed,fp16-mixed"),
     (
         "tiny-llama tiny-esm",
-        "--strategy mfsdp --nproc 4 --backend sdpa,te --accumulate 2 --mfsdp-sharding no_shard,optim,optim_grads,hybrid,hybrid_optim",
+        "--strategy mfsdp --nproc 4 --backend sdpa,te --accumulate 2 "
+        "--mfsdp-sharding no_shard,optim,optim_grads,hybrid,hybrid_optim",
     ),
     (
         _BOTH,
-        "--strategy ddp+cp:2,fsdp2+cp:2,mfsdp+cp:2 --nproc 4 --backend te --dtype bf16 --layout packed --cp-comm p2p,a2a",
+        "--strategy ddp+cp:2,fsdp2+cp:2,mfsdp+cp:2 --nproc 4 --backend te --dtype bf16 "
+        "--layout packed --cp-comm p2p,a2a",
     ),
     (
         "tiny-llama",

@@ -121,8 +121,9 @@ def split_list(name: str, value: Any) -> list[Any]:
             parse_strategy(text)
         elif name in CHOICES:
             require_choice(flag(name)[2:], text, CHOICES[name])
-        elif text not in (known := BACKENDS if name == "backend" else LAYOUTS):
-            if not is_reference(text) or text.partition(":")[0] in known:
+        else:
+            known = BACKENDS if name == "backend" else LAYOUTS
+            if text not in known and (not is_reference(text) or text.partition(":")[0] in known):
                 require_choice(name, text, [*known, *entry_point_names(f"{name}s")])
     return texts
 

@@ -17,8 +17,18 @@ from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
 from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.matrix import (
-    AXES, BACKENDS, LAYOUTS, SETTINGS, STRATEGIES, RunSpec, changed_options, expand, parse_strategy, rerun_command, run_id,
-)  # fmt: skip
+    AXES,
+    BACKENDS,
+    LAYOUTS,
+    SETTINGS,
+    STRATEGIES,
+    RunSpec,
+    changed_options,
+    expand,
+    parse_strategy,
+    rerun_command,
+    run_id,
+)
 from gradsnap.precision import PRECISIONS
 from gradsnap.results import Report, Reports
 from gradsnap.rules import Rule

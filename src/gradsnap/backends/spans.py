@@ -62,7 +62,7 @@ def provide_spans(model: Any, context: Context) -> None:
     """From now on, each micro-batch carries `spans` and explicit positions, and only this rank's tokens."""
     if any(getattr(prepare, "func", None) is _prepare for prepare in context.hooks.prepare_batch):
         return
-    embeddings = getattr(model.base_model, "embeddings", None)
+    embeddings: Any = getattr(model.base_model, "embeddings", None)
     # RoBERTa and its kin number learned positions from after the padding index.
     offset = embeddings.padding_idx + 1 if _counts_from_padding(embeddings) else 0
     mask_token = model.config.mask_token_id if getattr(embeddings, "token_dropout", False) else None

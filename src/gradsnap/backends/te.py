@@ -83,4 +83,4 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def te(model: nn.Module, context: Context) -> nn.Module:
     is_esm = (context.reader.manifest.task.config or {}).get("model_type") == "esm"
     names = _NAMES | (_ERF_MLP_NAMES if is_esm else _FUSED_MLP_NAMES)
-    return replace_layers(model, context, lambda *arguments: FaithfulBlock(*arguments, context), names)
+    return replace_layers(model, context, FaithfulBlock, names)

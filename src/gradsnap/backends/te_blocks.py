@@ -100,7 +100,10 @@ class Block(nn.Module):
 
 
 def replace_layers(
-    model: Any, context: Context, make: Callable[[Any, Architecture, int], Block], own_names: dict[str, str]
+    model: Any,
+    context: Context,
+    make: Callable[[Any, Architecture, int, Context], Block],
+    own_names: dict[str, str],
 ) -> nn.Module:
     architecture = describe(getattr(model, "config", None))
     te = te_runtime.start(context)
@@ -111,7 +114,7 @@ def replace_layers(
         require_split(tp * cp, {"heads": architecture.heads, "key-value heads": architecture.kv_heads})
     prefix, layers = find_blocks(model)
     for index in range(len(layers)):
-        layers[index] = make(te, architecture, index)
+        layers[index] = make(te, architecture, index, context)
     if cp > 1:
         group, stream = context.mesh("cp").get_group(), torch.cuda.Stream()
         for module in model.modules():

@@ -1,5 +1,6 @@
 """`te-layer`: Transformer Engine's whole TransformerLayer, as training recipes use it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -69,4 +70,4 @@ class WholeLayer(Block):
 def te_layer(model: nn.Module, context: Context) -> nn.Module:
     rotary = next((module for module in model.modules() if hasattr(module, "inv_freq")), None)
     names = {role: f"layer.{name}" for role, name in LAYER_NAMES.items()}
-    return replace_layers(model, context, lambda *arguments: WholeLayer(*arguments, context, rotary), names)
+    return replace_layers(model, context, functools.partial(WholeLayer, rotary=rotary), names)

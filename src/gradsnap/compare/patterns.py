@@ -55,7 +55,8 @@ def scale(evidence: Evidence) -> list[Cause]:
         and _is_off(evidence, [*strong], factor)
     ):
         return [Cause("scale", f"all {noun} are {_explain_factor(evidence, factor, [*strong])}")]
-    causes, left = [], [key for key in evidence.wrong if evidence.is_multiple(key)]
+    causes: list[Cause] = []
+    left = [key for key in evidence.wrong if evidence.is_multiple(key)]
     # A few multiples among many other wrong tensors are a coincidence, unless they are exact.
     sharp = [
         key for key in left if abs(strong[key].scale_error) * strong[key].norm > 10 * evidence.noise(key)

@@ -52,7 +52,7 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     task.reader = Reader(folder, manifest)
     calibration = Calibration(task, run, device)
     set_offsets(manifest, calibration)
-    dtypes = split_list("dtype", request.calibrate or CHOICES["dtype"]) + [request.dtype or "fp32"]
+    dtypes = [*split_list("dtype", request.calibrate or CHOICES["dtype"]), request.dtype or "fp32"]
     noise = calibration.measure(dtypes, progress)
 
     def write_noise() -> Manifest:

@@ -19,7 +19,7 @@ def reduced(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
         placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
         tensor = DTensor.from_local(
-            tensor.detach().redistribute(placements=placements).to_local().clone(),
+            tensor.redistribute(placements=placements).to_local().detach().clone(),
             tensor.device_mesh,
             placements,
             shape=tensor.shape,

@@ -66,7 +66,7 @@ def _dispatch_tokens(experts: Any, group: dist.ProcessGroup) -> None:
         if len(inputs):
             outputs = compute(inputs, local_expert[:, None], weights.new_ones(len(inputs), 1))
         else:  # this rank must still join the backward exchange, and give its experts a zero gradient
-            outputs = inputs + sum(parameter.sum() for parameter in experts.parameters()).to(inputs.dtype)
+            outputs = inputs + sum(parameter.sum().to(inputs.dtype) for parameter in experts.parameters())
         returned = wait_tensor(all_to_all_single_autograd(outputs, outgoing, incoming, group))
         weighted = (returned * weights.flatten()[order, None]).to(hidden.dtype)
         return torch.zeros_like(hidden).index_add(0, tokens, weighted)

@@ -77,7 +77,9 @@ def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_paral
             break
         heads = model.config.num_attention_heads
         counts = {"heads": heads, "key-value heads": getattr(config, "num_key_value_heads", None) or heads}
-        linears = {name: block.get_submodule(name) for name, style in styles.items() if style == "colwise"}
+        linears: dict[str, Any] = {
+            name: block.get_submodule(name) for name, style in styles.items() if style == "colwise"
+        }
         require_split(
             mesh.size(), counts | {f"outputs of {name}": m.out_features for name, m in linears.items()}
         )

@@ -1,0 +1,67 @@
+"""The JUnit XML report: a suite for each golden, and a case for each run."""
+
+import dataclasses
+from collections import Counter
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from gradsnap.reports.golden_summary import printable
+from gradsnap.results import Report, details, exit_code, summary
+
+_OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+_MOST_TENSORS = 20
+
+
+def render(reports: list[Report]) -> str:
+    if exit_code(reports) == 3 and all(report.verdict == "skip" for report in reports):
+        # Viewers show a file of skips as a success.
+        reports = [*reports, Report("any run", "gradsnap", reason="Every run was skipped.")]
+    root = Element("testsuites", name="gradsnap")
+    suites = {
+        golden: SubElement(root, "testsuite", name=printable(golden))
+        for golden in dict.fromkeys(report.golden for report in reports)
+    }
+    seen = Counter[str]()
+    for report in reports:
+        # GitLab keeps one case of each name, and the one that it drops could be the failure.
+        seen[report.id] += 1
+        suffix = f" ({seen[report.id]})" if seen[report.id] > 1 else ""
+        suites[report.golden].append(_case(report, report.id + suffix))
+    for element in (root, *suites.values()):
+        for attribute, tag in _COUNTS.items():
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def _case(report: Report, name: str) -> Element:
+    # `printable` also removes the control characters that XML cannot hold.
+    case = Element("testcase", classname=printable(report.golden), name=printable(name))
+    if report.performance:
+        case.set("time", f"{report.performance.step_seconds:.3f}")
+    properties = SubElement(case, "properties")
+    for key, value in _properties(report):
+        SubElement(properties, "property", name=key, value=printable(value))
+    explained = dataclasses.replace(report, verdict="fail") if report.verdict == "xfail" else report
+    lines = [f"{report.verdict.upper()} {report.id}: {summary(report)}", *details(explained, _MOST_TENSORS)]
+    text = "\n".join(map(printable, lines))
+    if report.verdict in _OUTCOMES:
+        causes = [cause.evidence for cause in report.diagnosis]
+        message = (report.reason or "; ".join(causes) or summary(report)).splitlines()[0]
+        SubElement(
+            case, _OUTCOMES[report.verdict], type=report.verdict, message=printable(message)
+        ).text = text
+    if report.verdict not in ("fail", "error"):
+        SubElement(case, "system-out").text = text
+    return case
+
+
+def _properties(report: Report) -> list[tuple[str, str]]:
+    statuses = Counter(tensor.status for tensor in report.tensors)
+    return [
+        ("rule", report.rule),
+        *((status, str(statuses[status])) for status in ("weak", "not_given")),
+        *(("override", override) for override in report.overrides),
+        *([("rerun", report.rerun)] if report.rerun else []),
+    ]

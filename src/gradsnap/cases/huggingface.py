@@ -120,5 +120,7 @@ def _meta_parameters() -> Iterator[None]:
             return None  # unchanged, which keeps a tie
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with module_hooks.register_module_parameter_registration_hook(to_meta):
+    # torch's annotation omits the replacement that its documentation lets a hook return.
+    hook: Any = to_meta
+    with module_hooks.register_module_parameter_registration_hook(hook):
         yield

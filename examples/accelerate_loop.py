@@ -19,7 +19,7 @@ model = accelerator.prepare(golden.build_model())
 batch = golden.batch(dp_rank=accelerator.process_index, dp_size=accelerator.num_processes)
 total = torch.zeros(())
 for index in range(MICROBATCHES):
-    microbatch = {name: values[index::MICROBATCHES] for name, values in batch.items()}
+    microbatch = {name: values.tensor_split(MICROBATCHES)[index] for name, values in batch.items()}
     with accelerator.accumulate(model):
         loss = golden.rescale_loss(model(**microbatch).loss, microbatch)
         # Accelerate divides by the number of micro-batches, which this loss has allowed for already.

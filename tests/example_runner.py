@@ -7,7 +7,6 @@ import contextlib
 import io
 import json
 import os
-import runpy
 import sys
 import traceback
 from pathlib import Path
@@ -20,12 +19,16 @@ from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
 from gradsnap import Golden, Mismatch  # noqa: F401
 
+# A script's variables live until its rank exits. Freeing a DDP model after destroy_process_group can
+# deadlock in torch 2.11: it holds the GIL and waits for a gloo thread that needs the GIL.
+VARIABLES = {"__name__": "__main__"}
+
 
 def run(script, golden):
     sys.argv = [script, golden]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            runpy.run_path(script, run_name="__main__")
+            exec(compile(Path(script).read_text(), script, "exec"), VARIABLES)
         except Mismatch as mismatch:
             return "mismatch", str(mismatch)
         except Exception:

@@ -77,6 +77,9 @@ def check_trainer(
         with _replaced(trainer, training_step=training_step, get_train_dataloader=get_train_dataloader):
             trainer.train()
     except _Captured as captured:
+        for callback in trainer.callback_handler.callbacks:
+            if (bar := getattr(callback, "training_bar", None)) is not None:
+                bar.close()  # on_train_end would have
         return captured.report
     raise CouldNotRun(
         "The Trainer stopped before it finished a step, so nothing was compared. "

@@ -12,6 +12,7 @@ from gradsnap.api.verifying import Matrix
 from gradsnap.errors import InputError, suggest
 from gradsnap.expectations import ExpectedFailure, check_conditions
 from gradsnap.golden.manifest import MANIFEST_NAME
+from gradsnap.golden.uri import is_uri
 from gradsnap.matrix import AXES, check_options, flag, split_list
 from gradsnap.rules import Override, Rule
 from gradsnap.schema import SchemaError, decode
@@ -110,7 +111,7 @@ class Project:
         # A name wins over a folder that shares it, unless that folder is a golden too.
         if name in self.config.goldens and (from_file or not Path(name, MANIFEST_NAME).exists()):
             name, from_file = self.config.goldens[name], True
-        return self._rebase(name) if from_file and not name.startswith("hf://") else name
+        return self._rebase(name) if from_file and not is_uri(name) else name
 
     def _rebase(self, path: str) -> str:
         """Paths in the file start from its own folder."""

@@ -22,7 +22,10 @@ class Mismatch(AssertionError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the closest of `known`, or nothing."""
-    closest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+    known = list(known)
+    closest = difflib.get_close_matches(
+        name, [k for k in known if k.startswith(name)] or known, n=1, cutoff=0.4
+    )
     return f" Did you mean '{closest[0]}'?" if closest else ""
 
 

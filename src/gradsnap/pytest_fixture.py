@@ -11,6 +11,7 @@ import pytest
 
 import gradsnap
 from gradsnap.errors import InputError
+from gradsnap.golden.uri import is_uri
 from gradsnap.results import Report, Reports
 
 if TYPE_CHECKING:
@@ -72,12 +73,12 @@ class Snap:
     def _source(self, name: Name) -> str:
         text = os.fspath(name)
         is_golden = not isinstance(name, str | Path)  # which has found its folder already
-        return text if is_golden or text.startswith("hf://") else str(self._folder / text)
+        return text if is_golden or is_uri(text) else str(self._folder / text)
 
 
 def _require(source: str) -> None:
     __tracebackhide__ = True
-    if not source.startswith("hf://") and not Path(source).exists():
+    if not is_uri(source) and not Path(source).exists():
         pytest.fail(
             f"There is no golden at {source}. Record it with `snap record`, or give snap.golden a "
             "model= or case= and run pytest --snap-record.",

@@ -1,6 +1,7 @@
 """The command group, and the one place where errors become exit codes."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def snap(verbose: bool) -> None:
 def main() -> None:
     # A cancelled CI job cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold ×, which an ASCII locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = snap.main(prog_name="snap", standalone_mode=False)
     except click.ClickException as error:

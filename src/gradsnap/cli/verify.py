@@ -79,7 +79,7 @@ def verify(goldens: tuple[str, ...], config: Path | None, **options: Any) -> int
     files, rule = take_report_files(options), take_rule(options)
     settings = Settings(*(options.pop(name) for name in ("timeout", "allow_skip", "require_gpus", "save")))
     given = {name: value for name, value in options.items() if value is not None and value is not False}
-    matrices = read_config(config).matrices(goldens, given, rule)
     with Output(files) as output:
+        matrices = read_config(config).matrices(goldens, given, rule)
         verify_observer = Observer(output.terminal.note, output.terminal.progress, output.terminal.report)
         return output.finish(verify_matrices(matrices, settings, verify_observer))

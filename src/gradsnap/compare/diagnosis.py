@@ -24,7 +24,7 @@ def diagnose(evidence: Evidence) -> tuple[list[Cause], str | None]:
         causes += [_optimizer(evidence), *within]
     elif evidence.status("logits") == "fail" and key_of("logits", step=evidence.step) in evidence.measured:
         module = _first_forward(evidence)
-        causes += [*_forward(evidence, module), *patterns.some_tokens(evidence), *_precision(evidence)]
+        causes += [*_forward(evidence, module), *(patterns.some_tokens(evidence) or _precision(evidence))]
         causes += patterns.replicas(evidence)
     else:
         module = _first_backward(evidence)
@@ -93,9 +93,7 @@ def _forward(evidence: Evidence, module: str | None) -> list[Cause]:
 
 def _after_the_forward(evidence: Evidence, module: str | None) -> list[Cause]:
     """The logits are right, or were not given."""
-    forward = (
-        "the forward pass is right" if evidence.status("logits") == "pass" else "the logits were not checked"
-    )
+    forward = "the logits match" if evidence.status("logits") == "pass" else "the logits were not checked"
     if module not in (None, OUTPUT_HEAD):
         return [Cause("backward", f"{forward}, and the backward pass goes wrong in {module}")]
     if evidence.status("loss") == "fail" and not evidence.wrong:
@@ -104,7 +102,7 @@ def _after_the_forward(evidence: Evidence, module: str | None) -> list[Cause]:
     causes = _loss(evidence) if evidence.status("loss") == "fail" else []
     if len(evidence.wrong) < 0.9 * len(evidence.strong) and module is None:
         return causes
-    if any(number > 1 for number in evidence.facts.numbers.values()):
+    if evidence.facts.own_loop or any(number > 1 for number in evidence.facts.numbers.values()):
         if (not seen or any(seen.values())) and _tokens_are_multiples(evidence):
             hint = "; see Golden.rescale_loss" if evidence.facts.own_loop else ""
             text = (

@@ -158,6 +158,7 @@ def _describe_region(stats: Stats, axis: int, bad: np.ndarray) -> str:
 def rearranged(evidence: Evidence) -> list[Cause]:
     """Tensors with the right values in the wrong places."""
     far = {key: stats for key, stats in evidence.wrong.items() if stats.error > 0.05 * stats.norm}
+    far = {key: stats for key, stats in far.items() if stats.error > 16 * evidence.noise(key)}
     far = {key: stats for key, stats in far.items() if not evidence.is_multiple(key)}
     found: dict[str, list[str]] = {}
     for key, stats in far.items():
@@ -200,7 +201,8 @@ def some_tokens(evidence: Evidence) -> list[Cause]:
     row, position = (
         evidence.reader.tensor(key_of("batch", "attention_mask", evidence.step)).nonzero().numpy().T
     )
-    right = sorted(set(row.tolist()) - set(row[bad].tolist()))
+    # A row that ends before the first wrong position says nothing about sequences.
+    right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))
     if right:
         listed = ", ".join(map(str, right[:8])) + (", ..." if len(right) > 8 else "")
         return [

@@ -17,7 +17,7 @@ from pathlib import Path
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME
 
-_OWN_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
+OWN_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
 
 
 def check_destination(destination: Path, force: bool) -> None:
@@ -29,7 +29,7 @@ def check_destination(destination: Path, force: bool) -> None:
     if MANIFEST_NAME in names and _is_golden(destination, names):
         if not force:
             raise InputError(f"{destination} already holds a golden. Add --force to replace it.")
-    elif any(not _OWN_SHARD.fullmatch(name) and not name.startswith(".") for name in names):
+    elif any(not OWN_SHARD.fullmatch(name) and not name.startswith(".") for name in names):
         raise InputError(f"{destination} holds other files and no golden. Name a new or empty folder.")
 
 
@@ -37,7 +37,7 @@ def _is_golden(folder: Path, names: list[str]) -> bool:
     """True for a damaged golden too, but not for another tool's manifest.json."""
     with (folder / MANIFEST_NAME).open("rb") as file:
         start = file.read(4096)
-    return any(map(_OWN_SHARD.fullmatch, names)) or (b'"format_version"' in start and b'"task"' in start)
+    return any(map(OWN_SHARD.fullmatch, names)) or (b'"format_version"' in start and b'"task"' in start)
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def publish(staged: Path, destination: Path, force: bool) -> None:
         (staged / MANIFEST_NAME).replace(destination / MANIFEST_NAME)
         _sync(destination)
         for name in os.listdir(destination):
-            if _OWN_SHARD.fullmatch(name) and name not in shards:
+            if OWN_SHARD.fullmatch(name) and name not in shards:
                 with contextlib.suppress(OSError):  # the new golden is whole with or without this
                     (destination / name).unlink()
 

@@ -1,11 +1,11 @@
 """Upload a golden in one commit."""
 
-import re
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors, get_token
 
 from gradsnap.errors import InputError
+from gradsnap.golden.atomic import OWN_SHARD
 from gradsnap.golden.card import CARD_NAME, golden_card, is_generated, repository_card
 from gradsnap.golden.hub_errors import LOG_IN, explained
 from gradsnap.golden.hub_fetch import stored_files
@@ -16,7 +16,6 @@ from gradsnap.golden.uri import DEFAULT_REVISION, Uri
 COMMIT_ATTEMPTS = 3
 
 # The writer's names. Any other file, a model's own weights included, is never deleted.
-_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
 
 
 def push_golden(folder: Path, manifest: Manifest, uri: Uri, private: bool) -> Uri:
@@ -64,7 +63,7 @@ def _head(api: HfApi, uri: Uri, private: bool) -> Uri:
 
 def _commit(api: HfApi, folder: Path, manifest: Manifest, uri: Uri, head: Uri) -> Uri:
     present, files = _names(api, head), [*stored_files(manifest), MANIFEST_NAME]
-    shards = set(filter(_SHARD.fullmatch, present))
+    shards = set(filter(OWN_SHARD.fullmatch, present))
     if MANIFEST_NAME in present and not shards:
         raise InputError(f"{uri} holds a {MANIFEST_NAME} and no golden. Name another path for this one.")
     operations: list[CommitOperationAdd | CommitOperationDelete] = [

@@ -22,7 +22,7 @@ MAX_TENSORS = 500_000
 MAX_DIMENSIONS = 64
 # Parsed, an empty list or table takes thirty times the bytes that it has in the file.
 MAX_CONTAINERS = 10 * MAX_TENSORS
-RESTORE_HINT = "Fetch the golden again, restore it from version control, or record it again."
+RESTORE_HINT = "Fetch the golden again (`snap pull`), restore it from version control, or record it again."
 ELEMENT_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
     "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,

@@ -25,6 +25,8 @@ class Output:
                 raise InputError(
                     f"Cannot write {path}: {existing} is not a writable folder. Give --{name} another path."
                 )
+            if path.is_file():  # an old pass must not outlive a command that stops early
+                path.unlink()
 
     def __enter__(self) -> Self:
         return self

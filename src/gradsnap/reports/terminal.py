@@ -1,5 +1,7 @@
 """Progress and verdicts as they happen. Without a terminal, plain lines."""
 
+import os
+import sys
 from typing import Self
 
 from rich.console import Console
@@ -18,10 +20,17 @@ _STYLES = {
 }
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Carry on in silence. rich would exit with 1, which says that something differs."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Terminal:
     def __init__(self, quiet: bool = False) -> None:
         # Soft wrapping keeps a command to rerun on one line, so that it can be copied.
-        self._console = Console(soft_wrap=True, highlight=False, quiet=quiet)
+        self._console = _Console(soft_wrap=True, highlight=False, quiet=quiet)
         self._status: Status | None = None
         self._noted: set[str] = set()
 

@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/snap verify goldens/tiny-llama --strategy ddp,fsdp2 --nproc 2 --dtype fp32,bf16
 
 test: setup
-	$(BIN)/python -m pytest -m 'not gpu' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not gpu' --numprocesses 2 --dist loadfile
 
 # In the current environment, since Transformer Engine is built for one particular torch.
 test-gpu:

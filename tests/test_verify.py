@@ -97,7 +97,7 @@ def test_the_json_report_and_the_command_to_rerun(tmp_path):
     result = snap("verify", LLAMA, *matrix, "--json", tmp_path / "report.json")
     assert result.code == 1 and "Left out single on 2 ranks" in result.output
     assert (
-        "all gradients are 0.500 × the golden, and that is 1/2, and 2 is the data-parallel size"
+        "all gradients are 0.50 × the golden, and that is 1/2, and 2 is the data-parallel size"
         in result.output
     )
     good, bad = read_runs(tmp_path / "report.json")

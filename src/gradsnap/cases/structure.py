@@ -1,8 +1,10 @@
 """What gradsnap needs to know about any model: its repeated blocks, and its dropout."""
 
+import contextlib
 import re
 from typing import Any
 
+import torch
 from torch import nn
 
 # Settings that make a training step random, in configs and as module attributes.
@@ -47,3 +49,24 @@ def find_boundaries(model: Any, is_language_model: bool) -> list[str]:
         first = getattr(model.base_model, "embeddings", None) or model.get_input_embeddings()
         return [name_of(model, first), *names]
     return names or [name for name, child in model.named_children() if any(True for _ in child.parameters())]
+
+
+class _ReachedBlocks(Exception):
+    pass
+
+
+@torch.no_grad()
+def find_prologue(model: nn.Module, input_ids: torch.Tensor) -> list[str]:
+    """The modules with parameters that run before the first block. The order of registration does not tell."""
+    blocks, found = set(find_blocks(model)[1]), []
+    names = {module: name for name, module in model.named_modules()}
+
+    def note(module: nn.Module, args: Any) -> None:
+        if module in blocks:
+            raise _ReachedBlocks
+        if module in names and any(True for _ in module.parameters(recurse=False)):
+            found.append(names[module])
+
+    with nn.modules.module.register_module_forward_pre_hook(note), contextlib.suppress(_ReachedBlocks):
+        model(input_ids=input_ids)
+    return found

@@ -64,8 +64,8 @@ from gradsnap.errors import InputError
 def record(out: Path, force: bool, overrides: tuple[str, ...], **options: Any) -> None:
     """Record a golden from a configuration that you trust."""
     from gradsnap.api.recording import record_golden
+    from gradsnap.golden.summary import describe_golden
     from gradsnap.recording.request import Request
-    from gradsnap.reports.golden_summary import describe_golden
     from gradsnap.reports.terminal import Terminal
 
     settings = {name: options.pop(name) for name in ("name", "lr", "weight_decay", "clip", "eps")}

@@ -3,7 +3,7 @@
 import click
 
 from gradsnap.golden.locate import locate
-from gradsnap.reports.golden_summary import describe_golden, describe_tensors, printable
+from gradsnap.golden.summary import describe_golden, describe_tensors, printable
 
 
 @click.command()

@@ -114,7 +114,7 @@ def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
             )
     digits = max(2, 1 - math.floor(math.log10(min(abs(factor - 1), abs(factor)) or 1)))
     text = f"{factor:.{min(digits, 9)}f} × the golden"
-    return f"{text}, and {'; or '.join(matches)}".replace("and that", "that") if matches else text
+    return f"{text}, and {'; or '.join(matches)}" if matches else text
 
 
 def region(evidence: Evidence) -> list[Cause]:

@@ -4,8 +4,8 @@ import hashlib
 import shlex
 
 from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.summary import describe_golden, printable
 from gradsnap.golden.uri import Uri
-from gradsnap.reports.golden_summary import describe_golden, printable
 
 CARD_NAME = "README.md"
 

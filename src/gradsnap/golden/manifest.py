@@ -115,6 +115,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     noise: dict[str, NoiseEntry] = field(default_factory=dict)
     boundaries: list[str] = field(default_factory=list)
+    prologue: list[str] = field(default_factory=list)  # the modules that run before the first block
     parameters: dict[str, ParameterEntry] = field(default_factory=dict)
     buffers: dict[str, BufferEntry] = field(default_factory=dict)
     files: dict[str, FileEntry] = field(default_factory=dict)

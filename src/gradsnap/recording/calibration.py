@@ -1,12 +1,14 @@
 """Run the noise probes against the truth, and pool them into each dtype's noise."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from gradsnap.backends.huggingface import IMPLEMENTATIONS
 from gradsnap.cases.tasks import Task
 from gradsnap.compare.budgets import noise_length
 from gradsnap.compare.measure import measure
@@ -30,6 +32,7 @@ _AMPLIFIED_JITTER = 2.0**-18
 # A probe counts as at most this many times the median probe.
 _OUTLIER_CAP = 3.0
 _DISAGREEMENT = 5.0
+_KINKED = 1.5
 _NOT_REPEATABLE = 0.01
 
 
@@ -49,21 +52,30 @@ class Noise:
 
 def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
     wanted = {PRECISIONS[name].noise for name in dtypes}
-    probes = [
-        Probe("fp32", "fp32", seed, _FP32_JITTER * bool(seed), flip_kinks=seed == 1) for seed in range(4)
-    ]
     counts = {
-        "bf16": 5 * bool(wanted - {"fp32"}),
+        "fp32": 4,
+        "bf16": 6 * bool(wanted - {"fp32"}),
         "bf16@cpu": 1 * bool(wanted & {"bf16", "fp16"}),
         "fp16": (3 if has_optimizer else 1) * bool(wanted & {"fp16", "tf32"}),
         "fp8": 3 * ("fp8" in wanted),
+        "amplified": 3 * has_optimizer,
     }
-    for noise, count in counts.items():
-        dtype = "fp16-mixed" if noise == "fp16" else "bf16-mixed"
-        probes += [Probe(noise, dtype, 2 * len(probes) + seed) for seed in range(count)]
-    if has_optimizer:
-        probes += [Probe("amplified", "fp32", 100 + seed, _AMPLIFIED_JITTER) for seed in range(3)]
-    return probes
+    jitters = {"fp32": _FP32_JITTER, "amplified": _AMPLIFIED_JITTER}
+    return [
+        Probe(
+            noise,
+            dtype="fp32" if noise in jitters else "fp16-mixed" if noise == "fp16" else "bf16-mixed",
+            seed=100 * group + index,
+            # Eager attention rounds its scores. A fused kernel does not, but its backward pass
+            # starts from the rounded output, so each has noise that the other lacks.
+            fused_attention=index % 2 == 0,
+            random_rounding=index in (2, 3),
+            jitter=jitters.get(noise, 0.0) if (noise, index) != ("fp32", 0) else 0.0,
+            flip_kinks=(noise, index) == ("fp32", 1),
+        )
+        for group, (noise, count) in enumerate(counts.items())
+        for index in range(count)
+    ]
 
 
 class Calibration:
@@ -110,9 +122,9 @@ class Calibration:
 
     def _probe(self, probe: Probe) -> Floats:
         precision, run = PRECISIONS[probe.dtype], dataclasses.replace(self._run, dtype=probe.dtype)
-        # Eager attention rounds its scores and probabilities, so it is the noisiest honest kernel.
-        if run.backend.partition(":")[0] in ("sdpa", "flex", "flash"):
-            run = dataclasses.replace(run, backend="eager")
+        if run.backend.partition(":")[0] in IMPLEMENTATIONS:
+            fused = self._manifest.task.default_backend
+            run = dataclasses.replace(run, backend=fused if probe.fused_attention else "eager")
         context = Context(run, precision, self._task.reader, self._device)
         errors = np.zeros(self._length + self._manifest.steps)
         torch.manual_seed(probe.seed + 1)  # randomness left in the model then shows
@@ -170,6 +182,10 @@ class Calibration:
         noise = {"fp32": fp32}
         if "bf16" in pooled:
             ratio = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
+            if "fp16" in pooled:
+                # Except at a ReLU's kink, where it goes with the unit's square root. The fp16 probe shows that.
+                measured = self.level(pooled["fp16"].values) / (self.level(pooled["bf16"].values) or 1.0)
+                ratio = math.sqrt(ratio) if measured > _KINKED * ratio else ratio
             bf16, fp16, cpu = pooled["bf16"].at_least(fp32), pooled.get("fp16"), pooled.get("bf16@cpu")
             scaled = pooled["bf16"].times(ratio).at_least(fp32)
             noise |= {"bf16": bf16, "tf32": scaled.at_least(fp16 and fp16.times(later))}

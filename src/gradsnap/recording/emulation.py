@@ -34,6 +34,8 @@ class Probe:
     noise: str  # what it measures
     dtype: str
     seed: int
+    fused_attention: bool = False
+    random_rounding: bool = False
     jitter: float = 0.0  # the relative noise put on fp32 weights
     flip_kinks: bool = False
 
@@ -206,8 +208,8 @@ class Emulation:
                 -self._probe.jitter, self._probe.jitter, generator=self._generator
             )
             return noise.mul_(weights).add_(weights)
-        # Real runs round to nearest, so half of the probes do. The rest stand in for other dtypes' draws.
-        if self._dtype in _LOW and self._probe.seed % 2:
+        # Real runs round to nearest, so most probes do. The rest stand in for other dtypes' draws.
+        if self._dtype in _LOW and self._probe.random_rounding:
             return _round_at_random(weights, self._dtype, self._generator)
         return weights
 

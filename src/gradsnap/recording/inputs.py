@@ -11,7 +11,7 @@ from gradsnap.cases import hf_source
 from gradsnap.cases.batches import IGNORE, BatchMaker, check_batch, targets_of
 from gradsnap.cases.case import case_batches, count_terms, load_case, new_model
 from gradsnap.cases.opening import open_reader
-from gradsnap.cases.structure import find_boundaries
+from gradsnap.cases.structure import find_boundaries, find_prologue
 from gradsnap.cases.tasks import open_task
 from gradsnap.errors import InputError
 from gradsnap.golden.locate import locate
@@ -39,6 +39,8 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
     manifest.boundaries = find_boundaries(model, manifest.is_language_model)
+    if manifest.is_language_model:
+        manifest.prologue = find_prologue(model, batches[0]["input_ids"][:1])
     writer = Writer(folder, manifest)
     for (name, *aliases), parameter in named_parameters(model):
         if not parameter.is_floating_point() or not parameter.isfinite().all():

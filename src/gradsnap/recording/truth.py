@@ -2,9 +2,11 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradsnap import collective
 from gradsnap.cases.tasks import Task
@@ -18,12 +20,30 @@ from gradsnap.replay.step import Replay
 from gradsnap.snapshot.pieces import Snapshot, assemble
 
 _SLICE_ELEMENTS = 2**24
+_SOFTMAX = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
+
+
+class _WideSoftmax(TorchFunctionMode):
+    """Eager attention takes its softmax in fp32, where fp64's mask value is -inf and a fully masked row is NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func in _SOFTMAX
+            and kwargs.get("dtype") == torch.float32
+            and args
+            and args[0].dtype == torch.float64
+        ):
+            return func(*args, **kwargs | {"dtype": torch.float64}).float()
+        return func(*args, **kwargs)
 
 
 def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
     """Collective, though only rank 0's writer writes. Returns the attention kernel that ran."""
     with numerics(context.precision, context.device, deterministic=True), context.cleanup:
         torch.manual_seed(0)
+        if context.weight_dtype == torch.float64:
+            context.hooks.around_forward.append(_WideSoftmax)
         replay = Replay(task, context)
         routing = RoutingRecorder(replay.model)
         for step, _, snapshot in replay.phases():

@@ -4,8 +4,8 @@ import dataclasses
 import os
 import sys
 
+from gradsnap.golden.summary import printable
 from gradsnap.reports import markdown_report
-from gradsnap.reports.golden_summary import printable
 from gradsnap.results import Report, details, exit_code, summary
 
 # GitHub drops a step's whole summary past 1 MiB. This leaves room for other commands in the step.

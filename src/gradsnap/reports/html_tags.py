@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from gradsnap.reports.golden_summary import printable
+from gradsnap.golden.summary import printable
 
 
 class Markup(str):

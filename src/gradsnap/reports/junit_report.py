@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gradsnap.reports.golden_summary import printable
+from gradsnap.golden.summary import printable
 from gradsnap.results import Report, details, exit_code, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}

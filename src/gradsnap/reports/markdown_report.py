@@ -6,7 +6,7 @@ Whatever comes from a golden or from the user's code goes in a code span or bloc
 import dataclasses
 import re
 
-from gradsnap.reports.golden_summary import printable
+from gradsnap.golden.summary import printable
 from gradsnap.results import Report, details, exit_code, summary, tally
 
 _HEADLINES = {0: "✅", 1: "❌", 3: "⚠️"}

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from gradsnap.reports.golden_summary import printable
+from gradsnap.golden.summary import printable
 from gradsnap.results import Report, details, summary
 
 _STYLES = {

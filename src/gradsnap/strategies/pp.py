@@ -105,8 +105,9 @@ def _end_stages(world_size: int, stages: int) -> dist.ProcessGroup | None:
 def _keep_own_ends(model: Any, prefix: str, context: Context, first: bool, last: bool) -> set[str]:
     """Drop what comes before and after the blocks on other stages. Returns the names tied across stages."""
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    inside = [index for index, name in enumerate(names) if name.startswith(f"{prefix}.")]
-    before, after = set(names[: inside[0]]), set(names[inside[-1] + 1 :])
+    outside = {name for name in names if not name.startswith(f"{prefix}.")}
+    before = {name for name in outside if name.rpartition(".")[0] in context.reader.manifest.prologue}
+    after = outside - before
     tied = {
         name
         for group, _ in named_parameters(model)

@@ -14,6 +14,9 @@ from gradsnap.precision import ROUNDOFF, Precision
 NORM_MARGIN = 4.0
 SCALE_MARGIN = 6.0
 BLOCK_MARGIN = 10.0
+# Where that margin would let a zeroed block pass, it shrinks as far as this, to keep the limit under the ceiling.
+LEAST_BLOCK_MARGIN = 6.0
+BLOCK_CEILING = 0.9
 # A few probes can find a fitted scale steady by luck, so its noise is at least this share of the norm's.
 SCALE_FLOOR = 0.25
 POOLED_SCALE_FLOOR = 0.1
@@ -81,9 +84,11 @@ class Budget:
         in_proportion = block_norms * (noise / stats.norm if noise < stats.norm else 0.0)
         blocks = np.maximum(np.maximum(values[2:], in_proportion), BLOCK_FLOOR * typical)
         scale = max(float(values[1]), SCALE_FLOOR * noise, min(noise, self._roundoff * stats.norm))
-        return Limits(
-            factor * NORM_MARGIN * noise, factor * SCALE_MARGIN * scale, factor * BLOCK_MARGIN * blocks
+        ceiling = np.where(
+            LEAST_BLOCK_MARGIN * blocks < BLOCK_CEILING * block_norms, BLOCK_CEILING * block_norms, np.inf
         )
+        blocks = np.minimum(BLOCK_MARGIN * blocks, ceiling)
+        return Limits(factor * NORM_MARGIN * noise, factor * SCALE_MARGIN * scale, factor * blocks)
 
     def pooled_scale_limit(self, step: int, keys: list[str]) -> float:
         """On the fitted scale of a step's gradients together: all of them, or those in `keys`."""

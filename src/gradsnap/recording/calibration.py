@@ -17,7 +17,7 @@ from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.context import Context
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
-from gradsnap.keys import RESULT_KINDS, parse_key
+from gradsnap.keys import RESULT_KINDS, Key, parse_key
 from gradsnap.matrix import RunSpec
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.recording.emulation import Emulation, Probe
@@ -177,7 +177,7 @@ class Calibration:
 
     def _derive(self, pooled: dict[str, Noise], wanted: set[str]) -> dict[str, Noise]:
         """Rounding noise is linear in the rounding unit, so bf16's many probes also serve fp16 and TF32."""
-        later = self._after_first_backward()
+        later = self._mask(lambda key: key.step > 1 or key.kind == "update")
         fp32 = pooled["fp32"].at_least(pooled["amplified"].times(later) if "amplified" in pooled else None)
         noise = {"fp32": fp32}
         if "bf16" in pooled:
@@ -187,6 +187,7 @@ class Calibration:
                 measured = self.level(pooled["fp16"].values) / (self.level(pooled["bf16"].values) or 1.0)
                 ratio = math.sqrt(ratio) if measured > _KINKED * ratio else ratio
             bf16, fp16, cpu = pooled["bf16"].at_least(fp32), pooled.get("fp16"), pooled.get("bf16@cpu")
+            cpu = cpu and cpu.times(self._mask(self._sums_over_tokens))
             scaled = pooled["bf16"].times(ratio).at_least(fp32)
             noise |= {"bf16": bf16, "tf32": scaled.at_least(fp16 and fp16.times(later))}
             if fp16:
@@ -199,13 +200,19 @@ class Calibration:
                 noise["fp8"] = pooled["fp8"].at_least(bf16)
         return {name: found for name, found in noise.items() if name.partition("@")[0] in {*wanted, "fp32"}}
 
-    def _after_first_backward(self) -> Floats:
-        """One for the values that depend on an optimizer step, and zero for the rest."""
+    def _sums_over_tokens(self, key: Key) -> bool:
+        """Whether the CPU's low-precision sums reach this result: a norm's or an embedding's gradient, or later."""
+        if key.step > 1 or key.kind != "grad" or not self._manifest.is_language_model:
+            return key.step > 1 or key.kind in ("grad", "grad_norm", "update")
+        is_embedding = key.name.rpartition(".")[0] in self._manifest.prologue
+        return is_embedding or len(self._manifest.parameter_shape(key.name)) < 2
+
+    def _mask(self, wanted: Callable[[Key], bool]) -> Floats:
+        """One for the values of the results that are wanted, and for the pooled scale of every later step."""
         mask = np.ones(self._length + self._manifest.steps)
         mask[self._length] = 0
         for key, span in self._spans.items():
-            if parse_key(key).step == 1 and parse_key(key).kind != "update":
-                mask[span] = 0
+            mask[span] = wanted(parse_key(key))
         return mask
 
 

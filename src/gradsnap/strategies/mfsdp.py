@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradsnap.cases.structure import find_blocks
 from gradsnap.context import Context
@@ -21,6 +22,21 @@ def import_megatron_fsdp() -> Any:
             "Install it with: pip install megatron-fsdp"
         ) from None
     return megatron_fsdp
+
+
+class _ListedOutput:
+    """Forward hooks that show Megatron-FSDP a model's output as a list, and give the caller the original.
+
+    It finds the start of the backward pass through a tensor, tuple or list. With a dict it starts
+    late, and spoils gradients: tools/megatron_fsdp_faults.py shows how.
+    """
+
+    def flatten(self, module: nn.Module, inputs: Any, output: Any) -> list[Any]:
+        leaves, self._structure = tree_flatten(output)
+        return leaves
+
+    def restore(self, module: nn.Module, inputs: Any, leaves: list[Any]) -> Any:
+        return tree_unflatten(leaves, self._structure)
 
 
 def mfsdp(model: nn.Module, context: Context) -> nn.Module:
@@ -45,6 +61,8 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         context.needs.autocast = False
         for parameter in model.parameters():
             parameter.data = parameter.data.to(context.compute_dtype)
+    listed = _ListedOutput()
+    model.register_forward_hook(listed.flatten)
     wrapped = megatron_fsdp.fully_shard_model(
         module=model,
         dp_shard_dim="fsdp",
@@ -58,6 +76,10 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         sync_model_each_microbatch=False,
         preproc_state_dict_for_dcp_ckpt=False,
         **options,
+    )
+    wrapped.register_forward_hook(listed.restore)
+    context.notes.append(
+        "Megatron-FSDP was given the model's output as a list. A dict can spoil its gradients: see docs/gpu.md."
     )
 
     @contextlib.contextmanager

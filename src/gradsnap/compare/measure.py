@@ -78,7 +78,7 @@ def _local_parts(
     for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
         pending.append((key, index, first_row, tuple(golden.shape)))
         results.append(_window_sums(candidate, golden, elementwise))
-    flat = torch.cat(results, 1).cpu().double().numpy() if results else np.zeros((3, 0))
+    flat = torch.cat(results, 1).cpu().numpy() if results else np.zeros((3, 0))
 
     parts: dict[str, list[Part]] = {}
     for key, held in pieces.items():

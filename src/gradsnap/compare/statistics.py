@@ -3,6 +3,7 @@
 With e = c - g, each tensor keeps Σe², Σe·g and Σg² for every slice along every axis.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -76,9 +77,11 @@ class Stats:
 
     def block_sums(self, which: int) -> Floats:
         """The slices of each axis, pooled into blocks, axis after axis."""
-        starts = block_starts(self.shape)
         return np.concatenate(
-            [np.add.reduceat(a[which], at) for a, at in zip(self.axes, starts, strict=True)]
+            [
+                sums[which] if len(starts) == sums.shape[1] else np.add.reduceat(sums[which], starts)
+                for sums, starts in zip(self.axes, block_starts(self.shape), strict=True)
+            ]
         )
 
 
@@ -86,6 +89,7 @@ def working_shape(shape: list[int] | tuple[int, ...]) -> tuple[int, ...]:
     return tuple(shape) or (1,)
 
 
+@functools.lru_cache(maxsize=256)
 def block_starts(shape: tuple[int, ...]) -> list[NDArray[np.int64]]:
     """For each axis, the first slice of each block. The last block takes what is left over."""
     widths = [-(-MIN_BLOCK_ELEMENTS * length // math.prod(shape)) for length in shape]

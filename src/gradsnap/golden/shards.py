@@ -11,7 +11,8 @@ from gradsnap.golden.manifest import RESTORE_HINT, FileEntry, Manifest, TensorEn
 
 
 def checksum(data: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+    # Not xxh3_64_hexdigest, which holds the GIL in xxhash 3.
+    return xxhash.xxh3_64(data).hexdigest()
 
 
 def check_file(path: Path, entry: FileEntry) -> None:

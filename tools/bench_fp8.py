@@ -1,0 +1,47 @@
+"""Plant gross faults in real FP8 runs, and print which are caught. Needs a GPU and Transformer Engine.
+
+python tools/bench_fp8.py GOLDEN...
+"""
+
+import tempfile
+from pathlib import Path
+
+import click
+from safetensors.torch import load_file, save_file
+
+import gradsnap
+from gradsnap.api.diffing import diff_against
+from gradsnap.rules import Rule
+
+# The part of a gradient's name that selects it, and its factor.
+FAULTS = {"all × 2": ("grad/", 2.0), "all × 0.5": ("grad/", 0.5), "layer 2 zeroed": (".2.", 0.0)}
+
+
+@click.command(help=__doc__)
+@click.argument("goldens", nargs=-1)
+def main(goldens):
+    print(f"| golden | recipe | honest | weak tensors | {' | '.join(FAULTS)} |\n{'| --- ' * 7}|")
+    for golden in goldens:
+        with tempfile.TemporaryDirectory() as scratch:
+            options = {"backend": "te", "dtype": "fp8", "fp8_recipe": "delayed,current,block"}
+            for report in gradsnap.verify(golden, save=scratch, **options):
+                recipe = next(name for name in ("delayed", "current", "block") if name in report.id)
+                (saved,) = Path(scratch).glob(f"*{recipe}*")
+                tensors, verdicts = load_file(saved), []
+                for where, factor in FAULTS.values():
+                    spoilt = {key: v * factor if where in key else v for key, v in tensors.items()}
+                    save_file(spoilt, f"{scratch}/spoilt")
+                    verdicts.append(diff_against(golden, f"{scratch}/spoilt", "fp8", "cuda", Rule()).verdict)
+                weak = sum(tensor.status == "weak" for tensor in report.tensors)
+                cells = [
+                    Path(golden).name,
+                    recipe,
+                    report.verdict,
+                    f"{weak} of {len(report.tensors)}",
+                    *verdicts,
+                ]
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -7,12 +7,14 @@ import tempfile
 from pathlib import Path
 
 import click
+from bench_verdict import saved_file
 from safetensors.torch import load_file, save_file
 
 import gradsnap
 from gradsnap.api.diffing import diff_against
 from gradsnap.rules import Rule
 
+RECIPES = ["delayed", "current", "block"]
 # The part of a gradient's name that selects it, and its factor.
 FAULTS = {"all × 2": ("grad/", 2.0), "all × 0.5": ("grad/", 0.5), "layer 2 zeroed": (".2.", 0.0)}
 
@@ -23,11 +25,9 @@ def main(goldens):
     print(f"| golden | recipe | honest | weak tensors | {' | '.join(FAULTS)} |\n{'| --- ' * 7}|")
     for golden in goldens:
         with tempfile.TemporaryDirectory() as scratch:
-            options = {"backend": "te", "dtype": "fp8", "fp8_recipe": "delayed,current,block"}
-            for report in gradsnap.verify(golden, save=scratch, **options):
-                recipe = next(name for name in ("delayed", "current", "block") if name in report.id)
-                (saved,) = Path(scratch).glob(f"*{recipe}*")
-                tensors, verdicts = load_file(saved), []
+            reports = gradsnap.verify(golden, backend="te", dtype="fp8", fp8_recipe=RECIPES, save=scratch)
+            for recipe, report in zip(RECIPES, reports, strict=True):
+                tensors, verdicts = load_file(saved_file(report)), []
                 for where, factor in FAULTS.values():
                     spoilt = {key: v * factor if where in key else v for key, v in tensors.items()}
                     save_file(spoilt, f"{scratch}/spoilt")

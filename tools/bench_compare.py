@@ -5,13 +5,13 @@
 The candidate is the golden's own results, already on the device. Both read from the page cache.
 """
 
-import re
 import statistics
 import time
-from pathlib import Path
 
 import click
+import psutil
 import torch
+from peak_memory import HostPeak
 from safetensors.torch import load_file
 
 from gradsnap.compare.comparison import Comparison
@@ -21,10 +21,6 @@ from gradsnap.golden.reader import Reader
 from gradsnap.results import Report
 from gradsnap.rules import Rule
 from gradsnap.snapshot.pieces import Snapshot
-
-
-def host_memory(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def seconds(work, device, repeats=3):
@@ -67,12 +63,13 @@ def main(golden, device):
                 if key in candidate:
                     torch.testing.assert_close(candidate[key], values)
 
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    host = host_memory("VmRSS")
+    before = psutil.Process().memory_info().rss
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    with HostPeak(0.005) as host:
+        ours()
     time_ours = seconds(ours, device)
-    extra = {"host": host_memory("VmHWM") - host}
+    extra = {"host": host.bytes - before}
     if device == "cuda":
         extra["device"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     time_baseline = seconds(baseline, device)

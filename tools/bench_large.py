@@ -1,17 +1,15 @@
 """Record and verify a Llama-shaped model with random weights on the GPU, with time and peak memory.
 
-python tools/bench_large.py WORK [--size 3b|300m] [--record-only]
+python tools/bench_large.py record WORK [--size 3b|300m]
+python tools/bench_large.py verify WORK/3b
 """
 
-import contextlib
-import re
-import subprocess
-import threading
 import time
 from pathlib import Path
 
 import click
 from architectures import write_config
+from peak_memory import HostPeak
 
 import gradsnap
 
@@ -25,42 +23,46 @@ SIZES = {
 RUNS = [{"backend": "te", "dtype": "bf16"}, {"strategy": "fsdp2", "nproc": 4}]
 
 
-@contextlib.contextmanager
-def measured(title):
-    """Prints the time, and the peaks of the process that holds the most of the GPU, sampled twice a second."""
-    done, peaks, start = threading.Event(), {"device": 0, "host": 0}, time.perf_counter()
-    query = ["nvidia-smi", "--query-compute-apps=used_memory,pid", "--format=csv,noheader,nounits"]
-
-    def sample():
-        while not done.wait(0.5):
-            lines = subprocess.check_output(query, text=True).splitlines()
-            with contextlib.suppress(ValueError, TypeError, OSError):  # no process yet, or none any more
-                used, pid = max(tuple(map(int, line.split(","))) for line in lines)
-                if used >= peaks["device"]:
-                    peaks["device"], status = used, Path(f"/proc/{pid}/status").read_text()
-                    peaks["host"] = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
-
-    threading.Thread(target=sample, daemon=True).start()
-    yield
-    done.set()
-    memory = ", ".join(f"{place} {mebibytes / 1024:.1f} GiB" for place, mebibytes in peaks.items())
-    print(f"{title}: {time.perf_counter() - start:.0f} s; {memory}", flush=True)
+def print_cost(title, start, device_bytes, host_bytes):
+    memory = f"device {device_bytes / 2**30:.1f} GiB, host {host_bytes / 2**30:.1f} GiB"
+    print(f"{title}: {time.perf_counter() - start:.0f} s; peak of one rank: {memory}", flush=True)
 
 
-@click.command(help=__doc__)
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
 @click.argument("work", type=click.Path(path_type=Path))
 @click.option("--size", default="3b", type=click.Choice(list(SIZES)))
-@click.option("--record-only", is_flag=True)
-def main(work, size, record_only):
-    golden = work / size
-    if not golden.exists():
-        config = write_config(work / f"{size}-config", "llama", **SIZES[size])
-        with measured("record"):
-            gradsnap.record(golden, model=config, device="cuda", calibrate="fp32,bf16")
-    for options in () if record_only else RUNS:
-        with measured(f"verify {options}"):
+def record(work, size):
+    """Does a rank's work in this process, where torch's count of device memory can be read."""
+    import torch
+
+    from gradsnap.recording.recorder import record_into
+    from gradsnap.recording.request import Request
+
+    config = write_config(work / f"{size}-config", "llama", **SIZES[size])
+    (work / size).mkdir()
+    request, start = Request(model=str(config), calibrate="fp32,bf16"), time.perf_counter()
+    with HostPeak(0.2) as host:
+        record_into(
+            request, work / size, "cuda", lambda text: print(f"{time.perf_counter() - start:.0f} s: {text}")
+        )
+    print_cost("record", start, torch.cuda.max_memory_allocated(), host.bytes)
+
+
+@main.command()
+@click.argument("golden")
+def verify(golden):
+    for options in RUNS:
+        start = time.perf_counter()
+        with HostPeak(0.2, descendants=True) as host:
             (report,) = gradsnap.verify(golden, device="cuda", **options)
         print(report, report.performance, sep="\n", flush=True)
+        if report.performance:
+            print_cost(f"verify {options}", start, report.performance.peak_memory_bytes, host.bytes)
 
 
 if __name__ == "__main__":

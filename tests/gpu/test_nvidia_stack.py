@@ -1,6 +1,7 @@
 """Transformer Engine, Megatron-FSDP and FP8, against goldens recorded on a CPU."""
 
 import pytest
+from architectures import write_config
 from safetensors.torch import load_file, save_file
 from support import ESM, LLAMA, snap
 
@@ -14,6 +15,16 @@ def test_tf32_is_really_on_and_really_off():
     fp32, tf32 = gradsnap.verify(LLAMA, dtype="fp32,tf32", device="cuda")
     assert fp32.passed and tf32.passed
     assert tf32.tensors[-1].checks[0].value > 100 * fp32.tensors[-1].checks[0].value
+
+
+@pytest.mark.gpu
+def test_long_rows_record_and_replay_to_the_bit(tmp_path):
+    model = write_config(tmp_path / "config", "llama", max_position_embeddings=1024)
+    for name in ("one", "other"):
+        gradsnap.record(tmp_path / name, model=model, max_length=1023, dtype="bf16", calibrate="bf16")
+    one, other = ({path.name for path in (tmp_path / name).iterdir()} for name in ("one", "other"))
+    assert one == other  # files are named after their content
+    gradsnap.verify(tmp_path / "one", dtype="bf16", exact=True).raise_for_failure()
 
 
 @pytest.mark.gpu("transformer_engine")

@@ -4,12 +4,12 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradsnap.autograd_graph import graph_nodes
 from gradsnap.backends.span_attention import use_span_attention
 from gradsnap.context import Batch, Context, accepts_meta
 from gradsnap.environment import package_version
@@ -92,14 +92,7 @@ def _sdpa_kernel_in(loss: Tensor | None, pinned: str) -> str | None:
     """Read the kernel off the autograd graph. The math kernel leaves only ordinary operations there."""
     if loss is None:
         return None
-    pending: list[Any] = [loss.grad_fn]
-    seen: set[Any] = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    names = {node.name().lower() for node in seen}
+    names = {node.name().lower() for node in graph_nodes(loss)}
     found = [kernel for kernel in SDPA_KERNELS if any(f"scaleddotproduct{kernel}" in name for name in names)]
     if not found and any("compiledfunction" in name for name in names):
         found = [pinned or "compiled"]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from gradsnap.golden.reader import Reader
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 HEAT_MAP_CELLS = 32
+_CPU_CACHE_ELEMENTS = 2**18
+_MOST_WAITING_SUMS = 2**20
 
 
 @dataclass
@@ -72,14 +75,6 @@ def _local_parts(
     snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None
 ) -> dict[str, list[Part]]:
     pieces = {key: held for key, held in snapshot.pieces.items() if key in reader.manifest.tensors}
-    # Results stay on the device until the end, so that no window waits for the one before.
-    pending: list[tuple[str, int, int, tuple[int, ...]]] = []
-    results: list[Tensor] = []
-    for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
-        pending.append((key, index, first_row, tuple(golden.shape)))
-        results.append(_window_sums(candidate, golden, elementwise))
-    flat = torch.cat(results, 1).cpu().numpy() if results else np.zeros((3, 0))
-
     parts: dict[str, list[Part]] = {}
     for key, held in pieces.items():
         shapes = [working_shape(tuple(piece.values.shape)) for piece in held]
@@ -87,22 +82,54 @@ def _local_parts(
             Part(collective.rank(), piece.offset or (0,), shape, np.zeros((3, sum(shape))))
             for piece, shape in zip(held, shapes, strict=True)
         ]
-    cursor = 0
-    for key, index, first_row, shape in pending:
-        part, sums = parts[key][index], flat[:, cursor : cursor + sum(shape)]
-        part.sums[:, first_row : first_row + shape[0]] = sums[:, : shape[0]]
-        with np.errstate(invalid="ignore"):
-            part.sums[:, part.shape[0] :] += sums[:, shape[0] :]
-        cursor += sum(shape)
-        if elementwise is not None:
-            part.violations += int(flat[0, cursor])
-            part.largest_error = max(part.largest_error, float(flat[1, cursor]))
-            cursor += 1
+    # Sums leave the device in batches, so that no window waits for the one before.
+    pending: list[_WindowSums] = []
+    waiting, scratch = 0, torch.empty(0, device="cpu")
+    for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
+        rows = len(golden) if golden.is_cuda else max(1, _CPU_CACHE_ELEMENTS * len(golden) // golden.numel())
+        for at in range(0, len(golden), rows):
+            some = golden[at : at + rows]
+            size = 3 * some.numel()
+            # Reused, since a CPU spends longer on fresh pages than on the arithmetic.
+            if len(scratch) < size or (scratch.dtype, scratch.device) != (some.dtype, some.device):
+                scratch = some.new_empty(size)
+            sums = _window_sums(
+                candidate[at : at + rows], some, scratch[:size].view(3, *some.shape), elementwise
+            )
+            pending.append(_WindowSums(parts[key][index], first_row + at, tuple(some.shape), sums))
+            waiting += sums.shape[1]
+            if waiting > _MOST_WAITING_SUMS:
+                _add_to_parts(pending)
+                pending, waiting = [], 0
+    _add_to_parts(pending)
     return parts
 
 
-def _window_sums(candidate: Tensor, golden: Tensor, elementwise: tuple[float, float] | None) -> Tensor:
-    products = golden.new_empty((3, *golden.shape))
+class _WindowSums(NamedTuple):
+    part: Part
+    first_row: int
+    shape: tuple[int, ...]
+    sums: Tensor  # as in a Part, and then one column for the elementwise rule, if there is one
+
+
+@np.errstate(invalid="ignore")
+def _add_to_parts(windows: list[_WindowSums]) -> None:
+    if not windows:
+        return
+    flat, cursor = torch.cat([window.sums for window in windows], 1).cpu().numpy(), 0
+    for part, first_row, shape, on_device in windows:
+        sums, length = flat[:, cursor : cursor + on_device.shape[1]], sum(shape)
+        part.sums[:, first_row : first_row + shape[0]] = sums[:, : shape[0]]
+        part.sums[:, part.shape[0] :] += sums[:, shape[0] : length]
+        if sums.shape[1] > length:
+            part.violations += int(sums[0, length])
+            part.largest_error = max(part.largest_error, float(sums[1, length]))
+        cursor += sums.shape[1]
+
+
+def _window_sums(
+    candidate: Tensor, golden: Tensor, products: Tensor, elementwise: tuple[float, float] | None
+) -> Tensor:
     error = torch.sub(candidate, golden, out=products[0])
     extra = []
     if elementwise is not None:

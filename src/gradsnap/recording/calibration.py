@@ -21,6 +21,7 @@ from gradsnap.keys import RESULT_KINDS, Key, parse_key
 from gradsnap.matrix import RunSpec
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.recording.emulation import Emulation, Probe
+from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 
@@ -101,6 +102,7 @@ class Calibration:
         failed: dict[str, str] = {}
         for number, probe in enumerate(probes, 1):
             progress(f"Measuring {probe.noise} noise, probe {number} of {len(probes)}")
+            release_model(self._manifest)
             try:
                 found = None if probe.noise in failed else self._probe(probe)
             except (RuntimeError, NotImplementedError) as error:

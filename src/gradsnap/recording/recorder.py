@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import os
 import time
 from collections.abc import Callable
@@ -28,6 +27,7 @@ from gradsnap.recording.calibration import Calibration, set_offsets
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
 from gradsnap.recording.truth import write_truth
+from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 from gradsnap.replay.verify_run import current_device
@@ -68,6 +68,7 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
 
     manifest = collective.on_first(write_noise)
     task.reader = Reader(folder, manifest)
+    release_model(manifest)
     if not manifest.is_language_model:
         manifest.warnings += _split_warnings(task, run, device)
     collective.on_first(lambda: _write_manifest(folder, manifest, request.link_weights))
@@ -80,6 +81,7 @@ def _record_truth(
     existing = set(os.listdir(folder))
     for precision in _precisions(request, inputs, run, device):
         progress(f"Computing the step in {precision.name}")
+        release_model(inputs)
         manifest = copy.deepcopy(inputs)
         task.reader = Reader(folder, manifest)
         context = Context(dataclasses.replace(run, dtype=precision.name), precision, task.reader, device)
@@ -91,7 +93,6 @@ def _record_truth(
                 raise
             warnings.append(f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0]}")
         del context
-        gc.collect()
         for name in set(os.listdir(folder)) - existing:
             (folder / name).unlink()
     manifest.warnings += warnings

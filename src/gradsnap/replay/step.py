@@ -16,6 +16,7 @@ from gradsnap.context import Batch, Context
 from gradsnap.keys import key_of
 from gradsnap.replay.activations import Tracer
 from gradsnap.replay.assemble import assemble
+from gradsnap.replay.numerics import make_attention_repeatable
 from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.snapshot.local import to_local
@@ -79,6 +80,7 @@ class Replay:
             results[id(batch)] = (batch, loss.detach(), None if logits is None else logits.detach())
             if hooks.kernel and (kernel := hooks.kernel(loss)):
                 self.kernels.update(kernel.split("+"))
+            make_attention_repeatable(loss)
             return loss * factor
 
         self.model.zero_grad(set_to_none=True)

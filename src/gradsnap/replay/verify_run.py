@@ -21,6 +21,7 @@ from gradsnap.golden.manifest import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.matrix import RunSpec
 from gradsnap.precision import precision_named
+from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 from gradsnap.results import Performance, Report
@@ -53,9 +54,11 @@ def verify_run(
             _replay(context, comparison)
     finally:
         del context
-        if device.type == "cuda":  # wrappers hold cycles, and ranks may share the card
+        if device.type == "cuda":  # wrappers hold streams and buffers, however small the model
             gc.collect()
             torch.cuda.empty_cache()
+        else:
+            release_model(reader.manifest)
     report.environment = describe_environment(run.device)
     report.environment_changes = environment_changes(reader.manifest.environment, report.environment)
     if save is not None:

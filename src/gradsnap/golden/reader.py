@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch import Tensor
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.shards import read_rows
 
-WINDOW_BYTES = 16 * 2**20
+WINDOW_BYTES = 32 * 2**20
+# A window is read, checked and copied in stages that fit the CPU's cache.
+STAGE_BYTES = 4 * 2**20
 MAX_READ_THREADS = 12
 # Below this, a hand-over to a thread costs more than the read.
 _THREAD_THRESHOLD_BYTES = 2**20
@@ -89,27 +91,53 @@ class Reader:
                 yield take()
 
     def _fetch(self, window: Window, device: torch.device) -> Tensor:
-        if device.type != "cuda":
+        if device.type != "cuda" or self._caches:
             return self._read(window).to(device)
         torch.cuda.set_device(device)
-        values = self._read(window, pinned=True)
+        stages = self._stages(window)
+        pinned = self._empty(stages[0], device="cpu", pin_memory=True)
+        buffer, row_bytes = _bytes_of(pinned), self.manifest.tensors[window.key].row_bytes
         with torch.cuda.stream(_copy_stream(device)):
-            # A blocking copy: it frees the pinned buffer for this thread's next read.
-            return values.to(device)
+            values = self._empty(window, device=device)
+            for stage, target in zip(stages, values.split(len(pinned)), strict=True):
+                self._fill(stage, buffer[: len(target) * row_bytes])
+                # A blocking copy: it frees the pinned buffer for the next stage.
+                target.copy_(pinned if len(target) == len(pinned) else pinned[: len(target)])
+        return values
 
-    def _read(self, window: Window, pinned: bool = False) -> Tensor:
+    def _read(self, window: Window) -> Tensor:
         if window in self._cache:
             return self._cache[window]
-        entry = self.manifest.tensors[window.key]
-        folder = self.linked_folder if self.manifest.files[entry.file].linked else self.folder
-        shape = (window.stop - window.start, *entry.shape[1:])
-        values = torch.empty(shape, dtype=getattr(torch, entry.dtype), device="cpu", pin_memory=pinned)
+        values = self._empty(window, device="cpu")
         if values.numel():
-            buffer = values.view(-1).view(torch.uint8).numpy().data
-            read_rows(folder / entry.file, window.key, entry, window.start, buffer)
+            stages = self._stages(window)
+            for stage, target in zip(stages, values.split(stages[0].stop - window.start), strict=True):
+                self._fill(stage, _bytes_of(target))
         if self._caches:
             self._cache[window] = values
         return values
+
+    def _stages(self, window: Window) -> list[Window]:
+        entry = self.manifest.tensors[window.key]
+        rows = entry.chunk_rows * max(1, STAGE_BYTES // (entry.chunk_rows * entry.row_bytes))
+        return [
+            Window(window.key, start, min(start + rows, window.stop))
+            for start in range(window.start, window.stop, rows)
+        ]
+
+    def _empty(self, window: Window, **placement: Any) -> Tensor:
+        entry = self.manifest.tensors[window.key]
+        shape = (window.stop - window.start, *entry.shape[1:])
+        return torch.empty(shape, dtype=getattr(torch, entry.dtype), **placement)
+
+    def _fill(self, window: Window, buffer: memoryview) -> None:
+        entry = self.manifest.tensors[window.key]
+        folder = self.linked_folder if self.manifest.files[entry.file].linked else self.folder
+        read_rows(folder / entry.file, window.key, entry, window.start, buffer)
+
+
+def _bytes_of(values: Tensor) -> memoryview:
+    return values.view(-1).view(torch.uint8).numpy().data
 
 
 @functools.cache

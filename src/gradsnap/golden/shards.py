@@ -41,22 +41,25 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def read_rows(path: Path, key: str, entry: TensorEntry, first_row: int, buffer: memoryview) -> None:
-    """Fill `buffer` with whole chunks from `first_row` on, checking each while it is in the CPU's cache."""
-    chunk_bytes = entry.chunk_rows * entry.row_bytes
+    """Fill `buffer` with whole chunks from `first_row` on, and check each."""
+    position, filled = entry.offset + first_row * entry.row_bytes, 0
     try:
-        with path.open("rb", buffering=0) as file:
-            for index, start in enumerate(range(0, len(buffer), chunk_bytes or 1)):
-                chunk = buffer[start : start + chunk_bytes]
-                position, filled = entry.offset + first_row * entry.row_bytes + start, 0
-                while filled < len(chunk):
-                    count = os.preadv(file.fileno(), [chunk[filled:]], position + filled)
-                    if not count:
-                        raise InputError(f"{path} is truncated. {RESTORE_HINT}")
-                    filled += count
-                if checksum(chunk) != entry.checksums[first_row // entry.chunk_rows + index]:
-                    raise InputError(f"{path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+        # Not `open`: each of its extra system calls hands the GIL to another reading thread.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while filled < len(buffer):
+                count = os.preadv(descriptor, [buffer[filled:]], position + filled)
+                if not count:
+                    raise InputError(f"{path} is truncated. {RESTORE_HINT}")
+                filled += count
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {RESTORE_HINT}") from None
+    chunk_bytes = entry.chunk_rows * entry.row_bytes
+    for index, start in enumerate(range(0, len(buffer), chunk_bytes or 1), first_row // entry.chunk_rows):
+        if checksum(buffer[start : start + chunk_bytes]) != entry.checksums[index]:
+            raise InputError(f"{path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
 
 
 def check_content(folder: Path, manifest: Manifest) -> None:

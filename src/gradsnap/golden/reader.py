@@ -16,8 +16,8 @@ from gradsnap.golden.shards import read_rows
 
 WINDOW_BYTES = 32 * 2**20
 # A window is read, checked and copied in stages that fit the CPU's cache.
-STAGE_BYTES = 4 * 2**20
-MAX_READ_THREADS = 12
+STAGE_BYTES = 8 * 2**20
+MAX_READ_THREADS = 15
 # Below this, a hand-over to a thread costs more than the read.
 _THREAD_THRESHOLD_BYTES = 2**20
 _CACHE_BYTES = 128 * 2**20

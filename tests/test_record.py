@@ -7,7 +7,7 @@ import torch
 import transformers
 from architectures import write_config
 from safetensors.torch import load_file, save_file
-from support import ESM, LLAMA, snap
+from support import ESM, LLAMA, ROOT, snap
 
 import gradsnap
 
@@ -159,6 +159,16 @@ def test_recording_under_fsdp2_gives_the_same_golden(golden, tmp_path):
     assert result.code == 0, result.output
     assert snap("diff", golden, tmp_path).code == 0
     assert gradsnap.verify(tmp_path, dtype="fp32,bf16").passed
+
+
+def test_fp32_noise_covers_a_gpus_truncating_attention(tmp_path):
+    model = write_config(tmp_path / "model", "roberta", num_hidden_layers=2)
+    assert snap("record", "--model", model, "--max-length", 200, "--out", tmp_path / "g", *QUICK).code == 0
+    plain, truncating = gradsnap.verify(
+        tmp_path / "g", backend=["sdpa", f"{ROOT}/tests/tensor_core_attention.py:backend"], device="cpu"
+    )
+    truncating.raise_for_failure()
+    assert truncating.checks[0].value > plain.checks[0].value and truncating.detectable_scale_error < 1e-5
 
 
 def test_left_padding_replays(config, tmp_path):

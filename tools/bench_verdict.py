@@ -29,6 +29,8 @@ CPU_MATRICES = [
     {"strategy": "tp,cp,pp", "nproc": 2, "dtype": "fp32,bf16"},
 ]
 GPU_MATRICES = [{"backend": "eager,sdpa", "dtype": "fp32,bf16,fp16,bf16-mixed,tf32"}]
+# Small, since a CPU without bf16 instructions takes minutes over each run.
+PRETRAINED_BATCH = {"rows": 5, "max_length": 21}
 PRETRAINED_MATRICES = [
     {"backend": "eager,sdpa", "dtype": "fp32,bf16"},
     {"strategy": "fsdp2:2", "dtype": "fp32,bf16-mixed"},
@@ -93,7 +95,9 @@ def honest_rows(work, device, goldens, pretrained):
         matrices = GPU_MATRICES if device == "cuda" else PRETRAINED_MATRICES if "/" in name else CPU_MATRICES
         if name == "gemma2":  # SDPA cannot soft-cap, so it is no honest run of this model
             matrices = [matrix | {"backend": "eager"} for matrix in matrices]
-        yield from scored(golden_for(work, name, seed), device, matrices, {})
+        yield from scored(
+            golden_for(work, name, seed, **(PRETRAINED_BATCH if "/" in name else {})), device, matrices, {}
+        )
 
 
 def fault_rows(work, device, tuning):

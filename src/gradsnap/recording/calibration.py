@@ -73,6 +73,7 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
             random_rounding=index in (2, 3),
             jitter=jitters.get(noise, 0.0) if (noise, index) != ("fp32", 0) else 0.0,
             flip_kinks=(noise, index) == ("fp32", 1),
+            truncate_attention=(noise, index) == ("fp32", 2),
         )
         for group, (noise, count) in enumerate(counts.items())
         for index in range(count)

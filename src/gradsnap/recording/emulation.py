@@ -27,6 +27,8 @@ _TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
 _LOW = (torch.bfloat16, torch.float16)
 # In units of the input's typical size: as far as fp32 rounding can move a pre-activation.
 _KINK_WIDTH = 4e-6
+# What a tensor core's truncating sum loses of an fp32 attention result, for each key.
+_LOSS_PER_KEY = 2.0**-28
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Probe:
     random_rounding: bool = False
     jitter: float = 0.0  # the relative noise put on fp32 weights
     flip_kinks: bool = False
+    truncate_attention: bool = False
 
 
 class _WideAccumulation(TorchDispatchMode):
@@ -100,6 +103,25 @@ class _FlippedKinks(TorchDispatchMode):
         near = values.abs() < _KINK_WIDTH * values.square().mean().sqrt()
         result = torch.where(near, -values, values).relu_()
         return values.copy_(result) if func.overloadpacket is aten.relu_ else result
+
+
+class _TruncatedAttention(TorchDispatchMode):
+    """Shrinks fused attention's results, as a GPU's fp32 kernel does by rounding its sums towards zero.
+
+    The backward pass starts from the shrunken output. So the bias adds up over tokens where the true
+    gradient cancels, as a key bias's does.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu:
+            result[0].mul_(1 - _LOSS_PER_KEY * args[1].shape[-2])
+        elif func.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu_backward:
+            for gradient in result:
+                gradient.mul_(1 - _LOSS_PER_KEY * args[2].shape[-2])
+        return result
 
 
 def _round_at_random(weights: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
@@ -199,6 +221,8 @@ class Emulation:
             self._modes.enter_context(_WideAccumulation(self._probe))
         elif self._probe.flip_kinks:
             self._modes.enter_context(_FlippedKinks())
+        elif self._probe.truncate_attention:
+            self._modes.enter_context(_TruncatedAttention())
 
     def _perturb(self, weights: Tensor, quantize: bool) -> Tensor:
         if quantize:

@@ -1,8 +1,10 @@
 """Goldens of the user's own step."""
 
 import json
+import weakref
 
 import pytest
+import torch
 from support import snap
 
 import gradsnap
@@ -88,3 +90,17 @@ def test_a_random_step_is_refused(cases, tmp_path):
 def test_rows_that_interact_are_warned_about(cases, tmp_path):
     result = snap("record", "--case", f"{cases}:batch_norm", "--out", tmp_path, "--calibrate", "fp32")
     assert result.code == 0 and "rows are split in two" in result.output
+
+
+def test_recording_holds_one_large_model_at_a_time(tmp_path):
+    alive, counts = weakref.WeakSet(), []
+
+    def step(model, batch):
+        model.cycle = [model]  # as hooks and wrappers make
+        alive.add(model)
+        counts.append(len(alive))
+        return model(batch["x"]).square().mean()
+
+    case = gradsnap.Case(lambda: torch.nn.Linear(2048, 2049), {"x": torch.randn(4, 2048)}, step)
+    gradsnap.record(tmp_path / "golden", case=case, calibrate="fp32", device="cpu")
+    assert len(counts) > 4 and max(counts) == 1

@@ -221,7 +221,7 @@ class Emulation:
             self._modes.enter_context(_WideAccumulation(self._probe))
         elif self._probe.flip_kinks:
             self._modes.enter_context(_FlippedKinks())
-        elif self._probe.truncate_attention:
+        elif self._probe.truncate_attention and self._generator.device.type == "cpu":
             self._modes.enter_context(_TruncatedAttention())
 
     def _perturb(self, weights: Tensor, quantize: bool) -> Tensor:

@@ -84,6 +84,7 @@ def pp(model: Any, context: Context) -> nn.Module:
     tied = _keep_own_ends(model, prefix, context, stage == 0, stage == stages - 1)
     for index in set(range(len(blocks))) - set(mine):
         blocks[index] = _OtherStage(blocks[index], (lambda: part.received) if index < mine.start else None)
+    blocks[mine.start].register_forward_hook(_require_one_tensor)
     context.needs.equal_shapes, context.needs.microbatches = True, stages
     context.hooks.schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
     ends = _end_stages(collective.world_size(), stages) if tied else None
@@ -92,6 +93,14 @@ def pp(model: Any, context: Context) -> nn.Module:
             lambda: sum_gradients([p for names, p in named_parameters(model) if set(names) & tied], ends)
         )
     return part
+
+
+def _require_one_tensor(block: nn.Module, inputs: Any, output: Any) -> None:
+    if not isinstance(output, Tensor):
+        raise CouldNotRun(
+            f"pp passes one tensor between blocks, and {type(block).__name__} returns a "
+            f"{type(output).__name__}. Plug in your own with --strategy FILE.py:NAME."
+        )
 
 
 @functools.cache

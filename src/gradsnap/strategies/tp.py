@@ -75,6 +75,8 @@ def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_paral
         styles = {name: style for name, style in styles.items() if "experts" not in name.split(".")}
         if not {"colwise", "rowwise"} <= set(styles.values()) <= {"colwise", "rowwise", _HEAD_NORM}:
             break
+        if plan is _ENCODER_PLAN and "attention.self.query" not in styles:  # only some of the names fit
+            break
         heads = model.config.num_attention_heads
         counts = {"heads": heads, "key-value heads": getattr(config, "num_key_value_heads", None) or heads}
         linears: dict[str, Any] = {

@@ -10,7 +10,7 @@ from gradsnap.cases.hf_source import load_model
 from gradsnap.environment import cache_folder
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
-from gradsnap.golden.reader import Reader
+from gradsnap.golden.reader import Reader, bytes_of
 from gradsnap.golden.shards import checksum
 from gradsnap.keys import parse_key
 
@@ -47,7 +47,7 @@ def _fetch_weights(manifest: Manifest, cache: Path, files: list[str], trusted: b
                 for key, entry in ((k, e) for k, e in manifest.tensors.items() if e.file == name):
                     values = weights.get(parse_key(key).name, torch.empty(0)).detach().contiguous()
                     data, step = (
-                        values.view(-1).view(torch.uint8).numpy().data,
+                        bytes_of(values),
                         entry.chunk_rows * entry.row_bytes,
                     )
                     if [

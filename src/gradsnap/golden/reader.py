@@ -96,7 +96,7 @@ class Reader:
         torch.cuda.set_device(device)
         stages = self._stages(window)
         pinned = self._empty(stages[0], device="cpu", pin_memory=True)
-        buffer, row_bytes = _bytes_of(pinned), self.manifest.tensors[window.key].row_bytes
+        buffer, row_bytes = bytes_of(pinned), self.manifest.tensors[window.key].row_bytes
         with torch.cuda.stream(_copy_stream(device)):
             values = self._empty(window, device=device)
             for stage, target in zip(stages, values.split(len(pinned)), strict=True):
@@ -112,7 +112,7 @@ class Reader:
         if values.numel():
             stages = self._stages(window)
             for stage, target in zip(stages, values.split(stages[0].stop - window.start), strict=True):
-                self._fill(stage, _bytes_of(target))
+                self._fill(stage, bytes_of(target))
         if self._caches:
             self._cache[window] = values
         return values
@@ -136,7 +136,7 @@ class Reader:
         read_rows(folder / entry.file, window.key, entry, window.start, buffer)
 
 
-def _bytes_of(values: Tensor) -> memoryview:
+def bytes_of(values: Tensor) -> memoryview:
     return values.view(-1).view(torch.uint8).numpy().data
 
 

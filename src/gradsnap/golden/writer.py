@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import ELEMENT_BYTES, FileEntry, Manifest, TensorEntry
+from gradsnap.golden.reader import bytes_of
 from gradsnap.golden.shards import checksum
 
 CHUNK_BYTES = 2**20
@@ -36,7 +37,7 @@ class Writer:
         values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         entry = TensorEntry("", 0, dtype, list(values.shape), 1, [])
         entry.chunk_rows = max(1, min(entry.rows, CHUNK_BYTES // max(1, entry.row_bytes)))
-        data = values.view(-1).view(torch.uint8).numpy().data if values.numel() else memoryview(b"")
+        data = bytes_of(values) if values.numel() else memoryview(b"")
         entry.checksums = [
             checksum(data[row * entry.row_bytes : (row + entry.chunk_rows) * entry.row_bytes])
             for row in range(0, entry.rows, entry.chunk_rows)

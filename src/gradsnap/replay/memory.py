@@ -10,8 +10,8 @@ from gradsnap.golden.manifest import Manifest
 _LARGE_MODEL = 2**22
 
 
-def release_model(manifest: Manifest) -> None:
+def release_model(manifest: Manifest, however_small: bool = False) -> None:
     """Hooks and wrappers hold cycles, and Python's collector counts objects, not their bytes."""
-    if manifest.parameter_count() > _LARGE_MODEL:
+    if however_small or manifest.parameter_count() > _LARGE_MODEL:
         gc.collect()
         torch.cuda.empty_cache()  # ranks may share the card

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import resource
 from pathlib import Path
@@ -54,11 +53,8 @@ def verify_run(
             _replay(context, comparison)
     finally:
         del context
-        if device.type == "cuda":  # wrappers hold streams and buffers, however small the model
-            gc.collect()
-            torch.cuda.empty_cache()
-        else:
-            release_model(reader.manifest)
+        # On CUDA, wrappers also hold streams and buffers.
+        release_model(reader.manifest, however_small=device.type == "cuda")
     report.environment = describe_environment(run.device)
     report.environment_changes = environment_changes(reader.manifest.environment, report.environment)
     if save is not None:

@@ -92,6 +92,7 @@ class Context:
         self.hooks = Hooks()
         self.needs = Needs()
         self.notes: list[str] = []
+        self.failure_notes: list[str] = []  # reported only if the run fails
         self.cleanup = ExitStack()  # unwound when the run ends
         self.axes = strategy_sizes(run.strategy, run.nproc)
         self.sizes = _mesh_sizes(self.axes, run)

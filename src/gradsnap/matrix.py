@@ -24,6 +24,7 @@ CHOICES = {
     "dtype": tuple(PRECISIONS),
     "fp8_recipe": ("delayed", "current", "block", "mxfp8", "nvfp4"),
     "mfsdp_sharding": ("optim_grads_params", "optim_grads", "optim", "no_shard", "hybrid", "hybrid_optim"),
+    "mfsdp_output": ("unchanged", "list"),
     "cp_comm": ("p2p", "all_gather", "a2a"),
     "pp_schedule": ("gpipe", "1f1b"),
 }
@@ -46,6 +47,7 @@ class RunSpec:
     accumulate: int = 1
     fp8_recipe: str | None = None
     mfsdp_sharding: str | None = None
+    mfsdp_output: str | None = None
     cp_comm: str | None = None
     pp_schedule: str | None = None
     device: str = "cpu"
@@ -176,6 +178,7 @@ def _settle(run: RunSpec) -> RunSpec:
     applies = {
         "fp8_recipe": run.dtype == "fp8",
         "mfsdp_sharding": "mfsdp" in axes,
+        "mfsdp_output": "mfsdp" in axes,
         "cp_comm": "cp" in axes and uses_te,
         "pp_schedule": "pp" in axes,
     }

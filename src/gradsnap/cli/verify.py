@@ -34,6 +34,11 @@ from gradsnap.cli.options import (
     help="optim_grads_params (default) optim_grads optim no_shard hybrid hybrid_optim.",
 )
 @click.option(
+    "--mfsdp-output",
+    metavar="O,..",
+    help="How Megatron-FSDP sees the model's output: unchanged (default), or list, which avoids a fault of its own.",
+)
+@click.option(
     "--cp-comm", metavar="C,..", help="For cp with Transformer Engine: p2p (default) all_gather a2a."
 )
 @click.option("--pp-schedule", metavar="S,..", help="gpipe (default) or 1f1b.")

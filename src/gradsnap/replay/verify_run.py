@@ -47,6 +47,7 @@ def verify_run(
     device, precision = current_device(run.device), precision_named(run.dtype)
     context = Context(run, precision, reader, device)
     comparison = Comparison(reader, report, rule, _facts(context), keep=save is not None)
+    failure_notes = context.failure_notes
     _reset_peak_memory(device)
     try:
         with numerics(precision, device, deterministic=rule.exact), context.cleanup:
@@ -62,7 +63,9 @@ def verify_run(
             lambda: save_candidate(save, comparison.kept or {}, reader, run.dtype, run.device)
         )
         report.notes.append(f"The candidate is saved as {save}.")
-    return comparison.finish()
+    if comparison.finish().verdict == "fail":
+        report.notes += failure_notes
+    return report
 
 
 def _replay(context: Context, comparison: Comparison) -> None:

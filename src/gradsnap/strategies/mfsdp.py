@@ -12,6 +12,17 @@ from gradsnap.cases.structure import find_blocks
 from gradsnap.context import Context
 from gradsnap.errors import CouldNotRun, Unavailable
 
+_LISTED_NOTE = (
+    "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
+)
+_DICT_NOTE = (
+    "megatron-fsdp 0.6.1 can spoil the gradients of a model that returns a dict. If this run passes with "
+    "--mfsdp-output list, that is the cause: have your model return a tuple, as return_dict=False does."
+)
+_HYBRID_NOTE = (
+    "megatron-fsdp 0.6.1 sums gradients under hybrid_optim, where it should average them. Try hybrid."
+)
+
 
 def import_megatron_fsdp() -> Any:
     try:
@@ -61,8 +72,9 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         context.needs.autocast = False
         for parameter in model.parameters():
             parameter.data = parameter.data.to(context.compute_dtype)
-    listed = _ListedOutput()
-    model.register_forward_hook(listed.flatten)
+    listed = _ListedOutput() if context.run.mfsdp_output == "list" else None
+    if listed:
+        model.register_forward_hook(listed.flatten)
     wrapped = megatron_fsdp.fully_shard_model(
         module=model,
         dp_shard_dim="fsdp",
@@ -77,10 +89,13 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         preproc_state_dict_for_dcp_ckpt=False,
         **options,
     )
-    wrapped.register_forward_hook(listed.restore)
-    context.notes.append(
-        "Megatron-FSDP was given the model's output as a list. A dict can spoil its gradients: see docs/gpu.md."
-    )
+    if listed:
+        wrapped.register_forward_hook(listed.restore)
+        context.notes.append(_LISTED_NOTE)
+    else:
+        context.failure_notes.append(_DICT_NOTE)
+    if sharding == "hybrid_optim":
+        context.failure_notes.append(_HYBRID_NOTE)
 
     @contextlib.contextmanager
     def around_microbatch(last: bool) -> Iterator[None]:

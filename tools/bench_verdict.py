@@ -16,6 +16,7 @@ from fault_catalog import CATALOG, FAULTS_FILE
 from rival_rules import rival_verdicts
 
 import gradsnap
+from gradsnap.matrix import split_list
 
 # The constants in compare/budgets.py were set on these, and on ESM-2 8M. The result is reported on the others.
 TUNING = [(name, 0) for name in ("llama", "esm", "mixtral", "bert", "gpt2", "opt")]
@@ -64,7 +65,9 @@ def saved_file(report):
 def scored(golden, device, matrices, reference_options):
     """A row for each run that was made. The rivals' reference is one process in the same dtype."""
     with tempfile.TemporaryDirectory() as scratch:
-        references = {}
+        dtypes = [dtype for matrix in matrices for dtype in split_list("dtype", matrix["dtype"])]
+        options = {"dtype": dtypes, "device": device, "save": f"{scratch}/reference", **reference_options}
+        references = {report.dtype: saved_file(report) for report in gradsnap.verify(golden, **options)}
         for matrix in matrices:
             for report in gradsnap.verify(golden, device=device, save=scratch, **matrix):
                 row = {
@@ -74,13 +77,10 @@ def scored(golden, device, matrices, reference_options):
                 }
                 row |= {"device": device, "golden": golden.name, "reason": (report.reason or "")[:200]}
                 if report.tensors:
-                    if report.dtype not in references:
-                        options = {"dtype": report.dtype, "device": device, "save": f"{scratch}/reference"}
-                        (reference,) = gradsnap.verify(golden, **options, **reference_options)
-                        references[report.dtype] = saved_file(reference)
                     checks = report.checks + [check for tensor in report.tensors for check in tensor.checks]
                     row |= {
                         "usage": max(check.usage for check in checks),
+                        "tightest": max(report.tensors, key=lambda tensor: tensor.usage).name,
                         "causes": [cause.cause for cause in report.diagnosis],
                         "module": report.first_module,
                         "step": report.first_step,

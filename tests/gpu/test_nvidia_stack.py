@@ -2,8 +2,8 @@
 
 import pytest
 from architectures import write_config
-from safetensors.torch import load_file, save_file
-from support import ESM, LLAMA, snap
+from bench_fp8 import planted
+from support import ESM, LLAMA
 
 import gradsnap
 
@@ -43,16 +43,16 @@ def test_the_whole_layer_is_another_function_for_esm():
 
 @both
 @pytest.mark.gpu("transformer_engine")
-def test_fp8_passes_and_still_catches_gross_faults(golden, tmp_path):
-    gradsnap.verify(
-        golden, backend="te", dtype="fp8", fp8_recipe="delayed,current,block", save=tmp_path
-    ).raise_for_failure()
-    saved = list(tmp_path.iterdir())
-    assert len(saved) == 3
-    for tensors in map(load_file, saved):
-        for where, factor in (("grad/", 2.0), ("grad/", 0.5), (".2.", 0.0)):
-            save_file({k: v * factor if where in k else v for k, v in tensors.items()}, tmp_path / "spoilt")
-            assert snap("diff", golden, tmp_path / "spoilt", "--dtype", "fp8").code == 1
+def test_fp8_passes_and_still_catches_gross_faults(golden):
+    found = [(report.verdict, verdicts) for report, verdicts in planted(golden)]
+    assert found == [("pass", ["pass", "fail", "fail", "fail"])] * 3
+
+
+@pytest.mark.gpu("megatron_fsdp")
+def test_megatron_fsdp_spoils_a_dict_output_and_not_a_list():
+    unchanged, listed = gradsnap.verify(ESM, strategy="mfsdp:2", mfsdp_output="unchanged,list")
+    assert (unchanged.verdict, listed.verdict) == ("fail", "pass")
+    assert "--mfsdp-output list" in str(unchanged) and "output as a list" in str(listed)
 
 
 @pytest.mark.gpu("transformer_engine", "megatron_fsdp")

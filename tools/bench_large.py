@@ -1,6 +1,6 @@
 """Record and verify a Llama-shaped model with random weights on the GPU, with time and peak memory.
 
-python tools/bench_large.py record WORK [--size 3b|300m]
+python tools/bench_large.py record WORK [--size 3b|1b|300m]
 python tools/bench_large.py verify WORK/3b
 """
 
@@ -17,6 +17,8 @@ _SHARED = {"head_dim": 128, "num_key_value_heads": 8, "initializer_range": 0.02,
 SIZES = {
     "3b": _SHARED
     | {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_hidden_layers": 29},
+    "1b": _SHARED
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_hidden_layers": 16},
     "300m": _SHARED
     | {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 16},
 }

@@ -10,8 +10,9 @@ from gradsnap.cases.hf_source import load_model
 from gradsnap.environment import cache_folder
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
-from gradsnap.golden.reader import Reader, bytes_of
+from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import checksum
+from gradsnap.golden.staging import bytes_of
 from gradsnap.keys import parse_key
 
 

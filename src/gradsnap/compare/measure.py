@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor
 
 from gradsnap import collective
 from gradsnap.compare.statistics import Part, Stats, merge, working_shape
+from gradsnap.compare.summing import Summer
 from gradsnap.golden.manifest import TensorEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 HEAT_MAP_CELLS = 32
-_CPU_CACHE_ELEMENTS = 2**18
-_MOST_WAITING_SUMS = 2**20
 
 
 @dataclass
@@ -56,10 +54,14 @@ def _overlaps(
         dtype = _arithmetic_dtype(reader.manifest.tensors[window.key])
         for index, piece in enumerate(pieces[window.key]):
             if found := piece.overlap(window.start, golden):
-                candidate = found[1].to(device, dtype)
+                candidate = _converted(found[1], golden.device, dtype)
                 if piece.divisor != 1:
                     candidate = candidate / piece.divisor
-                yield window.key, index, found[0], candidate, found[2].to(dtype)
+                yield window.key, index, found[0], candidate, _converted(found[2], golden.device, dtype)
+
+
+def _converted(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return values if (values.device, values.dtype) == (device, dtype) else values.to(device, dtype)
 
 
 def _arithmetic_dtype(entry: TensorEntry) -> torch.dtype:
@@ -82,69 +84,11 @@ def _local_parts(
             Part(collective.rank(), piece.offset or (0,), shape, np.zeros((3, sum(shape))))
             for piece, shape in zip(held, shapes, strict=True)
         ]
-    # Sums leave the device in batches, so that no window waits for the one before.
-    pending: list[_WindowSums] = []
-    waiting, scratch = 0, torch.empty(0, device="cpu")
+    sums = Summer(elementwise)
     for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
-        rows = len(golden) if golden.is_cuda else max(1, _CPU_CACHE_ELEMENTS * len(golden) // golden.numel())
-        for at in range(0, len(golden), rows):
-            some = golden[at : at + rows]
-            size = 3 * some.numel()
-            # Reused, since a CPU spends longer on fresh pages than on the arithmetic.
-            if len(scratch) < size or (scratch.dtype, scratch.device) != (some.dtype, some.device):
-                scratch = some.new_empty(size)
-            sums = _window_sums(
-                candidate[at : at + rows], some, scratch[:size].view(3, *some.shape), elementwise
-            )
-            pending.append(_WindowSums(parts[key][index], first_row + at, tuple(some.shape), sums))
-            waiting += sums.shape[1]
-            if waiting > _MOST_WAITING_SUMS:
-                _add_to_parts(pending)
-                pending, waiting = [], 0
-    _add_to_parts(pending)
+        sums.add(parts[key][index], first_row, candidate, golden)
+    sums.flush()
     return parts
-
-
-class _WindowSums(NamedTuple):
-    part: Part
-    first_row: int
-    shape: tuple[int, ...]
-    sums: Tensor  # as in a Part, and then one column for the elementwise rule, if there is one
-
-
-@np.errstate(invalid="ignore")
-def _add_to_parts(windows: list[_WindowSums]) -> None:
-    if not windows:
-        return
-    flat, cursor = torch.cat([window.sums for window in windows], 1).cpu().numpy(), 0
-    for part, first_row, shape, on_device in windows:
-        sums, length = flat[:, cursor : cursor + on_device.shape[1]], sum(shape)
-        part.sums[:, first_row : first_row + shape[0]] = sums[:, : shape[0]]
-        part.sums[:, part.shape[0] :] += sums[:, shape[0] : length]
-        if sums.shape[1] > length:
-            part.violations += int(sums[0, length])
-            part.largest_error = max(part.largest_error, float(sums[1, length]))
-        cursor += sums.shape[1]
-
-
-def _window_sums(
-    candidate: Tensor, golden: Tensor, products: Tensor, elementwise: tuple[float, float] | None
-) -> Tensor:
-    error = torch.sub(candidate, golden, out=products[0])
-    extra = []
-    if elementwise is not None:
-        size = error.abs()
-        outside = ~(size <= elementwise[1] + elementwise[0] * golden.abs())
-        extra = [torch.stack([outside.sum().to(size.dtype), size.max(), size.max()])[:, None]]
-    torch.mul(error, golden, out=products[1])
-    torch.mul(golden, golden, out=products[2])
-    error.square_()
-    axes = range(1, products.ndim)
-    if len(axes) == 1:
-        return torch.cat([products, *extra], 1)
-    return torch.cat(
-        [*(products.sum([other for other in axes if other != axis]) for axis in axes), *extra], 1
-    )
 
 
 @torch.no_grad()

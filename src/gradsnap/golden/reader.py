@@ -1,6 +1,5 @@
 """Read a golden's tensors, or only some of their rows, with every byte checked."""
 
-import functools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsnap.golden.manifest import Manifest
-from gradsnap.golden.shards import read_rows
+from gradsnap.golden.manifest import Manifest, TensorEntry
+from gradsnap.golden.shards import open_shard, read_rows
+from gradsnap.golden.staging import PinnedBuffers, bytes_of, use_copy_stream
 
 WINDOW_BYTES = 32 * 2**20
 # A window is read, checked and copied in stages that fit the CPU's cache.
@@ -70,77 +70,64 @@ class Reader:
         """
         threads = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
         pending: deque[tuple[Window, Future[Tensor] | None]] = deque()
+        consumer = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        pinned = PinnedBuffers(STAGE_BYTES)
+
+        def fetch(window: Window) -> Tensor:
+            if consumer is None or self._caches:
+                values = self._read(window).to(device)
+            else:
+                values = self._upload(window, device, pinned)
+            if consumer is not None:
+                values.record_stream(consumer)
+            return values
 
         def take() -> tuple[Window, Tensor]:
             window, future = pending.popleft()
-            if future is None:
-                return window, self._read(window).to(device, non_blocking=True)
-            values = future.result()
-            if values.is_cuda:
-                values.record_stream(torch.cuda.current_stream(device))
-            return window, values
+            return window, future.result() if future else self._read(window).to(device, non_blocking=True)
 
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads, initializer=use_copy_stream, initargs=(device,)) as pool:
             for window in windows:
                 size = (window.stop - window.start) * self.manifest.tensors[window.key].row_bytes
                 threaded = size >= _THREAD_THRESHOLD_BYTES and window not in self._cache
-                pending.append((window, pool.submit(self._fetch, window, device) if threaded else None))
+                pending.append((window, pool.submit(fetch, window) if threaded else None))
                 if len(pending) > threads + 2:
                     yield take()
             while pending:
                 yield take()
 
-    def _fetch(self, window: Window, device: torch.device) -> Tensor:
-        if device.type != "cuda" or self._caches:
-            return self._read(window).to(device)
-        torch.cuda.set_device(device)
-        stages = self._stages(window)
-        pinned = self._empty(stages[0], device="cpu", pin_memory=True)
-        buffer, row_bytes = bytes_of(pinned), self.manifest.tensors[window.key].row_bytes
-        with torch.cuda.stream(_copy_stream(device)):
-            values = self._empty(window, device=device)
-            for stage, target in zip(stages, values.split(len(pinned)), strict=True):
-                self._fill(stage, buffer[: len(target) * row_bytes])
-                # A blocking copy: it frees the pinned buffer for the next stage.
-                target.copy_(pinned if len(target) == len(pinned) else pinned[: len(target)])
+    def _upload(self, window: Window, device: torch.device, pinned: PinnedBuffers) -> Tensor:
+        values, entry = self._empty(window, device=device), self.manifest.tensors[window.key]
+        with open_shard(self._path(entry)) as shard:
+            for first_row, target in self._stages(window, values):
+                staged, buffer = pinned.like(target)
+                read_rows(shard, window.key, entry, first_row, buffer)
+                target.copy_(staged)  # blocking, so that the buffer is free for the next stage
         return values
 
     def _read(self, window: Window) -> Tensor:
         if window in self._cache:
             return self._cache[window]
-        values = self._empty(window, device="cpu")
+        values, entry = self._empty(window, device="cpu"), self.manifest.tensors[window.key]
         if values.numel():
-            stages = self._stages(window)
-            for stage, target in zip(stages, values.split(stages[0].stop - window.start), strict=True):
-                self._fill(stage, bytes_of(target))
+            with open_shard(self._path(entry)) as shard:
+                for first_row, target in self._stages(window, values):
+                    read_rows(shard, window.key, entry, first_row, bytes_of(target))
         if self._caches:
             self._cache[window] = values
         return values
 
-    def _stages(self, window: Window) -> list[Window]:
+    def _stages(self, window: Window, values: Tensor) -> Iterable[tuple[int, Tensor]]:
+        """Each stage's first row, and its part of `values`."""
         entry = self.manifest.tensors[window.key]
         rows = entry.chunk_rows * max(1, STAGE_BYTES // (entry.chunk_rows * entry.row_bytes))
-        return [
-            Window(window.key, start, min(start + rows, window.stop))
-            for start in range(window.start, window.stop, rows)
-        ]
+        starts = range(window.start, window.stop, rows)
+        return zip(starts, values.split(rows) if len(starts) > 1 else [values], strict=True)
 
     def _empty(self, window: Window, **placement: Any) -> Tensor:
         entry = self.manifest.tensors[window.key]
         shape = (window.stop - window.start, *entry.shape[1:])
         return torch.empty(shape, dtype=getattr(torch, entry.dtype), **placement)
 
-    def _fill(self, window: Window, buffer: memoryview) -> None:
-        entry = self.manifest.tensors[window.key]
-        folder = self.linked_folder if self.manifest.files[entry.file].linked else self.folder
-        read_rows(folder / entry.file, window.key, entry, window.start, buffer)
-
-
-def bytes_of(values: Tensor) -> memoryview:
-    return values.view(-1).view(torch.uint8).numpy().data
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for all threads: the allocator keeps a separate pool of memory for each stream.
-    return torch.cuda.Stream(device)
+    def _path(self, entry: TensorEntry) -> Path:
+        return (self.linked_folder if self.manifest.files[entry.file].linked else self.folder) / entry.file

@@ -1,8 +1,10 @@
 """Integrity of the safetensors files: sizes, headers and chunk checksums. Imports no torch."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -40,26 +42,36 @@ def check_files(folder: Path, manifest: Manifest) -> None:
             check_file(folder / name, entry)
 
 
-def read_rows(path: Path, key: str, entry: TensorEntry, first_row: int, buffer: memoryview) -> None:
-    """Fill `buffer` with whole chunks from `first_row` on, and check each."""
-    position, filled = entry.offset + first_row * entry.row_bytes, 0
+class Shard(NamedTuple):
+    path: Path
+    descriptor: int
+
+
+@contextlib.contextmanager
+def open_shard(path: Path) -> Iterator[Shard]:
     try:
         # Not `open`: each of its extra system calls hands the GIL to another reading thread.
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            while filled < len(buffer):
-                count = os.preadv(descriptor, [buffer[filled:]], position + filled)
-                if not count:
-                    raise InputError(f"{path} is truncated. {RESTORE_HINT}")
-                filled += count
+            yield Shard(path, descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {RESTORE_HINT}") from None
+
+
+def read_rows(shard: Shard, key: str, entry: TensorEntry, first_row: int, buffer: memoryview) -> None:
+    """Fill `buffer` with whole chunks from `first_row` on, and check each."""
+    position, filled = entry.offset + first_row * entry.row_bytes, 0
+    while filled < len(buffer):
+        count = os.preadv(shard.descriptor, [buffer[filled:]], position + filled)
+        if not count:
+            raise InputError(f"{shard.path} is truncated. {RESTORE_HINT}")
+        filled += count
     chunk_bytes = entry.chunk_rows * entry.row_bytes
     for index, start in enumerate(range(0, len(buffer), chunk_bytes or 1), first_row // entry.chunk_rows):
         if checksum(buffer[start : start + chunk_bytes]) != entry.checksums[index]:
-            raise InputError(f"{path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+            raise InputError(f"{shard.path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
 
 
 def check_content(folder: Path, manifest: Manifest) -> None:
@@ -67,6 +79,7 @@ def check_content(folder: Path, manifest: Manifest) -> None:
     check_files(folder, manifest)
     for key, entry in manifest.tensors.items():
         if not manifest.files[entry.file].linked:
-            for row in range(0, entry.rows, entry.chunk_rows):
-                size = min(entry.chunk_rows, entry.rows - row) * entry.row_bytes
-                read_rows(folder / entry.file, key, entry, row, memoryview(bytearray(size)))
+            with open_shard(folder / entry.file) as shard:
+                for row in range(0, entry.rows, entry.chunk_rows):
+                    size = min(entry.chunk_rows, entry.rows - row) * entry.row_bytes
+                    read_rows(shard, key, entry, row, memoryview(bytearray(size)))

@@ -29,11 +29,14 @@ class Piece:
         """Where this piece meets golden rows read from `start` on: its own first row, and both views."""
         if not self.offset:
             return 0, self.values.reshape(1), window
-        first, last = max(start, self.rows[0]), min(start + len(window), self.rows[1])
+        top, bottom = self.rows
+        first, last = max(start, top), min(start + len(window), bottom)
         if first >= last:
             return None
-        own = first - self.rows[0]
-        return own, self.values[own : own + last - first], window[first - start : last - start, *self.box[1:]]
+        # A needless view is not free: it hands the GIL to a reading thread.
+        own = self.values if (first, last) == (top, bottom) else self.values[first - top : last - top]
+        same = own.shape == window.shape and not any(self.offset[1:])
+        return first - top, own, window if same else window[first - start : last - start, *self.box[1:]]
 
     def unscaled(self) -> Tensor:
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))

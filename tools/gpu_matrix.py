@@ -46,22 +46,27 @@ _ROPE = {
 }
 _ROPE["original_max_position_embeddings"] = 32
 _BOTH, _ALL = "esm2-8m tiny-llama", "esm2-8m tiny-llama tiny-esm"
+_LIST = "--mfsdp-output list"
+_SHARDINGS = (
+    "--strategy mfsdp --nproc 4 --backend sdpa,te --accumulate 2 "
+    "--mfsdp-sharding no_shard,optim,optim_grads,hybrid,hybrid_optim"
+)
 
 # Each row is one `snap verify`. The slowest come first.
 ROWS = [
     (_ALL, "--strategy ddp,fsdp2 --nproc 8 --dtype fp32,tf32,bf16,fp16"),
     (_BOTH, "--strategy ddp,fsdp2,mfsdp --nproc 1,2,3 --backend eager,sdpa,te --dtype fp32,bf16"),
-    (_BOTH, "--strategy mfsdp --nproc 8 --backend te --dtype fp32,bf16"),
+    ("tiny-llama", "--strategy mfsdp --nproc 8 --backend te --dtype fp32,bf16"),
+    ("esm2-8m", "--strategy mfsdp --nproc 8 --backend te --dtype fp32,bf16 --mfsdp-output unchanged,list"),
+    ("esm2-8m", f"--strategy mfsdp --nproc 1,2,3 --backend eager,sdpa,te --dtype fp32,bf16 {_LIST}"),
     (_ALL, "--strategy ddp,fsdp2 --nproc 1,2 --dtype fp32,tf32,bf16,fp16,bf16-mixed,fp16-mixed"),
-    (
-        "tiny-llama tiny-esm",
-        "--strategy mfsdp --nproc 4 --backend sdpa,te --accumulate 2 "
-        "--mfsdp-sharding no_shard,optim,optim_grads,hybrid,hybrid_optim",
-    ),
+    ("tiny-llama", _SHARDINGS),
+    ("tiny-esm", f"{_SHARDINGS} {_LIST}"),
+    ("tiny-llama", "--strategy mfsdp --nproc 2 --mfsdp-sharding hybrid --dtype fp32,bf16"),
     (
         _BOTH,
         "--strategy ddp+cp:2,fsdp2+cp:2,mfsdp+cp:2 --nproc 4 --backend te --dtype bf16 "
-        "--layout packed --cp-comm p2p,a2a",
+        f"--layout packed --cp-comm p2p,a2a {_LIST}",
     ),
     (
         "tiny-llama",
@@ -78,7 +83,7 @@ ROWS = [
     ("tiny-llama", "--backend sdpa:math,sdpa:flash,sdpa:cudnn,sdpa:efficient,flex,te:unfused --dtype bf16"),
     ("tiny-llama", "--backend sdpa,te --compile"),
     ("esm2-8m", "--backend te-layer --dtype fp32,bf16"),
-    ("esm2-8m-te-layer", "--backend te-layer --strategy fsdp2,mfsdp --nproc 2"),
+    ("esm2-8m-te-layer", f"--backend te-layer --strategy fsdp2,mfsdp --nproc 2 {_LIST}"),
 ]
 
 

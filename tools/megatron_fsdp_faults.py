@@ -1,4 +1,4 @@
-"""Two faults of megatron-fsdp 0.6.1, without gradsnap. One GPU will do.
+"""Three faults of megatron-fsdp 0.6.1 on torch 2.11, without gradsnap. One GPU will do.
 
     torchrun --standalone --nproc-per-node 4 tools/megatron_fsdp_faults.py
 
@@ -34,17 +34,20 @@ def backward(model):
     (output["output"] if isinstance(output, dict) else output).square().sum().backward()
 
 
-def show(title, as_dict=False, outer="no_shard"):
+def show(title, as_dict=False, outer="no_shard", replicas=2):
     """Every rank has the same input, so the average over ranks should be one process's gradient."""
     torch.manual_seed(0)
     model = Head(as_dict).cuda()
     reference = copy.deepcopy(model)
     backward(reference)
+    mesh = dist.init_device_mesh(
+        "cuda", (replicas, 4 // replicas, 1), mesh_dim_names=("outer", "shard", "tp")
+    )
     backward(
         fully_shard_model(
             module=model,
             fsdp_unit_modules=[nn.LayerNorm],
-            device_mesh=dist.init_device_mesh("cuda", (2, 2, 1), mesh_dim_names=("outer", "shard", "tp")),
+            device_mesh=mesh,
             dp_shard_dim="shard",
             tp_dim="tp",
             dp_outer_dim="outer",
@@ -52,7 +55,7 @@ def show(title, as_dict=False, outer="no_shard"):
             outer_dp_sharding_strategy=outer,
         )
     )
-    copies = 2 if outer == "no_shard" else 1
+    copies = replicas if outer == "no_shard" else 1
     for (name, parameter), right in zip(model.named_parameters(), reference.parameters(), strict=True):
         total = torch.zeros((), device="cuda")
         if parameter.grad is not None:
@@ -60,6 +63,16 @@ def show(title, as_dict=False, outer="no_shard"):
         dist.all_reduce(total)
         if dist.get_rank() == 0:
             print(f"{title}: {name} × {total / copies / right.grad.abs().sum():.2f}")
+
+
+def show_scaled_sum(ranks):
+    """The collective behind the third fault, in torch alone."""
+    group, _ = dist.new_subgroups(ranks)
+    result = torch.zeros(64, device="cuda")
+    values = torch.ones(64 * ranks, device="cuda")
+    dist.reduce_scatter_tensor(result, values, op=dist._make_nccl_premul_sum(0.25), group=group)
+    if dist.get_rank() == 0:
+        print(f"torch's scaled reduce-scatter in a group of {ranks}: × {result.mean() / (0.25 * ranks):.2f}")
 
 
 if __name__ == "__main__":
@@ -70,4 +83,7 @@ if __name__ == "__main__":
     show("control")
     show("a dict as output", as_dict=True)
     show("optimizer state sharded over the outer axis", outer="optim")
+    show("replicas of one rank each", replicas=4)
+    show_scaled_sum(2)
+    show_scaled_sum(1)
     dist.destroy_process_group()

@@ -12,17 +12,6 @@ from gradsnap.cases.structure import find_blocks
 from gradsnap.context import Context
 from gradsnap.errors import CouldNotRun, Unavailable
 
-_LISTED_NOTE = (
-    "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
-)
-_DICT_NOTE = (
-    "megatron-fsdp 0.6.1 can spoil the gradients of a model that returns a dict. If this run passes with "
-    "--mfsdp-output list, that is the cause: have your model return a tuple, as return_dict=False does."
-)
-_HYBRID_NOTE = (
-    "megatron-fsdp 0.6.1 sums gradients under hybrid_optim, where it should average them. Try hybrid."
-)
-
 
 def import_megatron_fsdp() -> Any:
     try:
@@ -48,6 +37,23 @@ class _ListedOutput:
 
     def restore(self, module: nn.Module, inputs: Any, leaves: list[Any]) -> Any:
         return tree_unflatten(leaves, self._structure)
+
+
+def _known_faults(context: Context) -> Iterator[str]:
+    """The faults that could explain a failure of this run. tools/megatron_fsdp_faults.py shows each."""
+    run, sizes = context.run, context.sizes
+    if run.mfsdp_sharding == "hybrid_optim":
+        yield "megatron-fsdp 0.6.1 does not average gradients under hybrid_optim. Try --mfsdp-sharding hybrid."
+    if sizes["dp_replicate"] == run.nproc > 1:
+        yield (
+            "With replicas of one rank each, torch 2.11 drops the factor that averages Megatron-FSDP's gradients, "
+            "except in bf16. Shard each replica over 2 ranks or more."
+        )
+    if run.mfsdp_output != "list" and run.nproc > 1:
+        yield (
+            "megatron-fsdp 0.6.1 can spoil the gradients of a model that returns a dict. If this run passes with "
+            "--mfsdp-output list, that is the cause: have your model return a tuple, as return_dict=False does."
+        )
 
 
 def mfsdp(model: nn.Module, context: Context) -> nn.Module:
@@ -91,11 +97,10 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
     )
     if listed:
         wrapped.register_forward_hook(listed.restore)
-        context.notes.append(_LISTED_NOTE)
-    else:
-        context.failure_notes.append(_DICT_NOTE)
-    if sharding == "hybrid_optim":
-        context.failure_notes.append(_HYBRID_NOTE)
+        context.notes.append(
+            "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
+        )
+    context.failure_notes += _known_faults(context)
 
     @contextlib.contextmanager
     def around_microbatch(last: bool) -> Iterator[None]:

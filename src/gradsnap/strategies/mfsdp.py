@@ -47,7 +47,7 @@ def _known_faults(context: Context) -> Iterator[str]:
     if sizes["dp_replicate"] == run.nproc > 1:
         yield (
             "With replicas of one rank each, torch 2.11 drops the factor that averages Megatron-FSDP's gradients, "
-            "except in bf16. Shard each replica over 2 ranks or more."
+            "unless they are bf16. Shard each replica over 2 ranks or more."
         )
     if run.mfsdp_output != "list" and run.nproc > 1:
         yield (

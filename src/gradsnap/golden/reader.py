@@ -17,7 +17,10 @@ from gradsnap.golden.staging import PinnedBuffers, bytes_of, use_copy_stream
 WINDOW_BYTES = 32 * 2**20
 # A window is read, checked and copied in stages that fit the CPU's cache.
 STAGE_BYTES = 8 * 2**20
-MAX_READ_THREADS = 15
+# More only wait for the GIL: on 16 cores, 15 are slower.
+MAX_READ_THREADS = 12
+# Reading runs ahead by bytes: counted in windows, small tensors would leave threads idle.
+AHEAD_BYTES = 512 * 2**20
 # Below this, a hand-over to a thread costs more than the read.
 _THREAD_THRESHOLD_BYTES = 2**20
 _CACHE_BYTES = 128 * 2**20
@@ -69,6 +72,7 @@ class Reader:
         A scalar comes as one row. Callers must not change what they are given.
         """
         threads = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
+        most_waiting = min(AHEAD_BYTES, (threads + 2) * 2 * WINDOW_BYTES)
         pending: deque[tuple[Window, Future[Tensor] | None]] = deque()
         consumer = torch.cuda.current_stream(device) if device.type == "cuda" else None
         pinned = PinnedBuffers(STAGE_BYTES)
@@ -87,12 +91,15 @@ class Reader:
             return window, future.result() if future else self._read(window).to(device, non_blocking=True)
 
         with ThreadPoolExecutor(threads, initializer=use_copy_stream, initargs=(device,)) as pool:
+            waiting = 0
             for window in windows:
-                size = (window.stop - window.start) * self.manifest.tensors[window.key].row_bytes
+                size = self._size(window)
+                waiting += size
+                while pending and waiting > most_waiting:
+                    waiting -= self._size(pending[0][0])
+                    yield take()
                 threaded = size >= _THREAD_THRESHOLD_BYTES and window not in self._cache
                 pending.append((window, pool.submit(fetch, window) if threaded else None))
-                if len(pending) > threads + 2:
-                    yield take()
             while pending:
                 yield take()
 
@@ -128,6 +135,9 @@ class Reader:
         entry = self.manifest.tensors[window.key]
         shape = (window.stop - window.start, *entry.shape[1:])
         return torch.empty(shape, dtype=getattr(torch, entry.dtype), **placement)
+
+    def _size(self, window: Window) -> int:
+        return (window.stop - window.start) * self.manifest.tensors[window.key].row_bytes
 
     def _path(self, entry: TensorEntry) -> Path:
         return (self.linked_folder if self.manifest.files[entry.file].linked else self.folder) / entry.file

@@ -105,6 +105,24 @@ def test_each_rank_reads_back_the_rows_that_were_written(tmp_path_factory, shape
         assert torch.equal(read[held - windows[0].start], rows[held])
 
 
+@pytest.mark.parametrize("ahead", [2**10, 2**16, 2**18])
+def test_reading_runs_ahead_but_no_further_than_its_limit(monkeypatch, ahead):
+    monkeypatch.setattr("gradsnap.golden.reader.AHEAD_BYTES", ahead)
+    reader, asked = Reader(*locate(str(LLAMA))), []
+    entries = reader.manifest.tensors
+
+    def windows():
+        for key in reader.manifest.keys("weight", "grad"):
+            asked.append(entries[key].rows * entries[key].row_bytes)
+            yield from reader.windows(key, [(0, entries[key].rows)])
+
+    # The last window asked for is not read until there is room for it.
+    waiting = [asked[given:-1] for given, _ in enumerate(reader.stream(windows(), torch.device("cpu")))]
+    assert len(waiting) == len(asked) == 76
+    assert all(sum(sizes) <= ahead or len(sizes) == 1 for sizes in waiting)
+    assert max(map(sum, waiting)) > ahead / 2
+
+
 @seeded
 @given(
     sizes=st.lists(small, min_size=1, max_size=3),

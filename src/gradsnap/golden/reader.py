@@ -66,7 +66,7 @@ class Reader:
             found.append(Window(key, start, stop))
         return found
 
-    def stream(self, windows: list[Window], device: torch.device) -> Iterator[tuple[Window, Tensor]]:
+    def stream(self, windows: Iterable[Window], device: torch.device) -> Iterator[tuple[Window, Tensor]]:
         """Yield each window on `device`, while threads read, check and copy the next few.
 
         A scalar comes as one row. Callers must not change what they are given.

@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradsnap
-from gradsnap import collective
+from gradsnap.launch import collective
 from gradsnap.trainer import check_trainer
 
 SCENARIOS = defaultdict(dict)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from support import ESM, LLAMA, ROOT, read_runs, snap
 
-from gradsnap.config import read_config
-from gradsnap.expectations import ExpectedFailure, apply_expectations
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.api.config import read_config
+from gradsnap.api.expectations import ExpectedFailure, apply_expectations
+from gradsnap.compare.rules import Rule
+from gradsnap.reports.report import Report
 
 GOLDENS = '[goldens]\nllama = "goldens/llama"\n'
 BUG = """

@@ -11,8 +11,8 @@ from architectures import write_config
 from safetensors.torch import save_file
 from support import snap
 
-from gradsnap.cases import data_files
-from gradsnap.cases.data_files import read_tensors, read_texts
+from gradsnap.data import files as data_files
+from gradsnap.data.files import read_tensors, read_texts
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import read_manifest
 

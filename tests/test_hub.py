@@ -22,11 +22,11 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from support import ESM, LLAMA, ROOT, read_runs, snap, snap_process
 
-from gradsnap.golden.locate import locate
-from gradsnap.golden.lock import LOCK_PATH, read_lock
 from gradsnap.golden.manifest import dump_manifest, read_manifest
 from gradsnap.golden.shards import check_content
-from gradsnap.golden.uri import Uri, parse_uri
+from gradsnap.hub.locate import locate
+from gradsnap.hub.lock import LOCK_PATH, read_lock
+from gradsnap.hub.uri import Uri, parse_uri
 
 # Raised inside huggingface_hub, once for each part that it uploads.
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")
@@ -191,7 +191,7 @@ def test_imports_stay_light(hub):
     script = f"""
 import sys
 from gradsnap.cli.main import snap
-from gradsnap.golden.locate import locate
+from gradsnap.hub.locate import locate
 snap.main(["--help"], standalone_mode=False)
 locate({str(LLAMA)!r})
 assert not {{"torch", "huggingface_hub"}} & set(sys.modules)
@@ -525,7 +525,7 @@ def test_kill_during_a_download(hub, repo):
 # For each n in turn: put the old golden back, and kill a pull before its nth change to a file.
 KILLER = """
 import itertools, os, shutil, signal, sys
-import gradsnap.golden.hub_pull
+import gradsnap.hub.pull
 from gradsnap.cli.main import snap
 
 for n in itertools.count():

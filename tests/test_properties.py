@@ -11,17 +11,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LLAMA
 
-from gradsnap.cases import layouts
-from gradsnap.cases.batches import IGNORE
-from gradsnap.cases.splitting import FILLER, balanced_chunks, pack, rows_of_rank, split_rows
 from gradsnap.errors import InputError
-from gradsnap.golden.locate import locate
-from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, Task, digest_of, dump_manifest, read_manifest
+from gradsnap.golden.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    TaskEntry,
+    digest_of,
+    dump_manifest,
+    read_manifest,
+)
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
-from gradsnap.matrix import STRATEGIES, Meaningless, parse_strategy, strategy_sizes
+from gradsnap.hub.locate import locate
+from gradsnap.run.matrix import STRATEGIES, InvalidCombination, parse_strategy, strategy_sizes
 from gradsnap.snapshot.mapping import Mapping, place
 from gradsnap.snapshot.pieces import Piece, assemble
+from gradsnap.tasks import layouts
+from gradsnap.tasks.splitting import FILLER, balanced_chunks, pack, rows_of_rank, split_rows
+from gradsnap.tasks.token_batches import IGNORE
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 small = st.integers(1, 6)
@@ -90,7 +97,7 @@ def test_unpacking_gives_back_every_token_once(lengths, multiple, spare):
     ranks=small,
 )
 def test_each_rank_reads_back_the_rows_that_were_written(tmp_path_factory, shape, dtype, chunk_bytes, ranks):
-    folder, manifest = tmp_path_factory.mktemp("shards"), Manifest(Task("case", [1]))
+    folder, manifest = tmp_path_factory.mktemp("shards"), Manifest(TaskEntry("case", [1]))
     values = torch.arange(math.prod(shape)).reshape(shape).to(dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gradsnap.golden.writer.CHUNK_BYTES", chunk_bytes)
@@ -250,7 +257,7 @@ def test_any_text_is_refused_or_uses_every_rank(words, nproc):
         sizes = strategy_sizes(text, nproc)
     except InputError as error:
         assert "strategy" in str(error)
-    except Meaningless:
+    except InvalidCombination:
         assert parse_strategy(text)
     else:
         assert math.prod(sizes.values()) == nproc and min(sizes.values()) >= 1

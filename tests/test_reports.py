@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from support import LLAMA, ROOT, read_runs, snap
 
 from gradsnap.reports import github, html_report, json_report, junit_report, markdown_report
-from gradsnap.results import Cause, Check, Report, TensorResult
+from gradsnap.reports.report import Cause, Check, Report, TensorResult
 
 PLUGIN = """
 def leaky(model, context):

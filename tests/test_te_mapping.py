@@ -8,7 +8,7 @@ from support import ESM, LLAMA
 from torch import nn
 
 import gradsnap
-from gradsnap.backends.te_architectures import LAYER_NAMES, describe, layer_mapping
+from gradsnap.backends.te.architectures import LAYER_NAMES, describe, layer_mapping
 
 
 def architecture(name):

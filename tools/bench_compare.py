@@ -15,11 +15,11 @@ from peak_memory import HostPeak
 from safetensors.torch import load_file
 
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.evidence import RunFacts
-from gradsnap.golden.locate import locate
+from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.golden.reader import Reader
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.hub.locate import locate
+from gradsnap.reports.report import Report
 from gradsnap.snapshot.pieces import Snapshot
 
 

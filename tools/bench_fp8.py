@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import gradsnap
 from gradsnap.api.diffing import diff_against
-from gradsnap.rules import Rule
+from gradsnap.compare.rules import Rule
 
 RECIPES = ["delayed", "current", "block"]
 # The part of a gradient's name that selects it, and its factor. The first spoils nothing, as a control.

@@ -16,7 +16,7 @@ from fault_catalog import CATALOG, FAULTS_FILE
 from rival_rules import rival_verdicts
 
 import gradsnap
-from gradsnap.matrix import split_list
+from gradsnap.run.matrix import split_list
 
 # The constants in compare/budgets.py were set on these, and on ESM-2 8M. The result is reported on the others.
 TUNING = [(name, 0) for name in ("llama", "esm", "mixtral", "bert", "gpt2", "opt")]

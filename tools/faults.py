@@ -11,13 +11,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
-from gradsnap.cases.layouts import packed
-from gradsnap.cases.structure import find_blocks
-from gradsnap.cases.tasks import cross_entropy_sum, logits_of
 from gradsnap.replay.optimizer import make_optimizer
 from gradsnap.snapshot.local import to_local
 from gradsnap.strategies.ddp import ddp
 from gradsnap.strategies.fsdp2 import fsdp2
+from gradsnap.tasks.layouts import packed
+from gradsnap.tasks.structure import find_blocks
+from gradsnap.tasks.task import cross_entropy_sum, logits_of
 
 
 def _own_loop(model, context, backward):

@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from gradsnap.api.golden import Golden, load
     from gradsnap.api.recording import record
     from gradsnap.api.verifying import verify
-    from gradsnap.cases.case import Case
-    from gradsnap.context import Context
     from gradsnap.errors import CouldNotRun, InputError, Mismatch
-    from gradsnap.results import Report, Reports
+    from gradsnap.reports.report import Report, Reports
+    from gradsnap.run.context import Context
     from gradsnap.snapshot.mapping import Mapping
+    from gradsnap.tasks.case import Case
 
 __all__ = [
     "Case", "Context", "CouldNotRun", "Golden", "InputError", "Mapping", "Mismatch", "Report", "Reports",
@@ -20,15 +20,15 @@ __all__ = [
 
 # Imported on first use, so that the command and the pytest plugin start without torch.
 _HOMES = {
-    "Case": "cases.case",
-    "Context": "context",
+    "Case": "tasks.case",
+    "Context": "run.context",
     "CouldNotRun": "errors",
     "Golden": "api.golden",
     "InputError": "errors",
     "Mapping": "snapshot.mapping",
     "Mismatch": "errors",
-    "Report": "results",
-    "Reports": "results",
+    "Report": "reports.report",
+    "Reports": "reports.report",
     "load": "api.golden",
     "record": "api.recording",
     "verify": "api.verifying",

@@ -5,7 +5,7 @@ import torch
 
 from gradsnap.errors import InputError
 from gradsnap.golden import reader, writer
-from gradsnap.golden.manifest import Manifest, Task
+from gradsnap.golden.manifest import Manifest, TaskEntry
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,7 @@ def stored(tmp_path, monkeypatch):
         "grad/wider_than_a_stage": torch.randn(40, 3001),
         "batch/input_ids": torch.arange(5000),
     }
-    manifest = Manifest(Task("case", [1]))
+    manifest = Manifest(TaskEntry("case", [1]))
     out = writer.Writer(tmp_path, manifest)
     for key, values in tensors.items():
         out.add("results", key, values)

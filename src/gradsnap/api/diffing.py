@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.evidence import RunFacts
-from gradsnap.environment import environment_changes
+from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
-from gradsnap.golden.locate import locate
+from gradsnap.golden.keys import OPTIMIZER_KINDS, RESULT_KINDS, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import check_content
-from gradsnap.golden.uri import is_uri
-from gradsnap.keys import OPTIMIZER_KINDS, RESULT_KINDS, parse_key
-from gradsnap.precision import PRECISIONS
+from gradsnap.hub.locate import locate
+from gradsnap.hub.uri import is_uri
 from gradsnap.recording.changes import input_changes
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Report
+from gradsnap.run.environment import environment_changes
+from gradsnap.run.precision import PRECISIONS
 from gradsnap.snapshot.files import load_candidate
 from gradsnap.snapshot.pieces import Snapshot
 

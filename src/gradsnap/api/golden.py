@@ -10,27 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsnap import collective
 from gradsnap.api import own_loop
-from gradsnap.cases.batches import IGNORE, targets_of
-from gradsnap.cases.case import CaseSource, count_terms
-from gradsnap.cases.opening import open_reader
-from gradsnap.cases.splitting import FILLER, rows_of_rank
-from gradsnap.cases.structure import disable_dropout
-from gradsnap.cases.tasks import UserCase, open_task
+from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
-from gradsnap.golden.locate import locate
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
-from gradsnap.keys import key_of
+from gradsnap.hub.locate import locate
+from gradsnap.launch import collective
 from gradsnap.replay.optimizer import make_optimizer
 from gradsnap.replay.routing import RoutingReplay
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Report
 from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
 from gradsnap.snapshot.wrappers import reshard, unwrap
+from gradsnap.tasks.case import CaseSource, count_terms
+from gradsnap.tasks.opening import open_reader
+from gradsnap.tasks.splitting import FILLER, rows_of_rank
+from gradsnap.tasks.structure import disable_dropout
+from gradsnap.tasks.task import UserCase, open_task
+from gradsnap.tasks.token_batches import IGNORE, targets_of
 
 
 def load(
@@ -214,10 +214,10 @@ class Golden:
             given = check.given(loss, loss_sum, logits, positions, input_grads, mapping, loss_scale)
             return check, given, Parameters(model, self._manifest, mapping)
 
-        check, snapshot, parameters = collective.together(prepare)
+        check, snapshot, parameters = collective.fail_together(prepare)
         report = check.backward(snapshot, parameters, loss_scale)
         if self._manifest.optimizer is not None:
-            weights = collective.together(parameters.copy_weights)
+            weights = collective.fail_together(parameters.copy_weights)
             self._before_update = _BeforeUpdate(step, dtype, mapping, check.rule, weights)
         return report
 
@@ -251,7 +251,7 @@ class Golden:
             )
             return check, snapshot
 
-        check, snapshot = collective.together(prepare)
+        check, snapshot = collective.fail_together(prepare)
         return check.update(snapshot)
 
     def _count_targets(self, batch: dict[str, Tensor]) -> float:

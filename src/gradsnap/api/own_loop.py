@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsnap import collective
-from gradsnap.cases.splitting import FILLER, rows_of_rank
-from gradsnap.cases.tasks import Task
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.evidence import RunFacts
-from gradsnap.environment import describe_environment, environment_changes
+from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
-from gradsnap.keys import key_of
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.golden.keys import key_of
+from gradsnap.launch import collective
+from gradsnap.reports.report import Report
+from gradsnap.run.environment import describe_environment, environment_changes
 from gradsnap.snapshot.local import reduced, to_local
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
+from gradsnap.tasks.splitting import FILLER, rows_of_rank
+from gradsnap.tasks.task import Task
 
 Scalar = Tensor | float | None
 
@@ -161,7 +161,7 @@ class Check:
             )
         if self.step == 1:
             weights = Snapshot()
-            collective.together(lambda: parameters.add_weights(weights))
+            collective.fail_together(lambda: parameters.add_weights(weights))
             self._comparison.add_weights(weights)
         add_scalar(snapshot, key_of("loss", step=self.step), self._global_loss())
         parameters.add_gradients(snapshot, self.step, loss_scale)

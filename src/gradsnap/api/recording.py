@@ -9,7 +9,7 @@ from gradsnap.api.devices import choose_device, require_device
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
-from gradsnap.golden.uri import is_uri
+from gradsnap.hub.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.recording.changes import what_moved
@@ -17,7 +17,7 @@ from gradsnap.recording.request import Request
 
 if TYPE_CHECKING:
     from gradsnap.api.golden import Golden
-    from gradsnap.cases.case import CaseSource
+    from gradsnap.tasks.case import CaseSource
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +97,7 @@ def record_golden(
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
     import torch
 
-    from gradsnap.collective import world_size
+    from gradsnap.launch.collective import world_size
     from gradsnap.recording.recorder import record_into
 
     if request.nproc > 1 or request.strategy != "single" or world_size() > 1:

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.api.devices import choose_device, require_device
-from gradsnap.cases.hf_config import refuse_code
+from gradsnap.api.expectations import ExpectedFailure, apply_expectations
+from gradsnap.compare.rules import Rule
 from gradsnap.errors import CouldNotRun, InputError, Unavailable, require_choice
-from gradsnap.expectations import ExpectedFailure, apply_expectations
-from gradsnap.golden.locate import locate
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
+from gradsnap.hub.locate import locate
 from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
-from gradsnap.matrix import (
+from gradsnap.reports.report import Report, Reports
+from gradsnap.run.matrix import (
     AXES,
     BACKENDS,
     LAYOUTS,
@@ -29,9 +30,8 @@ from gradsnap.matrix import (
     rerun_command,
     run_id,
 )
-from gradsnap.precision import PRECISIONS
-from gradsnap.results import Report, Reports
-from gradsnap.rules import Rule
+from gradsnap.run.precision import PRECISIONS
+from gradsnap.tasks.huggingface.config import refuse_code
 
 DEFAULT_TIMEOUT = 600.0
 Axis = str | int | Sequence[str | int] | None

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradsnap.autograd_graph import graph_nodes
 from gradsnap.backends.span_attention import use_span_attention
-from gradsnap.context import Batch, Context, accepts_meta
-from gradsnap.environment import package_version
 from gradsnap.errors import CouldNotRun, Unavailable
+from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.run.context import Batch, Context, accepts_meta
+from gradsnap.run.environment import package_version
 
 IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "flex": "flex_attention", "flash": "flash_attention_2"}
 SDPA_KERNELS = {

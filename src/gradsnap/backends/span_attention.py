@@ -11,8 +11,8 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from gradsnap.backends.spans import Spans, provide_spans
-from gradsnap.context import Context
 from gradsnap.errors import CouldNotRun
+from gradsnap.run.context import Context
 
 _NAME = "gradsnap_spans"
 

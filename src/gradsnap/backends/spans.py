@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsnap.cases.layouts import require_right_padding
-from gradsnap.cases.splitting import balanced_chunks
-from gradsnap.context import Batch, Context
+from gradsnap.run.context import Batch, Context
+from gradsnap.tasks.layouts import require_right_padding
+from gradsnap.tasks.splitting import balanced_chunks
 
 # ESM was trained with 15% of tokens chosen and 80% of those masked, and rescales to match.
 _ESM_KEPT_SHARE = 1 - 0.15 * 0.8

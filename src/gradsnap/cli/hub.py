@@ -25,10 +25,10 @@ def push(golden: str, uri: str, private: bool, lock: bool, name: str | None) -> 
 
     URI is hf://[datasets/]ORG/REPO[@BRANCH]/PATH. The repository is created if it does not exist.
     """
-    from gradsnap.golden.hub_push import push_golden
-    from gradsnap.golden.locate import locate
-    from gradsnap.golden.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
-    from gradsnap.golden.uri import parse_uri
+    from gradsnap.hub.locate import locate
+    from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
+    from gradsnap.hub.push import push_golden
+    from gradsnap.hub.uri import parse_uri
 
     if name and not lock:
         raise click.UsageError("--name names an entry of the lock file. Add --lock.")
@@ -70,9 +70,9 @@ def pull(uri: str | None, lock: bool, name: str | None, out: Path | None, force:
 
 
 def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: bool) -> None:
-    from gradsnap.golden.hub_pull import pull_golden
-    from gradsnap.golden.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
-    from gradsnap.golden.uri import parse_uri
+    from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
+    from gradsnap.hub.pull import pull_golden
+    from gradsnap.hub.uri import parse_uri
 
     source = parse_uri(uri)
     read_lock()  # a bad lock file is refused before the download
@@ -87,8 +87,8 @@ def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: b
 
 
 def _pull_locked(out: Path | None, force: bool) -> None:
-    from gradsnap.golden.hub_pull import pull_golden
-    from gradsnap.golden.lock import LOCK_PATH, read_lock
+    from gradsnap.hub.lock import LOCK_PATH, read_lock
+    from gradsnap.hub.pull import pull_golden
 
     if not LOCK_PATH.exists():
         raise InputError(f"There is no {LOCK_PATH} here. Name a URI, and add --lock to start the file.")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gradsnap.rules import Override, Rule
+from gradsnap.compare.rules import Override, Rule
 
 F = TypeVar("F", bound=Callable[..., Any])
 REPORT_FORMATS = {

@@ -2,8 +2,8 @@
 
 import click
 
-from gradsnap.golden.locate import locate
 from gradsnap.golden.summary import describe_golden, describe_tensors, printable
+from gradsnap.hub.locate import locate
 
 
 @click.command()

@@ -26,21 +26,21 @@ def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **o
     """
     from gradsnap.api.recording import record_golden
     from gradsnap.api.verifying import Matrix, Observer, Settings, verify_matrices
-    from gradsnap.environment import cache_folder, package_version
     from gradsnap.launch.launcher import launcher
     from gradsnap.launch.protocol import Job, Ranks
     from gradsnap.recording.request import Request
     from gradsnap.reports.output import Output
+    from gradsnap.run.environment import cache_folder, package_version
 
     folder = goldens or cache_folder() / f"te-layers-{package_version('gradsnap')}"
     shared = {"strategy": "tp,sp", "nproc": nproc, "dtype": dtype, "fp8_recipe": fp8_recipe, "device": "cuda"}
     with Output(take_report_files(options)) as output:
         with launcher() as ranks:  # before recording anything
             device = "cuda" if ranks.gpu_count() else "cpu"
-            ranks.run(Job(Ranks(1, device), "gradsnap.backends.te_runtime:require", (device,)), print)
+            ranks.run(Job(Ranks(1, device), "gradsnap.backends.te.runtime:require", (device,)), print)
         matrices = []
         for name in (*_NORMS, *(layer + bias for layer in _MATRIX_LAYERS for bias in ("", "_no_bias"))):
-            case = f"gradsnap.cases.layers:{name}"
+            case = f"gradsnap.backends.te.twins:{name}"
             if not (folder / name).exists():
                 record_golden(
                     Request(case=case, device="cpu"), folder / name, False, output.terminal.progress
@@ -49,7 +49,7 @@ def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **o
                 for suffix, accumulate in (("", 1), ("_main_grad", 2))[: 1 if name in _NORMS else 2]:
                     own = {
                         "case": case,
-                        "backend": f"gradsnap.backends.te_modules:{split}{suffix}",
+                        "backend": f"gradsnap.backends.te.modules:{split}{suffix}",
                         "accumulate": accumulate,
                     }
                     matrices.append(Matrix(str(folder / name), shared | own))

@@ -1,1 +1,1 @@
-"""Statistics, budgets, verdict and diagnosis. Knows no model and no strategy."""
+"""Statistics, budgets and the verdict. Knows no task, model or framework."""

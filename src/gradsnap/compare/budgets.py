@@ -7,9 +7,9 @@ import numpy as np
 
 from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats, block_count, working_shape
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import key_of, parse_key
-from gradsnap.precision import ROUNDOFF, Precision
+from gradsnap.run.precision import ROUNDOFF, Precision
 
 NORM_MARGIN = 4.0
 SCALE_MARGIN = 6.0

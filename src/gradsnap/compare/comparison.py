@@ -6,16 +6,16 @@ import numpy as np
 from torch import Tensor
 
 from gradsnap.compare.budgets import Budget
-from gradsnap.compare.diagnosis import diagnose
-from gradsnap.compare.evidence import Evidence, RunFacts
 from gradsnap.compare.measure import Measurement, counted_pieces, heat_map, measure
+from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import ERROR, GOLDEN
 from gradsnap.compare.verdict import block_usage, judge, pooled_scale_error, structural_result
+from gradsnap.diagnosis.causes import diagnose
+from gradsnap.diagnosis.evidence import Evidence, RunFacts
+from gradsnap.golden.keys import DIAGNOSTIC_KINDS, OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import DIAGNOSTIC_KINDS, OPTIMIZER_KINDS, key_of, parse_key
-from gradsnap.precision import ROUNDOFF, precision_named
-from gradsnap.results import Cause, Check, Report, TensorResult
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Cause, Check, Report, TensorResult
+from gradsnap.run.precision import ROUNDOFF, precision_named
 from gradsnap.snapshot.pieces import Snapshot, assemble
 
 BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad")

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradsnap import collective
 from gradsnap.compare.statistics import Part, Stats, merge, working_shape
-from gradsnap.compare.summing import Summer
+from gradsnap.compare.summing import SliceSums
 from gradsnap.golden.manifest import TensorEntry
 from gradsnap.golden.reader import Reader
+from gradsnap.launch import collective
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 HEAT_MAP_CELLS = 32
@@ -31,7 +31,7 @@ def measure(
     snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None = None
 ) -> Measurement:
     """Collective."""
-    parts = collective.together(lambda: _local_parts(snapshot, reader, elementwise))
+    parts = collective.fail_together(lambda: _local_parts(snapshot, reader, elementwise))
     measurement, found = Measurement(), dict[str, list[Part]]()
     for held, problems, not_given in collective.gather((parts, snapshot.problems, snapshot.not_given)):
         measurement.problems = problems | measurement.problems
@@ -84,7 +84,7 @@ def _local_parts(
             Part(collective.rank(), piece.offset or (0,), shape, np.zeros((3, sum(shape))))
             for piece, shape in zip(held, shapes, strict=True)
         ]
-    sums = Summer(elementwise)
+    sums = SliceSums(elementwise)
     for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
         sums.add(parts[key][index], first_row, candidate, golden)
     sums.flush()
@@ -114,7 +114,7 @@ def heat_map(snapshot: Snapshot, reader: Reader, key: str, stats: Stats) -> list
                 total.index_add_(0, down, narrow.cpu().double())
         return cells.numpy()
 
-    squares, counts = np.sum(collective.gather(collective.together(local)), axis=0)
+    squares, counts = np.sum(collective.gather(collective.fail_together(local)), axis=0)
     return np.sqrt(squares / np.maximum(counts, 1)).tolist()
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradsnap.compare.budgets import Budget
 from gradsnap.compare.measure import measure
+from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import GOLDEN, Stats, block_starts
 from gradsnap.compare.verdict import judge
 from gradsnap.golden.reader import Reader
-from gradsnap.precision import precision_named
-from gradsnap.rules import Rule
+from gradsnap.run.precision import precision_named
 from gradsnap.snapshot.pieces import Snapshot
 
 _SHARDS = 8

@@ -22,7 +22,7 @@ class _Window(NamedTuple):
     shape: torch.Size
 
 
-class Summer:
+class SliceSums:
     """Adds windows' sums to their parts. They leave the device in batches, so call `flush` at the end."""
 
     def __init__(self, elementwise: tuple[float, float] | None) -> None:

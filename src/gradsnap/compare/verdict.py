@@ -6,10 +6,10 @@ import numpy as np
 
 from gradsnap.compare.budgets import Budget, Limits
 from gradsnap.compare.measure import Measurement
+from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, describe_slices
 from gradsnap.golden.manifest import TensorEntry
-from gradsnap.results import Check, TensorResult
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Check, TensorResult
 
 
 def failed(key: str, check: str, detail: str, count: int = 1) -> TensorResult:

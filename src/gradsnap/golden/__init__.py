@@ -1,1 +1,1 @@
-"""A golden on disk and on the Hub."""
+"""A golden on disk."""

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.errors import InputError
-from gradsnap.keys import RESULT_KINDS, key_of, parse_key
-from gradsnap.schema import SchemaError, decode
+from gradsnap.golden.keys import RESULT_KINDS, key_of, parse_key
+from gradsnap.golden.schema import SchemaError, decode
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -75,7 +75,7 @@ class BufferEntry:
 
 
 @dataclass
-class Task:
+class TaskEntry:
     kind: str  # causal_lm, masked_lm or case
     num_targets: list[float]  # for each step
     model: str | None = None
@@ -107,7 +107,7 @@ class NoiseEntry:
 
 @dataclass
 class Manifest:
-    task: Task
+    task: TaskEntry
     reference: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     optimizer: OptimizerSettings | None = None

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradsnap.golden.manifest import Manifest, TensorEntry
+from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
-from gradsnap.golden.staging import PinnedBuffers, bytes_of, use_copy_stream
 
 WINDOW_BYTES = 32 * 2**20
 # A window is read, checked and copied in stages that fit the CPU's cache.

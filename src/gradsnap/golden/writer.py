@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import ELEMENT_BYTES, FileEntry, Manifest, TensorEntry
+from gradsnap.golden.pinned import bytes_of
 from gradsnap.golden.shards import checksum
-from gradsnap.golden.staging import bytes_of
 
 CHUNK_BYTES = 2**20
 SHARD_BYTES = 512 * 2**20

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 
 from gradsnap.backends.huggingface import IMPLEMENTATIONS
-from gradsnap.cases.tasks import Task
 from gradsnap.compare.budgets import noise_length
 from gradsnap.compare.measure import measure
 from gradsnap.compare.statistics import ERROR, Floats
 from gradsnap.compare.verdict import pooled_scale_error
-from gradsnap.context import Context
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import RESULT_KINDS, Key, parse_key
 from gradsnap.golden.manifest import Manifest
-from gradsnap.keys import RESULT_KINDS, Key, parse_key
-from gradsnap.matrix import RunSpec
-from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.recording.emulation import Emulation, Probe
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
+from gradsnap.run.context import Context
+from gradsnap.run.matrix import RunSpec
+from gradsnap.run.precision import PRECISIONS, ROUNDOFF
+from gradsnap.tasks.task import Task
 
 # Lower than a gradient scaler's usual range, so that the budget covers a cautious user's underflow.
 _PROBE_LOSS_SCALE = 1024.0

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, read_manifest
+from gradsnap.run.environment import environment_changes
 
 _LABELS = {"weight": "weights", "batch": "batch tensors", "grad": "gradients", "update": "updates"}
 

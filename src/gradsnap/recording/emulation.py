@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from gradsnap.cases.structure import find_blocks
-from gradsnap.context import Context
+from gradsnap.run.context import Context
 from gradsnap.snapshot.local import to_local
+from gradsnap.tasks.structure import find_blocks
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}

@@ -7,21 +7,21 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gradsnap.cases import hf_source
-from gradsnap.cases.batches import IGNORE, BatchMaker, check_batch, targets_of
-from gradsnap.cases.case import case_batches, count_terms, load_case, new_model
-from gradsnap.cases.opening import open_reader
-from gradsnap.cases.structure import find_boundaries, find_prologue
-from gradsnap.cases.tasks import open_task
 from gradsnap.errors import InputError
-from gradsnap.golden.locate import locate
-from gradsnap.golden.manifest import BufferEntry, Manifest, OptimizerSettings, ParameterEntry, Task
+from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import BufferEntry, Manifest, OptimizerSettings, ParameterEntry, TaskEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
-from gradsnap.keys import key_of
+from gradsnap.hub.locate import locate
 from gradsnap.recording.request import Request
 from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.tasks.case import case_batches, count_terms, load_case, new_model
+from gradsnap.tasks.huggingface import source as hf_source
+from gradsnap.tasks.opening import open_reader
+from gradsnap.tasks.structure import find_boundaries, find_prologue
+from gradsnap.tasks.task import open_task
+from gradsnap.tasks.token_batches import IGNORE, BatchMaker, check_batch, targets_of
 
 Batches = list[dict[str, Tensor]]
 
@@ -80,7 +80,7 @@ def _from_model(request: Request) -> tuple[Manifest, nn.Module, Batches]:
 def _from_case(request: Request) -> tuple[Manifest, nn.Module, Batches]:
     case = load_case(request.case)
     batches = case_batches(case, request.steps or 1)
-    task = Task("case", [count_terms(case, batch) for batch in batches])
+    task = TaskEntry("case", [count_terms(case, batch) for batch in batches])
     task.input_gradients = [name for name, values in batches[0].items() if values.requires_grad]
     torch.manual_seed(request.seed)
     return Manifest(task), new_model(case), batches

@@ -9,20 +9,15 @@ from pathlib import Path
 
 import torch
 
-from gradsnap import collective
-from gradsnap.cases.batches import text_config
-from gradsnap.cases.tasks import Task, open_task
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.evidence import RunFacts
-from gradsnap.context import Context
-from gradsnap.environment import describe_environment
+from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, NoiseEntry, dump_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
-from gradsnap.keys import key_of
-from gradsnap.matrix import BACKENDS, CHOICES, RunSpec, split_list
-from gradsnap.precision import FP64, PRECISIONS, Precision
+from gradsnap.launch import collective
 from gradsnap.recording.calibration import Calibration, set_offsets
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
@@ -31,8 +26,13 @@ from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 from gradsnap.replay.verify_run import current_device
-from gradsnap.results import Report
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Report
+from gradsnap.run.context import Context
+from gradsnap.run.environment import describe_environment
+from gradsnap.run.matrix import BACKENDS, CHOICES, RunSpec, split_list
+from gradsnap.run.precision import FP64, PRECISIONS, Precision
+from gradsnap.tasks.task import Task, open_task
+from gradsnap.tasks.token_batches import text_config
 
 
 def record_into(request: Request, folder: Path, device_type: str, progress: Callable[[str], None]) -> None:

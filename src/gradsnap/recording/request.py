@@ -6,7 +6,7 @@ from typing import Any
 
 from gradsnap.errors import InputError, require_choice
 from gradsnap.golden.manifest import OptimizerSettings
-from gradsnap.matrix import split_list
+from gradsnap.run.matrix import split_list
 
 
 @dataclass(frozen=True)

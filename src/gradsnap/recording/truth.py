@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradsnap import collective
-from gradsnap.cases.tasks import Task
-from gradsnap.context import Context
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
 from gradsnap.golden.writer import Writer
-from gradsnap.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
+from gradsnap.launch import collective
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.routing import RoutingRecorder
 from gradsnap.replay.step import Replay
+from gradsnap.run.context import Context
 from gradsnap.snapshot.pieces import Snapshot, assemble
+from gradsnap.tasks.task import Task
 
 _SLICE_ELEMENTS = 2**24
 _SOFTMAX = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
@@ -49,13 +49,13 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
         for step, _, snapshot in replay.phases():
             for key in _keys(snapshot, writer, step):
                 whole = assemble(snapshot.pieces.get(key, []))
-                collective.together(functools.partial(_write_result, writer, key, whole))
+                collective.fail_together(functools.partial(_write_result, writer, key, whole))
             everyone = collective.gather_to_first(routing.drain())
             for name in everyone[0] if everyone else ():
                 writer.add(
                     "results", key_of("routing", name, step), torch.cat([seen[name] for seen in everyone])
                 )
-    collective.together(writer.flush)
+    collective.fail_together(writer.flush)
     return "+".join(sorted(replay.kernels)) or None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from gradsnap.context import Context
+from gradsnap.run.context import Context
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.wrappers import named_modules
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import sdpa_kernel
 
-from gradsnap.backends import te_runtime
 from gradsnap.backends.huggingface import SDPA_KERNELS
-from gradsnap.environment import describe_environment, package_version
+from gradsnap.backends.te import runtime
 from gradsnap.errors import Unavailable
+from gradsnap.run.environment import describe_environment, package_version
 from gradsnap.strategies.mfsdp import import_megatron_fsdp
 
 _NO_GPU = "needs an NVIDIA GPU, its driver and a CUDA build of torch"
@@ -24,7 +24,7 @@ def capabilities(device: str) -> tuple[dict[str, str], dict[str, str | None]]:
     def both(*problems: str | None) -> str | None:
         return "; ".join(filter(None, problems)) or None
 
-    engine = both(on_gpu, _problem(te_runtime.import_transformer_engine))
+    engine = both(on_gpu, _problem(runtime.import_transformer_engine))
     flash = None if package_version("flash-attn") else "needs: pip install --no-build-isolation flash-attn"
     old_gpu = device == "cuda" and torch.cuda.get_device_capability()[0] < 8
     features = {
@@ -39,10 +39,7 @@ def capabilities(device: str) -> tuple[dict[str, str], dict[str, str | None]]:
         "flex": both(on_gpu, None if package_version("triton") or on_gpu else "needs: pip install triton"),
         "flash, te:flash": both(on_gpu, flash),
         "te, te-layer": engine,
-        **{
-            f"fp8 {name}": "needs te" if engine else te_runtime.recipe_problem(name)
-            for name in te_runtime.RECIPES
-        },
+        **{f"fp8 {name}": "needs te" if engine else runtime.recipe_problem(name) for name in runtime.RECIPES},
         "mfsdp": both(on_gpu, _problem(import_megatron_fsdp)),
         "--compile": None
         if shutil.which("c++") or shutil.which("g++")

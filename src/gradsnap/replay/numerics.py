@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from gradsnap.autograd_graph import graph_nodes
 from gradsnap.errors import CouldNotRun, Unavailable
-from gradsnap.precision import Precision
+from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.run.precision import Precision
 
 
 @contextlib.contextmanager

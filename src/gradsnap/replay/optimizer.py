@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from gradsnap import collective
+from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import OptimizerSettings
-from gradsnap.keys import parse_key
+from gradsnap.launch import collective
 from gradsnap.snapshot.pieces import Snapshot
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import key_of, parse_key
 from gradsnap.replay.activations import project
 from gradsnap.snapshot.wrappers import named_modules, unwrap
 

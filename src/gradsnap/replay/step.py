@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsnap import collective
-from gradsnap.cases.tasks import Task, loss_sum
-from gradsnap.context import Batch, Context
-from gradsnap.keys import key_of
+from gradsnap.golden.keys import key_of
+from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
-from gradsnap.replay.assemble import assemble
+from gradsnap.replay.building import assemble
 from gradsnap.replay.numerics import make_attention_repeatable
 from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
 from gradsnap.replay.routing import RoutingReplay
+from gradsnap.run.context import Batch, Context
 from gradsnap.snapshot.local import to_local
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters, gradient_of
 from gradsnap.snapshot.pieces import Snapshot
+from gradsnap.tasks.task import Task, loss_sum
 
 INITIAL_LOSS_SCALE = 2.0**16
 

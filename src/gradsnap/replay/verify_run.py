@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from gradsnap import collective
-from gradsnap.cases.opening import open_reader
-from gradsnap.cases.tasks import open_task
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.evidence import RunFacts
-from gradsnap.context import Context
-from gradsnap.environment import describe_environment, environment_changes
+from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.golden.reader import Reader
-from gradsnap.matrix import RunSpec
-from gradsnap.precision import precision_named
+from gradsnap.launch import collective
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
-from gradsnap.results import Performance, Report
-from gradsnap.rules import Rule
+from gradsnap.reports.report import Performance, Report
+from gradsnap.run.context import Context
+from gradsnap.run.environment import describe_environment, environment_changes
+from gradsnap.run.matrix import RunSpec
+from gradsnap.run.precision import precision_named
 from gradsnap.snapshot.files import save_candidate
+from gradsnap.tasks.opening import open_reader
+from gradsnap.tasks.task import open_task
 
 
 def current_device(device_type: str) -> torch.device:
@@ -43,7 +43,7 @@ def _open(folder: Path, digest: str, trust_remote_code: bool) -> Reader:
 def verify_run(
     run: RunSpec, folder: Path, digest: str, report: Report, rule: Rule, save: Path | None
 ) -> Report:
-    reader = collective.together(lambda: _open(folder, digest, run.trust_remote_code))
+    reader = collective.fail_together(lambda: _open(folder, digest, run.trust_remote_code))
     device, precision = current_device(run.device), precision_named(run.dtype)
     context = Context(run, precision, reader, device)
     comparison = Comparison(reader, report, rule, _facts(context), keep=save is not None)

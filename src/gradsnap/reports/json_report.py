@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from gradsnap.results import Report, exit_code
+from gradsnap.reports.report import Report, exit_code
 
 SCHEMA_VERSION = 1
 

@@ -8,8 +8,8 @@ from typing import Self
 from gradsnap.errors import InputError
 from gradsnap.launch.launcher import outer_job
 from gradsnap.reports import github
+from gradsnap.reports.report import Report, exit_code, tally
 from gradsnap.reports.terminal import Terminal
-from gradsnap.results import Report, exit_code, tally
 
 
 class Output:

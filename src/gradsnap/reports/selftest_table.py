@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradsnap.results import percent
+from gradsnap.reports.report import percent
 
 if TYPE_CHECKING:
     from gradsnap.compare.selftest import Sensitivity

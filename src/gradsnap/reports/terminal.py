@@ -9,7 +9,7 @@ from rich.status import Status
 from rich.text import Text
 
 from gradsnap.golden.summary import printable
-from gradsnap.results import Report, details, summary
+from gradsnap.reports.report import Report, details, summary
 
 _STYLES = {
     "pass": "bold green",

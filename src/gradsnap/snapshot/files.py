@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gradsnap.errors import InputError, suggest
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import refuse_lfs_pointer
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import key_of, parse_key
 from gradsnap.snapshot.pieces import Problem, Snapshot
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import key_of
 from gradsnap.snapshot.local import to_local
 from gradsnap.snapshot.mapping import Mapping, ShapeMismatch
 from gradsnap.snapshot.parameters import Parameters

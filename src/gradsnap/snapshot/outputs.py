@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
-from gradsnap.keys import key_of
 from gradsnap.snapshot.local import local_piece
 from gradsnap.snapshot.mapping import Mapping, logits_shard, pads_vocabulary
 from gradsnap.snapshot.pieces import Problem, Snapshot

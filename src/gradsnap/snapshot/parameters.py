@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from gradsnap import collective
 from gradsnap.errors import InputError, suggest
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Manifest
-from gradsnap.keys import key_of
+from gradsnap.launch import collective
 from gradsnap.snapshot.local import local_piece, reduced, to_local
 from gradsnap.snapshot.mapping import Mapping, Placed, ShapeMismatch, is_absent, place, source_names
 from gradsnap.snapshot.pieces import Problem, Snapshot
@@ -74,7 +74,7 @@ class Parameters:
         """Collective, for a gradient may still be a partial sum."""
         found = [gradient_of(bound.parameter) for bound in self.bound]
         gradients = [None if gradient is None else reduced(gradient) for gradient in found]
-        collective.together(lambda: self._add(snapshot, "grad", step, gradients, divisor))
+        collective.fail_together(lambda: self._add(snapshot, "grad", step, gradients, divisor))
 
     def copy_weights(self) -> list[Tensor]:
         return [bound.parameter.detach().clone() for bound in self.bound]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradsnap import collective
+from gradsnap.launch import collective
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from torch import nn
 
 from gradsnap.backends.span_attention import use_span_attention
-from gradsnap.context import Context, accepts_meta
+from gradsnap.run.context import Context, accepts_meta
 
 
 @accepts_meta

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsnap.context import Context
+from gradsnap.run.context import Context
 
 
 def ddp(model: nn.Module, context: Context) -> nn.Module:

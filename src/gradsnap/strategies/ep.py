@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
-from gradsnap.context import Context, accepts_meta, require_split
 from gradsnap.errors import CouldNotRun
+from gradsnap.run.context import Context, accepts_meta, require_split
 from gradsnap.snapshot.local import to_local
 from gradsnap.snapshot.wrappers import named_parameters
 from gradsnap.strategies.gradients import sum_gradients

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from gradsnap.cases.structure import find_blocks
-from gradsnap.context import Context, accepts_meta
+from gradsnap.run.context import Context, accepts_meta
+from gradsnap.tasks.structure import find_blocks
 
 
 @accepts_meta

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from gradsnap.cases.structure import find_blocks
-from gradsnap.context import Context
 from gradsnap.errors import CouldNotRun, Unavailable
+from gradsnap.run.context import Context
+from gradsnap.tasks.structure import find_blocks
 
 
 def import_megatron_fsdp() -> Any:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
-from gradsnap import collective
-from gradsnap.cases.structure import find_blocks, name_of
-from gradsnap.cases.tasks import logits_of
-from gradsnap.context import Batch, Context, accepts_meta
 from gradsnap.errors import CouldNotRun
+from gradsnap.launch import collective
+from gradsnap.run.context import Batch, Context, accepts_meta
 from gradsnap.snapshot.wrappers import named_parameters
 from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.tasks.structure import find_blocks, name_of
+from gradsnap.tasks.task import logits_of
 
 
 class _StageEnd(Exception):

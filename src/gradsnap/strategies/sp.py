@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from gradsnap.context import Context
-from gradsnap.tensor_parallel import gather, scatter
+from gradsnap.launch.tensor_parallel import gather, scatter
+from gradsnap.run.context import Context
 
 
 def _change_input(module: nn.Module, change: Callable[[Tensor], Any]) -> None:

@@ -14,13 +14,13 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from gradsnap.cases.structure import find_blocks
-from gradsnap.cases.tasks import cross_entropy_sum
-from gradsnap.context import Context, accepts_meta, require_split
 from gradsnap.errors import CouldNotRun
+from gradsnap.run.context import Context, accepts_meta, require_split
 from gradsnap.snapshot.wrappers import named_parameters
 from gradsnap.strategies.gradients import sum_gradients
 from gradsnap.strategies.sp import split_sequence, split_sequence_in_block
+from gradsnap.tasks.structure import find_blocks
+from gradsnap.tasks.task import cross_entropy_sum
 
 # transformers has no plan for ESM, BERT and their kin, which share these names.
 _ENCODER_PLAN = {

@@ -1,1 +1,0 @@
-"""What is computed: models, data, and how a batch is split and packed."""

@@ -1,0 +1,1 @@
+"""From a failure's measurements to its cause."""

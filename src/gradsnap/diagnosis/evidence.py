@@ -1,0 +1,77 @@
+"""What a diagnosis may look at: the first phase that failed, and a few facts about the run."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from gradsnap.compare.budgets import Budget
+from gradsnap.compare.measure import Measurement
+from gradsnap.compare.statistics import Stats
+from gradsnap.compare.verdict import structural_result
+from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.reader import Reader
+from gradsnap.reports.report import TensorResult
+
+
+@dataclass
+class RunFacts:
+    # Numbers that a wrong factor might equal, by what they are: {"the data-parallel size": 2}.
+    numbers: dict[str, float] = field(default_factory=dict)
+    own_loop: bool = False
+
+
+@dataclass
+class Evidence:
+    reader: Reader
+    measurement: Measurement
+    results: dict[str, TensorResult]
+    budget: Budget | None
+    step: int
+    facts: RunFacts
+    device: str | None
+
+    def status(self, kind: str) -> str | None:
+        result = self.results.get(key_of(kind, step=self.step))
+        return result.status if result else None
+
+    @cached_property
+    def measured(self) -> dict[str, Stats]:
+        """Everything whole and finite, activations included."""
+        stats = self.measurement.stats
+        return {key: stats[key] for key in stats if structural_result(key, self.measurement) is None}
+
+    @property
+    def parameter_kind(self) -> str:
+        return "update" if any(parse_key(key).kind == "update" for key in self.results) else "grad"
+
+    @cached_property
+    def strong(self) -> dict[str, Stats]:
+        """The gradients, or updates, whose verdict means something, in the model's order."""
+        return {
+            key: self.measured[key]
+            for key, result in self.results.items()
+            if parse_key(key).kind == self.parameter_kind
+            and key in self.measured
+            and result.status != "weak"
+            and self.measured[key].norm > 2 * self.noise(key)
+        }
+
+    @cached_property
+    def wrong(self) -> dict[str, Stats]:
+        return {key: stats for key, stats in self.strong.items() if self.results[key].status == "fail"}
+
+    def noise(self, key: str) -> float:
+        return self.budget.noise(key) if self.budget else 1e-6 * self.measured[key].norm
+
+    def departs(self, key: str) -> bool | None:
+        """Whether an activation is off, or None if this run did not produce it."""
+        if key not in self.measured:
+            return None
+        return self.measured[key].error > 4 * self.noise(key)
+
+    def is_multiple(self, key: str) -> bool:
+        """Whether the tensor is the golden's times one factor, to within noise."""
+        stats = self.measured[key]
+        residual = math.sqrt(max(0.0, stats.error**2 - (stats.scale_error * stats.norm) ** 2))
+        # The sums are fp32, so the subtraction above is good to about a part in a thousand.
+        return residual <= 4 * self.noise(key) * max(1.0, abs(1 + stats.scale_error)) + 2e-3 * stats.error

@@ -1,0 +1,221 @@
+"""Patterns within tensors: one factor, disagreeing replicas, a wrong region, rearranged values."""
+
+import math
+
+import numpy as np
+
+from gradsnap.compare.statistics import ERROR, GOLDEN, Stats, block_starts, describe_slices
+from gradsnap.compare.verdict import block_usage, pooled_scale_error
+from gradsnap.diagnosis.evidence import Evidence
+from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.reports.report import Cause
+
+_NOUNS = {"grad": "gradients", "update": "updates"}
+
+
+def name_some(keys: list[str]) -> str:
+    return keys[0] if len(keys) == 1 else f"{keys[0]} and {len(keys) - 1} more"
+
+
+def structure(evidence: Evidence) -> list[Cause]:
+    phrases = {
+        "missing": "missing, wholly or on some rank",
+        "extra": "not expected by the golden",
+        "shape": "of the wrong shape",
+        "padding": "with a gradient in the padding, which must be kept out of the softmax",
+        "non_finite": "holding NaN or infinity",
+    }
+    causes = []
+    for check, phrase in phrases.items():
+        keys = [k for k, r in evidence.results.items() if r.status == "fail" and r.checks[0].name == check]
+        if keys:
+            causes.append(Cause(check, f"{phrase}: {name_some(keys)}"))
+    return causes
+
+
+def replicas(evidence: Evidence) -> list[Cause]:
+    keys = [key for key, stats in evidence.wrong.items() if stats.replica_gap > 2 * evidence.noise(key)]
+    if not keys:
+        return []
+    return [
+        Cause(
+            "replicas",
+            f"replicas disagree: ranks hold different values of {name_some(keys)}, so a reduction was "
+            "skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken as whole",
+        )
+    ]
+
+
+def scale(evidence: Evidence) -> list[Cause]:
+    noun, strong = _NOUNS[evidence.parameter_kind], evidence.strong
+    factor = 1 + pooled_scale_error(list(strong.values()))
+    if (
+        strong
+        and all(_has_factor(evidence, key, factor) for key in strong)
+        and _is_off(evidence, [*strong], factor)
+    ):
+        return [Cause("scale", f"all {noun} are {_explain_factor(evidence, factor, [*strong])}")]
+    causes: list[Cause] = []
+    left = [key for key in evidence.wrong if evidence.is_multiple(key)]
+    # A few multiples among many other wrong tensors are a coincidence, unless they are exact.
+    sharp = [
+        key for key in left if abs(strong[key].scale_error) * strong[key].norm > 10 * evidence.noise(key)
+    ]
+    left = [key for key in sharp if math.prod(strong[key].shape) > 1]
+    while left and len(causes) < 3:
+        factor = 1 + strong[left[0]].scale_error
+        group = [key for key in left if key == left[0] or _has_factor(evidence, key, factor)]
+        left = [key for key in left if key not in group]
+        if abs(factor) < 1e-4 and all(strong[key].candidate_norm <= 2e-3 * strong[key].norm for key in group):
+            causes.append(Cause("zero", f"all zeros: {name_some(group)}"))
+        else:
+            causes.append(Cause("scale", f"{name_some(group)}: {_explain_factor(evidence, factor, group)}"))
+    return causes
+
+
+def _slack(evidence: Evidence, keys: list[str], factor: float) -> float:
+    norm = math.hypot(*(evidence.strong[key].norm for key in keys))
+    return abs(factor) * (4 * math.hypot(*map(evidence.noise, keys)) / norm + 1e-5) + 1e-6
+
+
+def _has_factor(evidence: Evidence, key: str, factor: float) -> bool:
+    own = 1 + evidence.strong[key].scale_error
+    return evidence.is_multiple(key) and abs(own - factor) <= _slack(evidence, [key], factor)
+
+
+def _is_off(evidence: Evidence, keys: list[str], factor: float) -> bool:
+    if evidence.budget is None or evidence.parameter_kind == "update":
+        return abs(factor - 1) > _slack(evidence, keys, 1.0) / 4
+    gradients = [
+        key for key in evidence.results if parse_key(key).kind == "grad" and key in evidence.measured
+    ]
+    return abs(factor - 1) > evidence.budget.pooled_scale_limit(evidence.step, gradients)
+
+
+def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
+    numbers = {
+        **evidence.facts.numbers,
+        "the number of targets": evidence.reader.manifest.task.num_targets[evidence.step - 1],
+    }
+    slack = min(_slack(evidence, keys, factor), 0.1 * abs(factor))
+    meanings = {1: "a missing average", -1: "one division too many, or a missing sum", 2: "", -2: ""}
+    matches = []
+    for power, meaning in meanings.items():
+        for number in sorted({n for n in numbers.values() if n > 1 and abs(n**power - factor) <= slack}):
+            names = " and ".join(name for name, value in numbers.items() if value == number)
+            relation = {
+                1: "",
+                -1: "that is 1/{:g}, and ",
+                2: "that is {:g}², and ",
+                -2: "that is 1/{:g}², and ",
+            }
+            matches.append(
+                f"{relation[power].format(number)}{number:g} is {names}" + (meaning and f": {meaning}")
+            )
+    digits = max(2, 1 - math.floor(math.log10(min(abs(factor - 1), abs(factor)) or 1)))
+    text = f"{factor:.{min(digits, 9)}f} × the golden"
+    return f"{text}, and {'; or '.join(matches)}" if matches else text
+
+
+def region(evidence: Evidence) -> list[Cause]:
+    """Tensors whose error lies in a few slices, with the rest within budget."""
+    if evidence.budget is None:
+        return []
+    found = []
+    for key, stats in evidence.wrong.items():
+        usage = block_usage(stats, evidence.budget.limits(key, stats))
+        starts = block_starts(stats.shape)
+        by_axis = np.split(usage, np.cumsum([len(at) for at in starts])[:-1])
+        shares = [((blocks > 1).mean(), axis) for axis, blocks in enumerate(by_axis) if (blocks > 1).any()]
+        for share, axis in sorted(shares)[:1]:
+            bad = np.repeat(by_axis[axis] > 1, np.diff(starts[axis], append=stats.shape[axis]))
+            errors, golden = stats.axes[axis][[ERROR, GOLDEN]]
+            # Rows with no gradient are right for free, so the rest must hold some of the tensor.
+            clean = (
+                errors[~bad].sum() <= (2 * evidence.noise(key)) ** 2
+                and golden[~bad].sum() > 0.1 * golden.sum()
+            )
+            if share <= 0.8 and clean and errors[bad].sum() > (4 * evidence.noise(key)) ** 2 * share:
+                found.append((key, _describe_region(stats, axis, np.flatnonzero(bad))))
+    if not found or 2 * len(found) < len(evidence.wrong):
+        return []
+    more = f", and likewise in {len(found) - 1} more tensors" if len(found) > 1 else ""
+    return [Cause("region", f"in {found[0][0]}, {found[0][1]}; the rest is right{more}")]
+
+
+def _describe_region(stats: Stats, axis: int, bad: np.ndarray) -> str:
+    text = describe_slices(stats.shape, axis, int(bad[0]), int(bad[-1]))
+    if len(bad) <= bad[-1] - bad[0]:
+        text = f"{len(bad)} of {text}"
+    zero = stats.candidate_squares(axis)[bad].sum() <= 1e-5 * stats.axes[axis][GOLDEN, bad].sum()
+    text += f" {'is' if len(bad) == 1 else 'are'} {'zero' if zero else 'wrong'}"
+    owners = sorted({part.rank for part in stats.parts if part.squared_error > 0.01 * stats.error**2})
+    if len({part.rank for part in stats.parts}) > 1 or stats.replica_gap:
+        text += f", held by rank {', '.join(map(str, owners))}"
+    return text
+
+
+def rearranged(evidence: Evidence) -> list[Cause]:
+    """Tensors with the right values in the wrong places."""
+    far = {key: stats for key, stats in evidence.wrong.items() if stats.error > 0.05 * stats.norm}
+    far = {key: stats for key, stats in far.items() if stats.error > 16 * evidence.noise(key)}
+    far = {key: stats for key, stats in far.items() if not evidence.is_multiple(key)}
+    found: dict[str, list[str]] = {}
+    for key, stats in far.items():
+        slack = 4 * evidence.noise(key) / stats.norm + 1e-3
+
+        def same(candidate: np.ndarray, golden: np.ndarray, slack: float = slack) -> bool:
+            return bool(
+                np.linalg.norm(np.sqrt(candidate) - np.sqrt(golden)) <= slack * math.sqrt(golden.sum())
+            )
+
+        rows, axes = stats.candidate_squares(0), range(len(stats.shape))
+        twins = [k for k, other in far.items() if k != key and other.shape == stats.shape]
+        if stats.shape == stats.shape[::-1] and len(axes) == 2 and same(rows, stats.axes[1][GOLDEN]):
+            found.setdefault("transposed", []).append(key)
+        elif twin := next((k for k in twins if same(rows, far[k].axes[0][GOLDEN])), None):
+            found.setdefault("swapped", []).append(f"{key} holds {twin}")
+        elif all(same(np.sort(stats.candidate_squares(a)), np.sort(stats.axes[a][GOLDEN])) for a in axes):
+            found.setdefault("permuted", []).append(key)
+    if 2 * sum(map(len, found.values())) < len(far):
+        return []
+    phrases = {
+        "transposed": "transposed",
+        "swapped": "swapped",
+        "permuted": "the right values in the wrong order",
+    }
+    return [Cause(cause, f"{phrases[cause]}: {name_some(keys)}") for cause, keys in found.items()]
+
+
+def some_tokens(evidence: Evidence) -> list[Cause]:
+    key = key_of("logits", step=evidence.step)
+    if evidence.status("logits") != "fail" or key not in evidence.measured or evidence.budget is None:
+        return []
+    stats = evidence.measured[key]
+    if not evidence.reader.manifest.is_language_model or len(block_starts(stats.shape)[0]) != stats.shape[0]:
+        return []
+    bad = block_usage(stats, evidence.budget.limits(key, stats))[: stats.shape[0]] > 1
+    errors = stats.axes[0][ERROR]
+    if bad.all() or not bad.any() or errors[~bad].sum() > (2 * evidence.noise(key)) ** 2:
+        return []
+    row, position = (
+        evidence.reader.tensor(key_of("batch", "attention_mask", evidence.step)).nonzero().numpy().T
+    )
+    # A row that ends before the first wrong position says nothing about sequences.
+    right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))
+    if right:
+        listed = ", ".join(map(str, right[:8])) + (", ..." if len(right) > 8 else "")
+        return [
+            Cause(
+                "sequences",
+                f"the logits of only some sequences are wrong; rows {listed} are right. Suspect the mask "
+                "between packed sequences, position ids, or a path that only some batches take",
+            )
+        ]
+    return [
+        Cause(
+            "positions",
+            f"the logits of only some positions are wrong: {int(bad.sum())} of {len(bad)} tokens, from position "
+            f"{position[bad].min()} to {position[bad].max()}. Suspect the attention mask or chunk edges",
+        )
+    ]

@@ -1,0 +1,1 @@
+"""Where each library keeps weights and gradients: one file each."""

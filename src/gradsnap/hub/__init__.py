@@ -1,0 +1,1 @@
+"""Goldens on the Hugging Face Hub."""

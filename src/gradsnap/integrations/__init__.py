@@ -1,0 +1,1 @@
+"""pytest, and the Hugging Face Trainer."""

@@ -1,0 +1,122 @@
+"""Check one step of a Hugging Face Trainer."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from gradsnap.api.golden import Golden
+from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.launch import collective
+from gradsnap.reports.report import Report
+from gradsnap.snapshot.mapping import Mapping
+from gradsnap.tasks.splitting import FILLER, split_rows
+from gradsnap.tasks.token_batches import IGNORE
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+Collate = Callable[[list[dict[str, Tensor]]], Any]
+
+
+class _Captured(BaseException):
+    """Leaves `Trainer.train`. A callback could stop it only after it had clipped, stepped and saved."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+def check_trainer(
+    trainer: "Trainer",
+    golden: Golden,
+    *,
+    dtype: str = "fp32",
+    mapping: Mapping | None = None,
+    collate: Collate | None = None,
+) -> Report:
+    """Run `trainer.train()` on the golden's first batch, and compare the gradients that it is about to clip.
+
+    Call it on every rank. Only the data is replaced: wrapping, counting targets, scaling the loss and
+    accumulating stay the Trainer's. The optimizer does not step, and nothing is saved.
+
+    Args:
+        dtype: The lowest precision that the step uses, which picks the budget.
+        collate: Makes a micro-batch from unpadded, already masked samples. By default they are padded.
+            The Trainer's own collator is not the default, because it may mask the tokens again.
+    """
+    batches = collective.fail_together(lambda: _microbatches(trainer, golden, collate))
+    losses: list[float] = []
+    own_step = trainer.training_step
+
+    def training_step(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        loss = own_step(model, *args, **kwargs)
+        losses.append(float(loss))
+        if not trainer.accelerator.sync_gradients:
+            return loss
+        scaler = trainer.accelerator.scaler
+        totals = collective.gather(sum(losses))
+        report = golden.check(
+            model,
+            loss=sum(totals) / len(totals),  # as the Trainer logs it
+            dtype=dtype,
+            mapping=mapping,
+            loss_scale=scaler.get_scale() if scaler else 1.0,
+        )
+        model.zero_grad()
+        raise _Captured(report)
+
+    def get_train_dataloader() -> DataLoader[Any]:
+        return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+
+    try:
+        with _replaced(trainer, training_step=training_step, get_train_dataloader=get_train_dataloader):
+            trainer.train()
+    except _Captured as captured:
+        for callback in trainer.callback_handler.callbacks:
+            if (bar := getattr(callback, "training_bar", None)) is not None:
+                bar.close()  # on_train_end would have
+        return captured.report
+    raise CouldNotRun(
+        "The Trainer stopped before it finished a step, so nothing was compared. "
+        "Check num_train_epochs, and any callback that stops training."
+    )
+
+
+@contextlib.contextmanager
+def _replaced(trainer: "Trainer", **methods: Any) -> Iterator[None]:
+    """On the instance, so that a subclass's own `training_step` runs inside, and is checked."""
+    attributes = vars(trainer)
+    before = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del attributes[name]
+        attributes.update(before)
+
+
+def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -> Any:
+    # Ranks that share their rows are neighbours in Accelerate's mesh.
+    sharing = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
+    dp_rank, dp_size = trainer.args.process_index // sharing, trainer.args.world_size // sharing
+    parts, is_language_model = trainer.args.gradient_accumulation_steps, golden._manifest.is_language_model
+    if not is_language_model and (total := golden._task.row_count(1)) % (dp_size * parts):
+        raise InputError(
+            f"The Trainer weighs micro-batches equally, and the case's {total} rows do not divide among "
+            f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."
+        )
+    batch, batches = golden.batch(dp_rank, dp_size), []
+    for rows in split_rows(list(range(len(next(iter(batch.values()))))), parts):
+        part = {name: values.detach()[torch.tensor(rows).clamp(min=0)] for name, values in batch.items()}
+        if rows == [FILLER]:
+            part["labels"].fill_(IGNORE)
+        if collate is not None:
+            real = part.pop("attention_mask").bool() if is_language_model else [...] * len(rows)
+            part = collate([{name: v[i][real[i]] for name, v in part.items()} for i in range(len(rows))])
+        batches.append(part)
+    return batches

@@ -1,0 +1,1 @@
+"""What is asked for: options, the matrix, the registry, precision, the mesh and the context."""

@@ -1,0 +1,224 @@
+"""What a run is, and how comma lists multiply into a matrix of runs. Imports no torch."""
+
+import dataclasses
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gradsnap.errors import InputError, require_choice
+from gradsnap.run.plugins import entry_point_names, is_reference
+from gradsnap.run.precision import PRECISIONS
+
+STRATEGIES = ("single", "ddp", "fsdp2", "hsdp", "mfsdp", "tp", "sp", "cp", "pp", "ep")
+BACKENDS = (
+    "eager", "sdpa", "sdpa:math", "sdpa:flash", "sdpa:cudnn", "sdpa:efficient", "flex", "flash",
+    *(f"{name}{kernel}" for name in ("te", "te-layer") for kernel in ("", ":fused", ":flash", ":unfused")),
+)  # fmt: skip
+LAYOUTS = ("padded", "packed")
+# The first of each is the default.
+CHOICES = {
+    "dtype": tuple(PRECISIONS),
+    "fp8_recipe": ("delayed", "current", "block", "mxfp8", "nvfp4"),
+    "mfsdp_sharding": ("optim_grads_params", "optim_grads", "optim", "no_shard", "hybrid", "hybrid_optim"),
+    "mfsdp_output": ("unchanged", "list"),
+    "cp_comm": ("p2p", "all_gather", "a2a"),
+    "pp_schedule": ("gpipe", "1f1b"),
+}
+AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *list(CHOICES)[1:])
+SETTINGS = ("device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code")
+# At most one of each: they claim the same axis of the mesh.
+_EXCLUSIVE = (("fsdp2", "hsdp", "mfsdp"), ("ddp", "hsdp"), ("tp", "sp"))
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One run. `Context.run` is this."""
+
+    golden: str
+    strategy: str = "single"
+    nproc: int = 1
+    backend: str = "sdpa"
+    dtype: str = "fp32"
+    layout: str = "padded"
+    accumulate: int = 1
+    fp8_recipe: str | None = None
+    mfsdp_sharding: str | None = None
+    mfsdp_output: str | None = None
+    cp_comm: str | None = None
+    pp_schedule: str | None = None
+    device: str = "cpu"
+    case: str | None = None
+    compile: bool = False
+    checkpointing: bool = False
+    pack_tokens: int | None = None
+    pack_multiple: int = 1
+    trust_remote_code: bool = False
+
+
+class InvalidCombination(Exception):
+    """A combination that names no run."""
+
+
+def parse_strategy(text: str) -> dict[str, int | None]:
+    """`fsdp2+tp:2` gives `{"fsdp2": None, "tp": 2}`."""
+    axes: dict[str, int | None] = {}
+    for part in text.split("+"):
+        sized = re.fullmatch(r"(.+):(-?[0-9]{1,9})", part)
+        name, size = (sized[1], int(sized[2])) if sized else (part, None)
+        if name.partition(":")[0] in STRATEGIES and ":" in name:
+            raise InputError(
+                f"In strategy '{text}', '{part}' needs a whole number after the colon, as in tp:2."
+            )
+        if not is_reference(name) and name not in STRATEGIES:
+            require_choice("strategy", name, [*STRATEGIES, *entry_point_names("strategies")])
+        if name in axes or (size is not None and size < 1):
+            raise InputError(f"In strategy '{text}', give '{name}' once, with a size of 1 or more.")
+        axes[name] = size
+    if list(axes.values()).count(None) > 1:
+        raise InputError(
+            f"In strategy '{text}', only one axis may have no size. Size the others, as in tp:2."
+        )
+    own = tuple(name for name in axes if name not in STRATEGIES)
+    for group in (
+        *_EXCLUSIVE,
+        (*own, "ddp"),
+        (*own, "fsdp2", "hsdp", "mfsdp"),
+        axes if "single" in axes else (),
+    ):
+        if len(clash := [name for name in group if name in axes]) > 1:
+            raise InputError(
+                f"In strategy '{text}', '{clash[0]}' and '{clash[1]}' cannot be joined. Drop one."
+            )
+    return axes
+
+
+def strategy_sizes(text: str, nproc: int) -> dict[str, int]:
+    axes = parse_strategy(text)
+    if "single" in axes and nproc != 1:
+        raise InvalidCombination("single runs on 1 rank")
+    fixed = math.prod(size for size in axes.values() if size)
+    if nproc % fixed or (None not in axes.values() and nproc != fixed):
+        raise InvalidCombination(f"it needs {'a multiple of ' if None in axes.values() else ''}{fixed} ranks")
+    return {name: size or nproc // fixed for name, size in axes.items()}
+
+
+def split_list(name: str, value: Any) -> list[Any]:
+    """An axis's values, from a comma list, a sequence or one value."""
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
+    texts = list(dict.fromkeys(str(item).strip() for item in items))
+    if not texts or "" in texts:
+        raise InputError(f"{flag(name)} has an empty value. Give a comma list with no gaps.")
+    if name in ("nproc", "accumulate"):
+        if not all(text.isascii() and text.isdigit() and int(text) > 0 for text in texts):
+            raise InputError(f"{flag(name)} is '{','.join(texts)}'. Give whole numbers of 1 or more.")
+        return [int(text) for text in texts]
+    for text in texts:
+        if name == "strategy":
+            parse_strategy(text)
+        elif name in CHOICES:
+            require_choice(flag(name)[2:], text, CHOICES[name])
+        else:
+            known = BACKENDS if name == "backend" else LAYOUTS
+            if text not in known and (not is_reference(text) or text.partition(":")[0] in known):
+                require_choice(name, text, [*known, *entry_point_names(f"{name}s")])
+    return texts
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and name in AXES:
+            split_list(name, value)
+        elif value is not None and name == "device":
+            require_choice(name, value, ("cpu", "cuda"))
+        elif value is not None and name.startswith("pack_") and value < 1:
+            raise InputError(f"{flag(name)} is {value}. Give 1 or more.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[list[RunSpec], list[str]]:
+    """The runs that `options` name, and a note for each combination that was left out."""
+    check_options(options)
+    given = {name: value for name, value in options.items() if value is not None}
+    lists = {name: split_list(name, given[name]) for name in AXES if name in given}
+    lists.setdefault("backend", [default_backend])
+    settings = {name: given[name] for name in SETTINGS if name in given}
+    runs: dict[RunSpec, None] = {}
+    notes: dict[str, None] = {}
+    for values in itertools.product(*lists.values()):
+        run = RunSpec(golden, **dict(zip(lists, values, strict=True)), **settings)
+        if "nproc" not in lists:
+            fixed = math.prod(size for size in parse_strategy(run.strategy).values() if size)
+            run = dataclasses.replace(run, nproc=fixed)
+        try:
+            runs[_settle(run)] = None
+        except InvalidCombination as reason:
+            label = f"{run.strategy} on {run.nproc} rank{'s' * (run.nproc > 1)}"
+            notes[f"Left out {label} with {run.backend}, {run.dtype}: {reason}."] = None
+    for name in (*list(CHOICES)[1:], "pack_tokens"):
+        if name in given and runs and all(getattr(run, name) is None for run in runs):
+            notes[f"{flag(name)} applies to none of the runs of {golden}."] = None
+    return list(runs), list(notes)
+
+
+def _settle(run: RunSpec) -> RunSpec:
+    """Keep a variant's option only where it applies."""
+    axes = strategy_sizes(run.strategy, run.nproc)
+    uses_te = run.backend.partition(":")[0] in ("te", "te-layer")
+    if run.dtype == "fp8" and run.backend in BACKENDS and not uses_te:
+        raise InvalidCombination("fp8 needs a Transformer Engine backend")
+    applies = {
+        "fp8_recipe": run.dtype == "fp8",
+        "mfsdp_sharding": "mfsdp" in axes,
+        "mfsdp_output": "mfsdp" in axes,
+        "cp_comm": "cp" in axes and uses_te,
+        "pp_schedule": "pp" in axes,
+    }
+    chosen: dict[str, Any] = {
+        name: (getattr(run, name) or CHOICES[name][0]) if used else None for name, used in applies.items()
+    }
+    if run.layout == "padded":
+        chosen |= {"pack_tokens": None, "pack_multiple": 1}
+    return dataclasses.replace(run, **chosen)
+
+
+def changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
+    """The options beyond the main axes that are not at their default."""
+    for option in dataclasses.fields(run):
+        main = option.name in ("golden", "strategy", "nproc", "backend", "dtype", "layout", "device")
+        if not main and getattr(run, option.name) != option.default:
+            yield option.name, getattr(run, option.name)
+
+
+def run_id(run: RunSpec) -> str:
+    words = [
+        run.golden.rstrip("/"),
+        run.strategy,
+        f"nproc={run.nproc}",
+        run.backend,
+        run.dtype,
+        run.layout,
+        run.device,
+    ]
+    for name, value in changed_options(run):
+        if name not in ("case", "trust_remote_code"):
+            words.append(flag(name)[2:] + ("" if value is True else f"={value}"))
+    return " ".join(words)
+
+
+def rerun_command(run: RunSpec, extra: list[str]) -> str:
+    words = ["snap", "verify", run.golden]
+    main = [
+        (name, getattr(run, name)) for name in ("strategy", "nproc", "backend", "dtype", "layout", "device")
+    ]
+    for name, value in (*main, *changed_options(run)):
+        words += [flag(name)] if value is True else [flag(name), str(value)]
+    return shlex.join([*words, *extra])

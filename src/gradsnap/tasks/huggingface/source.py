@@ -1,0 +1,161 @@
+"""The Hugging Face model that a user names for recording: its config, weights and tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from gradsnap.errors import InputError, suggest
+from gradsnap.golden.manifest import TaskEntry
+from gradsnap.tasks.huggingface.building import auto_class, from_config, make_config
+from gradsnap.tasks.huggingface.config import refuse_code, settings
+from gradsnap.tasks.structure import is_random_setting
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
+_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*")
+_NOT_STORED = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+
+
+def describe_model(model: str, revision: str | None, overrides: dict[str, Any], trusted: bool) -> TaskEntry:
+    if Path(model).is_dir():
+        if revision:
+            raise InputError(f"--revision is for Hub models, and {model} is a folder. Drop it.")
+        path, commit = Path(model) / "config.json", None
+    else:
+        try:
+            path = Path(hf_hub_download(model, "config.json", revision=revision))
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise InputError(
+                f"'{model}' is not a folder, and the Hub did not give its config.json: {reason} "
+                "Check the name, the revision and your token."
+            ) from None
+        commit = path.parent.name
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Give a folder with a model's config.json.") from None
+    task = TaskEntry("", [], model, commit, fields)
+    configure(task, overrides, trusted, str(path))
+    return task
+
+
+def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: str) -> None:
+    """Apply `--set`, turn dropout off, and write out every default, so that no later release changes one."""
+    assert task.config is not None
+    early = {name: value for name, value in overrides.items() if name in task.config}
+    refuse_code(task.config | early, where, trusted)
+    task.config |= early
+    if task.config.get("quantization_config"):
+        raise InputError(f"{where} describes a quantized model, which has no gradients. Use the original.")
+    if not task.config.get("auto_map") and task.config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{where} has no model_type that transformers knows. Check it, or upgrade transformers."
+        )
+    known = make_config(task, trusted).to_dict()
+    for name, value in overrides.items():
+        first, *rest = name.split(".")
+        if first not in known and first not in task.config:
+            raise InputError(f"--set {name}: the config has no such key.{suggest(first, known)}")
+        table = task.config
+        for part in [first, *rest][:-1]:
+            table = table.setdefault(part, known.get(part) or {})
+        table[[first, *rest][-1]] = value
+    refuse_code(task.config, where, trusted)
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides and task.config.get("layer_types"):
+        layers = overrides["num_hidden_layers"]
+        task.config["layer_types"] = (task.config["layer_types"] * layers)[:layers]
+    fields = json.loads(make_config(task, trusted).to_json_string(use_diff=False))
+    task.config = _without_randomness(
+        {name: value for name, value in fields.items() if name not in _NOT_STORED}
+    )
+    task.kind = task.kind or _kind(task.config, where)
+
+
+def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_randomness(value)
+        if isinstance(value, dict)
+        else value * 0
+        if is_random_setting(name, value)
+        else value
+        for name, value in fields.items()
+    }
+
+
+def _kind(config: dict[str, Any], where: str) -> str:
+    named = " ".join([*(config.get("architectures") or []), *(config.get("auto_map") or {})])
+    masked = config["model_type"] in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "ForMaskedLM" in named
+    causal = config["model_type"] in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "ForCausalLM" in named
+    if not (masked or causal) or config.get("is_encoder_decoder"):
+        raise InputError(
+            f"{where} describes a '{config['model_type']}', which is not a masked or causal language model. "
+            "Record it with --case FILE.py:NAME."
+        )
+    wants_causal = config.get("is_decoder") or "ForCausalLM" in named
+    return "causal_lm" if causal and (wants_causal or not masked) else "masked_lm"
+
+
+def default_backend(model: Any, config: dict[str, Any]) -> str:
+    # SDPA cannot soft-cap scores, and some releases of transformers drop the cap in silence.
+    capped = any(value and name == "attn_logit_softcapping" for name, value in settings(config))
+    return "sdpa" if model._supports_sdpa and not capped else "eager"
+
+
+def _has_files(task: TaskEntry, patterns: tuple[str, ...]) -> bool:
+    folder = Path(task.model or "")
+    return task.revision is not None or any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
+    """In fp32 on the CPU. Whatever the checkpoint lacks comes from torch's seeded generator."""
+    try:
+        if not _has_files(task, _WEIGHT_FILES):
+            notes.append("The folder has no weights, so they are random.")
+            return _randomize_vectors(from_config(task, trusted, torch.float32, "eager"))
+        model, loading = auto_class(task.kind).from_pretrained(
+            task.model,
+            revision=task.revision,
+            config=make_config(task, trusted),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=trusted,
+            output_loading_info=True,
+        )
+    except InputError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"Cannot load the model {task.model}: {reason} Check its files and any --set."
+        ) from None
+    if missing := sorted(loading["missing_keys"]):
+        notes.append(f"The checkpoint lacks {len(missing)} tensors, so they are random, first {missing[0]}.")
+    return model
+
+
+@torch.no_grad()
+def _randomize_vectors(model: nn.Module) -> nn.Module:
+    """Biases of zero and norm weights of one would hide a bias added twice, or two norms swapped."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
+def load_tokenizer(task: TaskEntry, trusted: bool) -> Any | None:
+    if not _has_files(task, _TOKENIZER_FILES):
+        return None
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            task.model, revision=task.revision, trust_remote_code=trusted
+        )
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # Without its files, transformers may return a tokenizer that has only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

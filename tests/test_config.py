@@ -108,7 +108,7 @@ def test_a_failure_is_not_forgiven_where_a_condition_does_not_hold(project):
 )
 def test_an_architecture_forgives_only_a_difference_on_it(verdict, architecture, expected):
     report = Report("run", "golden", verdict, environment={"gpu_architecture": architecture})
-    apply_expectations(report, [ExpectedFailure("reason", gpu_architecture="sm_9*")])
+    report = apply_expectations(report, [ExpectedFailure("reason", gpu_architecture="sm_9*")])
     assert report.verdict == expected
 
 

@@ -23,12 +23,13 @@ from gradsnap.golden.manifest import (
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
-from gradsnap.run.matrix import STRATEGIES, InvalidCombination, parse_strategy, strategy_sizes
+from gradsnap.run.matrix import InvalidCombination, parse_strategy, strategy_sizes
+from gradsnap.run.registry import STRATEGIES
 from gradsnap.snapshot.mapping import Mapping, place
 from gradsnap.snapshot.pieces import Piece, assemble
 from gradsnap.tasks import layouts
+from gradsnap.tasks.layouts import IGNORE
 from gradsnap.tasks.splitting import FILLER, balanced_chunks, pack, rows_of_rank, split_rows
-from gradsnap.tasks.token_batches import IGNORE
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 small = st.integers(1, 6)
@@ -77,7 +78,7 @@ def test_unpacking_gives_back_every_token_once(lengths, multiple, spare):
     budget = None if spare is None else max(lengths) + multiple + spare
     context = SimpleNamespace(
         run=SimpleNamespace(pack_multiple=multiple, pack_tokens=budget),
-        needs=SimpleNamespace(sequence_multiple=1, width_multiple=1, equal_shapes=False),
+        shared=lambda kind: kind(),
     )
     packs = layouts.packed(rows, context)
     joined = {name: torch.cat([batch[name] for batch in packs], 1) for name in packs[0]}

@@ -14,8 +14,10 @@ import pytest
 from markdown_it import MarkdownIt
 from support import LLAMA, ROOT, read_runs, snap
 
+from gradsnap.compare.results import Check, TensorResult
+from gradsnap.diagnosis.cause import Cause
 from gradsnap.reports import github, html_report, json_report, junit_report, markdown_report
-from gradsnap.reports.report import Cause, Check, Report, TensorResult
+from gradsnap.reports.report import Report
 
 PLUGIN = """
 def leaky(model, context):

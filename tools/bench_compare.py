@@ -16,10 +16,8 @@ from safetensors.torch import load_file
 
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.rules import Rule
-from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.golden.reader import Reader
 from gradsnap.hub.locate import locate
-from gradsnap.reports.report import Report
 from gradsnap.snapshot.pieces import Snapshot
 
 
@@ -50,12 +48,12 @@ def main(golden, device):
     size = sum(values.nbytes for values in candidate.values())
 
     def ours():
-        snapshot, report = Snapshot(), Report("", golden, device=device)
+        snapshot = Snapshot()
         for key, values in candidate.items():
             snapshot.add_whole(key, values)
-        comparison = Comparison(Reader(folder, manifest), report, Rule(), RunFacts())
+        comparison = Comparison(Reader(folder, manifest), Rule(), "fp32", device)
         comparison.add_backward(snapshot, 1)
-        comparison.finish().raise_for_failure()
+        assert comparison.verdict()[0] == "pass"
 
     def baseline():
         for name in files:

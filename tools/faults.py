@@ -1,6 +1,7 @@
 """Silent training bugs, each re-created as a strategy, backend or layout that `snap verify` can run."""
 
 import math
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,13 +12,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
+from gradsnap.frameworks.dtensor import to_local
+from gradsnap.replay.building import Blocks
 from gradsnap.replay.optimizer import make_optimizer
-from gradsnap.snapshot.local import to_local
+from gradsnap.replay.step import Loop
 from gradsnap.strategies.ddp import ddp
 from gradsnap.strategies.fsdp2 import fsdp2
-from gradsnap.tasks.layouts import packed
+from gradsnap.tasks.language_model import TokenLoss, cross_entropy_sum, logits_of
+from gradsnap.tasks.layouts import Shapes, packed
 from gradsnap.tasks.structure import find_blocks
-from gradsnap.tasks.task import cross_entropy_sum, logits_of
 
 
 def _own_loop(model, context, backward):
@@ -29,8 +32,12 @@ def _own_loop(model, context, backward):
                 logits = logits_of(model, batch)
             backward(loss_of(logits, batch), len(batches))
 
-    context.hooks.schedule = schedule
+    context.shared(Loop).schedule = schedule
     return model
+
+
+def _replace_in_step(context, name, function):
+    context.cleanup.enter_context(mock.patch(f"gradsnap.replay.step.{name}", function))
 
 
 def _block(model, index=2):
@@ -43,7 +50,7 @@ def mean_of_means(model, context):
     def loss_sum(logits, targets):
         return cross_entropy_sum(logits, targets) / (targets != -100).sum() * total / parts
 
-    context.hooks.loss_sum = loss_sum
+    context.shared(TokenLoss).total = loss_sum
     return ddp(model, context)
 
 
@@ -87,7 +94,7 @@ def bypassed_ddp(model, context):
 
 
 def norms_not_summed(model, context):
-    context.hooks.partial_gradients.clear()
+    context.shared(Blocks).partial_gradients.clear()
     return model
 
 
@@ -128,7 +135,7 @@ def smoothing_over_own_shard():
 
 
 def same_rows_everywhere(model, context):
-    context.needs.backend_splits_blocks = True
+    context.shared(Blocks).split_by_backend = True
     return model
 
 
@@ -166,7 +173,7 @@ def pooled_token_dropout(model, context):
         batch["spans"].token_scale = (~masked * 0.88 / (1 - masked.float().mean()))[..., None]
         return batch
 
-    context.hooks.prepare_batch.append(pool)
+    context.shared(Shapes).prepare.append(pool)
     return model
 
 
@@ -176,7 +183,7 @@ def lengths_rounded_down(model, context):
         spans.real = spans.position < spans.real.sum(1, keepdim=True) // chunks * chunks
         return batch
 
-    context.hooks.prepare_batch.append(round_down)
+    context.shared(Shapes).prepare.append(round_down)
     return ddp(model, context)
 
 
@@ -230,7 +237,7 @@ def dummy_step(model, context):
             group["lr"] = settings.lr
         return optimizer
 
-    context.hooks.make_optimizer = make
+    _replace_in_step(context, "make_optimizer", make)
     return model
 
 
@@ -250,14 +257,15 @@ def forward_before_optimizer(model, context):
     """After a forward pass FSDP2 leaves the root's gathered parameters in place, and the optimizer takes those."""
     wrapped = fsdp2(model, context)
     ids = torch.ones(1, 4, dtype=torch.long, device=context.device)
-    context.hooks.before_training.append(lambda: wrapped(input_ids=ids))
+    context.shared(Loop).before_training.append(lambda: wrapped(input_ids=ids))
     return wrapped
 
 
 def clipped_per_stage(model, context):
-    context.hooks.gradient_norm = lambda _: float(
-        nn.utils.get_total_norm([p.grad for p in model.parameters()])
-    )
+    def own_norm(snapshot):
+        return float(nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+
+    _replace_in_step(context, "gradient_norm", own_norm)
     return model
 
 
@@ -268,7 +276,7 @@ def decay_everywhere(model, context):
             group["weight_decay"] = settings.weight_decay
         return optimizer
 
-    context.hooks.make_optimizer = make
+    _replace_in_step(context, "make_optimizer", make)
     return model
 
 

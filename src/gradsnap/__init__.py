@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from gradsnap.api.recording import record
     from gradsnap.api.verifying import verify
     from gradsnap.errors import CouldNotRun, InputError, Mismatch
-    from gradsnap.reports.report import Report, Reports
+    from gradsnap.reports.matrix import Reports
+    from gradsnap.reports.report import Report
     from gradsnap.run.context import Context
     from gradsnap.snapshot.mapping import Mapping
     from gradsnap.tasks.case import Case
@@ -28,7 +29,7 @@ _HOMES = {
     "Mapping": "snapshot.mapping",
     "Mismatch": "errors",
     "Report": "reports.report",
-    "Reports": "reports.report",
+    "Reports": "reports.matrix",
     "load": "api.golden",
     "record": "api.recording",
     "verify": "api.verifying",

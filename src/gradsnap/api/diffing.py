@@ -12,16 +12,18 @@ from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
 from gradsnap.recording.changes import input_changes
+from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
 from gradsnap.run.environment import environment_changes
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.snapshot.files import load_candidate
 from gradsnap.snapshot.pieces import Snapshot
+from gradsnap.tasks.task import open_task
 
 
 def diff_against(golden: str, other: str, dtype: str | None, device: str | None, rule: Rule) -> Report:
     reader = _open(golden)
-    manifest, report = reader.manifest, Report(f"{golden} against {other}", golden)
+    manifest, layout_of, moved = reader.manifest, open_task(reader, None, False).layout, []
     if is_uri(other) or Path(other).is_dir():
         second = _open(other)
         if changes := input_changes(manifest, second.manifest):
@@ -32,20 +34,26 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
         candidate, noted = Snapshot(), second.manifest.reference
         for key in second.manifest.keys(*RESULT_KINDS):
             candidate.add_whole(key, second.tensor(key))
-        report.environment_changes = environment_changes(manifest.environment, second.manifest.environment)
+        moved = environment_changes(manifest.environment, second.manifest.environment)
     elif Path(other).exists():
-        candidate, noted = load_candidate(Path(other), reader)
+        candidate, noted = load_candidate(Path(other), manifest, layout_of)
     else:
         raise InputError(f"There is no file or golden at {other}. Check the path.")
-    report.dtype = dtype or (noted["dtype"] if noted.get("dtype") in PRECISIONS else "fp32")
+    dtype = dtype or (noted["dtype"] if noted.get("dtype") in PRECISIONS else "fp32")
     # Of unknown origin, it may have come from a CPU, whose low-precision budgets are the wider.
-    report.device = device or noted.get("device") or "cpu"
-    comparison = Comparison(reader, report, rule, RunFacts())
+    comparison = Comparison(reader, rule, dtype, device or noted.get("device") or "cpu")
     for step in range(1, manifest.steps + 1):
         comparison.add_backward(_phase(candidate, reader, step, is_update=False), step)
         if manifest.optimizer is not None:
             comparison.add_update(_phase(candidate, reader, step, is_update=True), step)
-    return comparison.finish()
+    return build_report(
+        comparison,
+        RunFacts(),
+        layout_of,
+        id=f"{golden} against {other}",
+        golden=golden,
+        environment_changes=moved,
+    )
 
 
 def _open(source: str) -> Reader:

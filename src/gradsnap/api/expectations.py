@@ -3,13 +3,14 @@
 import fnmatch
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from gradsnap.diagnosis.cause import Cause
 from gradsnap.errors import InputError
-from gradsnap.reports.report import Cause, Report
+from gradsnap.reports.report import Report
 from gradsnap.run.environment import package_version
 
 
@@ -52,11 +53,13 @@ def _is_installed(requirement: Requirement) -> bool:
     return version is not None and requirement.specifier.contains(version, prereleases=True)
 
 
-def apply_expectations(report: Report, expected: Sequence[ExpectedFailure]) -> None:
+def apply_expectations(report: Report, expected: Sequence[ExpectedFailure]) -> Report:
     """Only a run that differs is forgiven. One that could not run still compared nothing."""
     match = next((entry for entry in expected if entry.applies(report)), None)
     if match is not None and report.verdict == "fail":
-        report.verdict, report.reason = "xfail", f"expected to fail: {match.reason}"
-    elif match is not None and report.verdict == "pass":
-        report.verdict, report.reason = "fail", f"expected to fail ({match.reason}), but it passes"
-        report.diagnosis = [Cause("unexpected_pass", "remove its [[xfail]] entry from the config")]
+        return replace(report, verdict="xfail", reason=f"expected to fail: {match.reason}")
+    if match is not None and report.verdict == "pass":
+        cause = Cause("unexpected_pass", "remove its [[xfail]] entry from the config")
+        reason = f"expected to fail ({match.reason}), but it passes"
+        return replace(report, verdict="fail", reason=reason, diagnosis=[cause])
+    return report

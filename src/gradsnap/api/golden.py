@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from gradsnap.api import own_loop
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
+from gradsnap.frameworks.adapter import Held
+from gradsnap.frameworks.walking import unwrap
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.hub.locate import locate
@@ -24,13 +26,11 @@ from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
-from gradsnap.snapshot.wrappers import reshard, unwrap
-from gradsnap.tasks.case import CaseSource, count_terms
+from gradsnap.tasks.case import CaseSource
 from gradsnap.tasks.opening import open_reader
 from gradsnap.tasks.splitting import FILLER, rows_of_rank
 from gradsnap.tasks.structure import disable_dropout
-from gradsnap.tasks.task import UserCase, open_task
-from gradsnap.tasks.token_batches import IGNORE, targets_of
+from gradsnap.tasks.task import open_task
 
 
 def load(
@@ -49,7 +49,7 @@ class _BeforeUpdate:
     dtype: str
     mapping: Mapping | None
     rule: Rule
-    weights: list[Tensor] = field(repr=False)
+    weights: list[Held] = field(repr=False)
 
 
 class Golden:
@@ -108,7 +108,6 @@ class Golden:
 
         In a mixture of experts, routing near-ties follow the golden from then on.
         """
-        reshard(model)
         load_weights(model, self._reader, mapping)
         disable_dropout(model)
         if unwrap(model) not in self._routing:
@@ -137,12 +136,9 @@ class Golden:
 
         `row` is the number to give in `positions`; it is -1 for the copy that an idle rank gets.
         """
-        batch = self.batch(dp_rank, dp_size, step=step)
-        masks = batch.pop("attention_mask").bool() if self._manifest.is_language_model else None
+        samples = self._task.unpadded(self.batch(dp_rank, dp_size, step=step))
         return [
-            {name: v[index] if masks is None else v[index][masks[index]] for name, v in batch.items()}
-            | {"row": row}
-            for index, row in enumerate(self._take_rows(dp_rank, dp_size, step))
+            {**s, "row": row} for s, row in zip(samples, self._take_rows(dp_rank, dp_size, step), strict=True)
         ]
 
     def rescale_loss(self, mean_loss: Tensor, batch: dict[str, Tensor] | None = None) -> Tensor:
@@ -154,7 +150,7 @@ class Golden:
         dp_rank, dp_size = self._shares.get(self._step, (0, 1))
         rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
         batch = self._task.select(self._step, rows) if batch is None else batch
-        count = self._count_targets(batch)
+        count = self._task.count(batch, self._step)
         if not count or rows == [FILLER]:
             return mean_loss.nan_to_num() * 0  # a mean over no targets is NaN
         return mean_loss * (count * dp_size / self.num_targets)
@@ -196,13 +192,13 @@ class Golden:
         self._before_update = None
         loss, loss_sum, logits = map(own_loop.summed, (loss, loss_sum, logits))
 
-        def prepare() -> tuple[own_loop.Check, Snapshot, Parameters]:
+        def prepare() -> tuple[own_loop.LoopCheck, Snapshot, Parameters]:
             self._require_step(step)
             if not (math.isfinite(loss_scale) and loss_scale > 0):
                 raise InputError(
                     f"loss_scale is {loss_scale}. Give the positive number that the loss was multiplied by."
                 )
-            check = own_loop.Check(
+            check = own_loop.LoopCheck(
                 self._source,
                 self._task,
                 model,
@@ -229,12 +225,12 @@ class Golden:
         before, self._before_update = self._before_update, None
         grad_norm = own_loop.summed(grad_norm)
 
-        def prepare() -> tuple[own_loop.Check, Snapshot]:
+        def prepare() -> tuple[own_loop.LoopCheck, Snapshot]:
             if before is None:
                 raise InputError(
                     "check_update needs a golden recorded with --steps, and a call of check before the step."
                 )
-            check = own_loop.Check(
+            check = own_loop.LoopCheck(
                 self._source,
                 self._task,
                 model,
@@ -253,17 +249,6 @@ class Golden:
 
         check, snapshot = collective.fail_together(prepare)
         return check.update(snapshot)
-
-    def _count_targets(self, batch: dict[str, Tensor]) -> float:
-        if not isinstance(self._task, UserCase):
-            if "labels" not in batch:
-                raise InputError(
-                    "rescale_loss counts the batch's 'labels', and it has none. Keep them in it."
-                )
-            return int((targets_of(batch, self._manifest.task.kind) != IGNORE).sum())
-        if not self._task.has_case and self.num_targets == self._task.row_count(self._step):
-            return len(next(iter(batch.values())))
-        return count_terms(self._task.case, batch)
 
     def _require_step(self, step: int) -> None:
         if not 1 <= step <= self.steps:

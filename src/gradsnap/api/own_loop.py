@@ -3,18 +3,19 @@
 from numbers import Real
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
+from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.golden.keys import key_of
 from gradsnap.launch import collective
+from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
-from gradsnap.run.environment import describe_environment, environment_changes
-from gradsnap.snapshot.local import reduced, to_local
+from gradsnap.run.environment import describe_environment
+from gradsnap.snapshot.layout import Positions
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters
@@ -45,7 +46,7 @@ def add_scalar(snapshot: Snapshot, key: str, value: float | None) -> None:
         snapshot.add_scalar(key, value)
 
 
-class Check:
+class LoopCheck:
     def __init__(
         self,
         source: str,
@@ -63,13 +64,8 @@ class Check:
         self._loss: float | None = None
         self._loss_sum: float | None = None
         self._tokens: int | None = None
-        size, manifest = collective.world_size(), task.reader.manifest
+        self._source, size = source, collective.world_size()
         device = next((parameter.device.type for parameter in model.parameters()), "cpu")
-        name = f"{source} check nproc={size} {dtype} {device}" + f" step={step}" * (manifest.steps > 1)
-        report = Report(
-            name, source, nproc=size, dtype=dtype, device=device, environment=describe_environment(device)
-        )
-        report.environment_changes = environment_changes(manifest.environment, report.environment)
         dp_size = share[1] if share else 1
         numbers: dict[str, float] = {"the data-parallel size": dp_size}
         if size != dp_size:
@@ -77,14 +73,15 @@ class Check:
                 "the world size": size,
                 "the model-parallel size": size / dp_size if dp_size > 1 else 1,
             }
-        self._comparison = Comparison(task.reader, report, rule, RunFacts(numbers, own_loop=True))
+        self._facts = RunFacts(numbers, own_loop=True)
+        self._comparison = Comparison(task.reader, rule, dtype, device)
 
     def given(
         self,
         loss: Scalar,
         loss_sum: Scalar,
         logits: Tensor | None,
-        positions: Tensor | tuple[Tensor, Tensor] | None,
+        positions: Positions,
         input_grads: dict[str, Tensor] | None,
         mapping: Mapping | None,
         loss_scale: float,
@@ -93,23 +90,22 @@ class Check:
         if loss is not None and loss_sum is not None:
             raise InputError("Give loss= (the global mean) or loss_sum= (this rank's sum), not both.")
         self._loss, self._loss_sum = number("loss", loss), number("loss_sum", loss_sum)
-        reader, snapshot = self._task.reader, Snapshot()
-        outputs = Outputs(reader, snapshot, self.step, mapping)
+        reader, snapshot, layout = self._task.reader, Snapshot(), self._task.layout(self.step)
+        outputs = Outputs(reader.manifest, layout, snapshot, self.step, mapping or Mapping())
         own_rows = rows_of_rank(self._task.row_count(self.step), *(self._share or (0, 1)))
-        own_positions = self._task.positions(self.step, own_rows)
-        if loss_sum is not None and own_rows == [FILLER] and not reader.manifest.is_language_model:
-            self._loss_sum = 0.0  # a case's filler row has no labels to blank
-        if positions is not None and not reader.manifest.is_language_model:
-            own_positions = self._case_rows(positions)
+        if loss_sum is not None and own_rows == [FILLER] and not self._task.has_labels:
+            self._loss_sum = 0.0
         key = key_of("logits", step=self.step)
         if logits is None:
             snapshot.not_given.add(key)
         elif key not in reader.manifest.tensors:
             raise InputError("This golden has no logits: its case returned only a loss. Drop logits=.")
+        elif not isinstance(logits, Tensor):
+            raise InputError(f"logits is a {type(logits).__name__}. Give the tensor, as in output.logits.")
         else:
-            places = self._places(logits, positions, own_positions)
+            places = layout.place(logits, positions, own_rows)
             outputs.add("logits", "", logits, places)
-            self._tokens = hash(tuple(outputs.stored_rows(places).tolist()))
+            self._tokens = hash(tuple(layout.stored_rows(places).tolist()))
         for name in reader.manifest.task.input_gradients if input_grads is None else ():
             snapshot.not_given.add(key_of("input_grad", name, self.step))
         for name, gradient in (input_grads or {}).items():
@@ -118,44 +114,16 @@ class Check:
                     f"The golden has no gradient for the input '{name}'. Drop it from input_grads."
                 )
             if gradient is not None:
-                outputs.add("input_grad", name, gradient, own_positions, loss_scale)
-        if loss_scale != 1:
-            self._comparison.facts.numbers["the loss scale"] = loss_scale
-        return snapshot
-
-    def _case_rows(self, positions: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-        total = self._task.row_count(self.step)
-        if not isinstance(positions, Tensor) or positions.ndim != 1 or (positions >= total).any():
-            raise InputError(f"For a case, give positions as one tensor of row numbers, each below {total}.")
-        return positions
-
-    def _places(
-        self, logits: Tensor, positions: Tensor | tuple[Tensor, Tensor] | None, own: Tensor
-    ) -> Tensor:
-        if not isinstance(logits, Tensor):
-            raise InputError(f"logits is a {type(logits).__name__}. Give the tensor, as in output.logits.")
-        if not self._task.reader.manifest.is_language_model:
-            return own
-        if positions is None:
-            if logits.ndim != 3 or len(logits) != len(own):
-                raise InputError(
-                    f"The logits have shape {list(logits.shape)}, and this rank's batch is "
-                    f"{list(own.shape[:2])}. Give positions= to say which token each one belongs to."
+                outputs.add(
+                    "input_grad", name, gradient, layout.place(gradient, positions, own_rows), loss_scale
                 )
-            # A collator may pad to another width.
-            return nn.functional.pad(own, (0, 0, 0, logits.shape[1] - own.shape[1]), value=-1)
-        if not isinstance(positions, Tensor):
-            positions = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, positions)), -1)
-        if positions.shape[-1:] != (2,) or positions.numel() != 2 * logits.shape[:-1].numel():
-            raise InputError(
-                f"positions has shape {list(positions.shape)}. Give a row and a position for each token "
-                f"of the logits: {[*logits.shape[:-1], 2]}."
-            )
-        return positions
+        if loss_scale != 1:
+            self._facts.numbers["the loss scale"] = loss_scale
+        return snapshot
 
     def backward(self, snapshot: Snapshot, parameters: Parameters, loss_scale: float) -> Report:
         """Collective."""
-        if len(set(collective.gather((self.step, self._comparison.report.dtype, self.rule)))) > 1:
+        if len(set(collective.gather((self.step, self._comparison.precision, self.rule)))) > 1:
             raise InputError(
                 "The ranks called check with different steps, dtypes or rules. Give all the same."
             )
@@ -166,7 +134,7 @@ class Check:
         add_scalar(snapshot, key_of("loss", step=self.step), self._global_loss())
         parameters.add_gradients(snapshot, self.step, loss_scale)
         self._comparison.add_backward(snapshot, self.step)
-        return self._comparison.finish()
+        return self._report()
 
     def _global_loss(self) -> float | None:
         own = None if self._loss_sum is None else (self._share, self._tokens, self._loss_sum)
@@ -177,4 +145,12 @@ class Check:
     def update(self, snapshot: Snapshot) -> Report:
         """Collective."""
         self._comparison.add_update(snapshot, self.step)
-        return self._comparison.finish()
+        return self._report()
+
+    def _report(self) -> Report:
+        comparison, size = self._comparison, collective.world_size()
+        name = f"{self._source} check nproc={size} {comparison.precision.name} {comparison.device}"
+        name += f" step={self.step}" * (comparison.reader.manifest.steps > 1)
+        fields: dict[str, Any] = {"id": name, "golden": self._source, "nproc": size}
+        environment = describe_environment(comparison.device or "cpu")
+        return build_report(comparison, self._facts, self._task.layout, environment=environment, **fields)

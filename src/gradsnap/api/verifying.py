@@ -16,13 +16,11 @@ from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
 from gradsnap.hub.locate import locate
 from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
-from gradsnap.reports.report import Report, Reports
+from gradsnap.reports.matrix import Reports
+from gradsnap.reports.report import Report
 from gradsnap.run.matrix import (
     AXES,
-    BACKENDS,
-    LAYOUTS,
     SETTINGS,
-    STRATEGIES,
     RunSpec,
     changed_options,
     expand,
@@ -31,6 +29,7 @@ from gradsnap.run.matrix import (
     run_id,
 )
 from gradsnap.run.precision import PRECISIONS
+from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS
 from gradsnap.tasks.huggingface.config import refuse_code
 
 DEFAULT_TIMEOUT = 600.0
@@ -165,13 +164,14 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
     refuse_code(manifest.task.config or {}, str(folder / MANIFEST_NAME), run.trust_remote_code)
     if not isinstance(run.case, str | None):
         raise InputError("Other processes cannot be given a Case object. Name it as 'FILE.py:NAME'.")
-    if manifest.is_language_model and run.case:
+    kind = TASKS[manifest.task.kind]
+    if run.case and not kind.from_case:
         raise InputError(f"{run.golden} was not recorded from a case. Drop --case.")
-    if not manifest.is_language_model and not run.case:
+    if kind.from_case and not run.case:
         raise InputError(
             f"{run.golden} was recorded from a case, and a golden never names code to run. Add --case FILE.py:NAME."
         )
-    if not manifest.is_language_model and run.layout != "padded":
+    if not kind.tokens and run.layout != "padded":
         raise InputError(f"Layouts are for language models, and {run.golden} is a case. Drop --layout.")
     if rule.elementwise is None and PRECISIONS[run.dtype].noise not in manifest.noise:
         raise InputError(
@@ -182,37 +182,34 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
 
 def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     run, rule = item.run, item.matrix.rule
-    report = Report(
-        run_id(run), run.golden, strategy=run.strategy, nproc=run.nproc, backend=run.backend, dtype=run.dtype,
-        layout=run.layout, device=run.device, options=dict(changed_options(run)), rule=rule.name,
-        rerun=rerun_command(run, [*rule.flags(), *item.matrix.rerun_flags]),
-    )  # fmt: skip
-    save = settings.save and settings.save / (
-        re.sub(r"[^\w.=+-]+", "_", report.id).strip("._")[-200:] + ".safetensors"
-    )
-    arguments = (run, item.folder, item.manifest.digest, report, rule, save)
+    fields: dict[str, Any] = {
+        name: getattr(run, name)
+        for name in ("golden", "strategy", "nproc", "backend", "dtype", "layout", "device")
+    }
+    fields |= {"id": run_id(run), "options": dict(changed_options(run)), "rule": rule.name}
+    fields["rerun"] = rerun_command(run, [*rule.flags(), *item.matrix.rerun_flags])
+    name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
+    save = settings.save and settings.save / f"{name}.safetensors"
+    arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
     try:
         require_device(run.device, ranks.gpu_count())
         report = ranks.run(
             Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout), print
         )
     except CouldNotRun as error:
-        report.verdict = "skip" if isinstance(error, Unavailable) and settings.allow_skip else "error"
-        report.reason = str(error)
+        skipped = isinstance(error, Unavailable) and settings.allow_skip
+        report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)
     if _runs_foreign_code(run):
         ranks.release()  # it may have changed anything
-    if rule.elementwise is not None and item.manifest.reference.get("dtype") != run.dtype:
-        recorded = item.manifest.reference.get("dtype")
-        report.notes.append(
-            f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
-        )
-    apply_expectations(report, item.matrix.expected_failures)
-    return report
+    if rule.elementwise is not None and (recorded := item.manifest.reference.get("dtype")) != run.dtype:
+        note = f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
+        report = dataclasses.replace(report, notes=[*report.notes, note])
+    return apply_expectations(report, item.matrix.expected_failures)
 
 
 def _runs_foreign_code(run: RunSpec) -> bool:
     names = [*parse_strategy(run.strategy), run.backend, run.layout, *([run.case] if run.case else [])]
-    built_in = (*STRATEGIES, *BACKENDS, *LAYOUTS)
+    built_in = (*STRATEGIES, *BACKEND_NAMES, *LAYOUTS)
     return run.trust_remote_code or any(
         name not in built_in and not name.startswith("gradsnap.") for name in names
     )

@@ -12,8 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradsnap.backends.span_attention import use_span_attention
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.replay.step import Loop
 from gradsnap.run.context import Batch, Context, accepts_meta
-from gradsnap.run.environment import package_version
+from gradsnap.run.environment import NO_GPU, package_version
+from gradsnap.tasks.layouts import Shapes
 
 IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "flex": "flex_attention", "flash": "flash_attention_2"}
 SDPA_KERNELS = {
@@ -24,12 +26,30 @@ SDPA_KERNELS = {
 }
 
 
-def implementation(context: Context) -> str:
+def features(device: str) -> dict[str, str | None]:
+    on_gpu = None if device == "cuda" else NO_GPU
+    flash = None if package_version("flash-attn") else "needs: pip install --no-build-isolation flash-attn"
+    return {
+        **{f"sdpa:{kernel}": _kernel_problem(kernel, device) for kernel in SDPA_KERNELS},
+        "flex": on_gpu or (None if package_version("triton") else "needs: pip install triton"),
+        "flash, te:flash": "; ".join(filter(None, (on_gpu, flash))) or None,
+    }
+
+
+def _kernel_problem(kernel: str, device: str) -> str | None:
+    heads = torch.zeros(1, 2, 64, 64, device=device, dtype=torch.float16)
+    try:
+        with sdpa_kernel(SDPA_KERNELS[kernel]):
+            nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    except RuntimeError:
+        return "this GPU has no such kernel" if device == "cuda" else NO_GPU
+    return None
+
+
+def attention(context: Context) -> str:
     """The attention to build the reference model with, if this machine can run it."""
-    name, task = context.run.backend.partition(":")[0], context.reader.manifest.task
-    if name not in IMPLEMENTATIONS:
-        return task.default_backend
-    if name != "eager" and task.kind == "case":
+    name = context.run.backend.partition(":")[0]
+    if name != "eager" and context.task.from_case:
         raise CouldNotRun(
             f"A case's model chooses its own kernels, so '{name}' does not apply. Drop --backend."
         )
@@ -46,14 +66,14 @@ def implementation(context: Context) -> str:
 @accepts_meta
 def huggingface(model: nn.Module, context: Context) -> nn.Module:
     name, _, pinned = context.run.backend.partition(":")
-    context.hooks.kernel = lambda loss: _sdpa_kernel_in(loss, pinned) if name == "sdpa" else name
-    causal = context.reader.manifest.task.kind == "causal_lm"
+    context.shared(Loop).kernel = lambda loss: _sdpa_kernel_in(loss, pinned) if name == "sdpa" else name
+    causal = context.task.causal
     if pinned:
         # For the whole run: activation checkpointing repeats the forward pass during the backward.
         context.cleanup.enter_context(sdpa_kernel(SDPA_KERNELS[pinned]))
         context.hooks.around_forward.append(lambda: _explain_refusal(context.run.backend))
     if pinned == "flash" and causal:
-        context.hooks.prepare_batch.append(_drop_needless_mask)
+        context.shared(Shapes).prepare.append(_drop_needless_mask)
     if context.run.layout == "packed":
         if "position_ids" not in inspect.signature(model.forward).parameters:
             raise CouldNotRun(
@@ -88,10 +108,8 @@ def _explain_refusal(backend: str) -> Iterator[None]:
             raise Unavailable(f"{backend} cannot take this input. {why}") from None
 
 
-def _sdpa_kernel_in(loss: Tensor | None, pinned: str) -> str | None:
+def _sdpa_kernel_in(loss: Tensor, pinned: str) -> str | None:
     """Read the kernel off the autograd graph. The math kernel leaves only ordinary operations there."""
-    if loss is None:
-        return None
     names = {node.name().lower() for node in graph_nodes(loss)}
     found = [kernel for kernel in SDPA_KERNELS if any(f"scaleddotproduct{kernel}" in name for name in names)]
     if not found and any("compiledfunction" in name for name in names):

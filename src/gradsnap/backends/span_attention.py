@@ -29,7 +29,7 @@ def use_span_attention(model: Any, context: Context, purpose: str) -> None:
             "does not. Plug in your own with FILE.py:NAME."
         )
     mesh = context.mesh("cp") if context.sizes["cp"] > 1 else None
-    causal = context.reader.manifest.task.kind == "causal_lm"
+    causal = context.task.causal
 
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any

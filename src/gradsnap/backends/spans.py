@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.run.context import Batch, Context
-from gradsnap.tasks.layouts import require_right_padding
+from gradsnap.tasks.layouts import Shapes, require_right_padding
 from gradsnap.tasks.splitting import balanced_chunks
 
 # ESM was trained with 15% of tokens chosen and 80% of those masked, and rescales to match.
@@ -60,13 +60,13 @@ def _offsets(lengths: Tensor) -> Tensor:
 
 def provide_spans(model: Any, context: Context) -> None:
     """From now on, each micro-batch carries `spans` and explicit positions, and only this rank's tokens."""
-    if any(getattr(prepare, "func", None) is _prepare for prepare in context.hooks.prepare_batch):
+    if any(getattr(prepare, "func", None) is _prepare for prepare in context.shared(Shapes).prepare):
         return
     embeddings: Any = getattr(model.base_model, "embeddings", None)
     # RoBERTa and its kin number learned positions from after the padding index.
     offset = embeddings.padding_idx + 1 if _counts_from_padding(embeddings) else 0
     mask_token = model.config.mask_token_id if getattr(embeddings, "token_dropout", False) else None
-    context.hooks.prepare_batch.append(functools.partial(_prepare, context, offset, mask_token))
+    context.shared(Shapes).prepare.append(functools.partial(_prepare, context, offset, mask_token))
     if mask_token is not None:
         _rescale_per_sequence(model, embeddings)
 

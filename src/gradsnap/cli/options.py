@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from gradsnap.compare.rules import Override, Rule
+from gradsnap.run.registry import OPTIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
 REPORT_FORMATS = {
@@ -42,6 +43,18 @@ def rule_options(function: F) -> F:
         click.option("--exact", is_flag=True, help="Ask for bit equality."),
         click.option("--strict", is_flag=True, help="Fail on tensors that are weak or not given."),
     )(function)
+
+
+def variant_options(function: F) -> F:
+    options = [
+        click.option(
+            f"--{name.replace('_', '-')}",
+            metavar="V,..",
+            help=f"{o.help}: {o.choices[0]} (default) {' '.join(o.choices[1:])}.",
+        )
+        for name, o in OPTIONS.items()
+    ]
+    return _all(*options)(function)
 
 
 def report_options(function: F) -> F:

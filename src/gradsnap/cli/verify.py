@@ -12,36 +12,20 @@ from gradsnap.cli.options import (
     take_report_files,
     take_rule,
     trust_option,
+    variant_options,
 )
+from gradsnap.run.registry import BACKENDS, STRATEGIES
 
 
 @click.command()
 @click.argument("goldens", nargs=-1, metavar="[GOLDEN]...")
-@click.option(
-    "--strategy", metavar="S,..", help="single ddp fsdp2 hsdp mfsdp tp sp cp pp ep, as in fsdp2+tp:2."
-)
+@click.option("--strategy", metavar="S,..", help=f"{' '.join(STRATEGIES)}, as in fsdp2+tp:2.")
 @click.option("--nproc", metavar="N,..", help="Ranks. Default: 1, or what the strategy's sizes multiply to.")
-@click.option(
-    "--backend", metavar="B,..", help="eager sdpa flex flash te te-layer, with a kernel as in te:fused."
-)
+@click.option("--backend", metavar="B,..", help=f"{' '.join(BACKENDS)}, with a kernel as in te:fused.")
 @click.option("--dtype", metavar="D,..", help="fp32 (default) tf32 bf16 fp16 bf16-mixed fp16-mixed fp8.")
 @click.option("--layout", metavar="L,..", help="padded (default) or packed.")
 @click.option("--accumulate", metavar="N,..", help="Micro-batches on each rank.")
-@click.option("--fp8-recipe", metavar="R,..", help="delayed (default) current block mxfp8 nvfp4.")
-@click.option(
-    "--mfsdp-sharding",
-    metavar="S,..",
-    help="optim_grads_params (default) optim_grads optim no_shard hybrid hybrid_optim.",
-)
-@click.option(
-    "--mfsdp-output",
-    metavar="O,..",
-    help="How Megatron-FSDP sees the model's output: unchanged (default), or list, which avoids a fault of its own.",
-)
-@click.option(
-    "--cp-comm", metavar="C,..", help="For cp with Transformer Engine: p2p (default) all_gather a2a."
-)
-@click.option("--pp-schedule", metavar="S,..", help="gpipe (default) or 1f1b.")
+@variant_options
 @click.option("--pack-tokens", type=int, help="The token budget of a pack. Default: one pack.")
 @click.option("--pack-multiple", type=int, help="Pad each packed sequence to a multiple of this.")
 @click.option("--compile", is_flag=True, help="Run each block under torch.compile.")

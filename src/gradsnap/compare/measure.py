@@ -1,128 +1,56 @@
-"""Compute the sums: each rank reads the golden's rows that it holds, and only the sums cross ranks."""
+"""From a snapshot to statistics: each rank sums over what it holds, and only the sums cross ranks."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from gradsnap.compare.statistics import Part, Stats, merge, working_shape
-from gradsnap.compare.summing import SliceSums
-from gradsnap.golden.manifest import TensorEntry
-from gradsnap.golden.reader import Reader
+from gradsnap.compare.statistics import Part, Stats, merge
 from gradsnap.launch import collective
-from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
+from gradsnap.snapshot.pieces import Problem, Snapshot
 
-HEAT_MAP_CELLS = 32
+Tolerances = tuple[float, float] | None  # rtol and atol, where elements are judged one by one
+
+
+class Measurer(Protocol):
+    """Holds a snapshot against a golden in whatever form that is stored."""
+
+    def parts(self, snapshot: Snapshot, elementwise: Tolerances) -> dict[str, list[Part]]:
+        """This rank's sums. Not collective."""
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """Of what those sums describe."""
+
+    def heat_map(self, snapshot: Snapshot, key: str, stats: Stats) -> list[list[float]]:
+        """Root-mean-square error on a coarse grid over the first and last axes. Collective."""
+
+
+class RankSums(NamedTuple):
+    parts: dict[str, list[Part]]
+    problems: dict[str, Problem]
+    not_given: set[str]
 
 
 @dataclass
 class Measurement:
-    """A snapshot against a golden. The same on every rank."""
+    """A snapshot against a golden, all ranks together."""
 
     stats: dict[str, Stats] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     not_given: set[str] = field(default_factory=set)
 
 
-def measure(
-    snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None = None
-) -> Measurement:
-    """Collective."""
-    parts = collective.fail_together(lambda: _local_parts(snapshot, reader, elementwise))
+def measure(snapshot: Snapshot, measurer: Measurer, elementwise: Tolerances = None) -> Measurement:
+    """Collective, and the same on every rank."""
+    parts = collective.fail_together(lambda: measurer.parts(snapshot, elementwise))
+    return combine(collective.gather(RankSums(parts, snapshot.problems, snapshot.not_given)), measurer)
+
+
+def combine(ranks: Iterable[RankSums], measurer: Measurer) -> Measurement:
     measurement, found = Measurement(), dict[str, list[Part]]()
-    for held, problems, not_given in collective.gather((parts, snapshot.problems, snapshot.not_given)):
+    for held, problems, not_given in ranks:
         measurement.problems = problems | measurement.problems
         measurement.not_given |= not_given
         for key, some in held.items():
             found.setdefault(key, []).extend(some)
-    for key, some in found.items():
-        measurement.stats[key] = merge(working_shape(reader.manifest.tensors[key].shape), some)
+    measurement.stats = {key: merge(measurer.shape(key), some) for key, some in found.items()}
     return measurement
-
-
-def _overlaps(
-    pieces: dict[str, list[Piece]], reader: Reader
-) -> Iterator[tuple[str, int, int, Tensor, Tensor]]:
-    """Key, piece number, the piece's first row, and the candidate's and the golden's values there."""
-    windows = [w for key, held in pieces.items() for w in reader.windows(key, (piece.rows for piece in held))]
-    devices = {piece.values.device for held in pieces.values() for piece in held}
-    device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
-    for window, golden in reader.stream(windows, device):
-        dtype = _arithmetic_dtype(reader.manifest.tensors[window.key])
-        for index, piece in enumerate(pieces[window.key]):
-            if found := piece.overlap(window.start, golden):
-                candidate = _converted(found[1], golden.device, dtype)
-                if piece.divisor != 1:
-                    candidate = candidate / piece.divisor
-                yield window.key, index, found[0], candidate, _converted(found[2], golden.device, dtype)
-
-
-def _converted(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return values if (values.device, values.dtype) == (device, dtype) else values.to(device, dtype)
-
-
-def _arithmetic_dtype(entry: TensorEntry) -> torch.dtype:
-    """fp32, unless the squares of this tensor's rounding errors would leave its range."""
-    if entry.norm is None:
-        return torch.float32
-    typical = entry.norm / math.sqrt(math.prod(entry.shape))
-    return torch.float32 if 1e-9 < typical < 1e9 else torch.float64
-
-
-@torch.no_grad()
-def _local_parts(
-    snapshot: Snapshot, reader: Reader, elementwise: tuple[float, float] | None
-) -> dict[str, list[Part]]:
-    pieces = {key: held for key, held in snapshot.pieces.items() if key in reader.manifest.tensors}
-    parts: dict[str, list[Part]] = {}
-    for key, held in pieces.items():
-        shapes = [working_shape(tuple(piece.values.shape)) for piece in held]
-        parts[key] = [
-            Part(collective.rank(), piece.offset or (0,), shape, np.zeros((3, sum(shape))))
-            for piece, shape in zip(held, shapes, strict=True)
-        ]
-    sums = SliceSums(elementwise)
-    for key, index, first_row, candidate, golden in _overlaps(pieces, reader):
-        sums.add(parts[key][index], first_row, candidate, golden)
-    sums.flush()
-    return parts
-
-
-@torch.no_grad()
-def heat_map(snapshot: Snapshot, reader: Reader, key: str, stats: Stats) -> list[list[float]]:
-    """Root-mean-square error on a coarse grid over the first and last axes. Collective."""
-    rows, columns = stats.shape[0], stats.shape[-1] if len(stats.shape) > 1 else 1
-    grid = (min(rows, HEAT_MAP_CELLS), min(columns, HEAT_MAP_CELLS))
-    held = counted_pieces(snapshot, key, stats)
-
-    def local() -> np.ndarray:
-        cells = torch.zeros(2, *grid, dtype=torch.float64, device="cpu")
-        for _, index, first_row, candidate, golden in _overlaps({key: held}, reader):
-            squares = (candidate - golden).square()
-            width = squares.shape[-1] if squares.ndim > 1 else 1
-            squares = squares.reshape(len(squares), -1, width).mean(1)
-            offset = held[index].offset or (0,)
-            down = (torch.arange(len(squares)) + offset[0] + first_row) * grid[0] // rows
-            across = (torch.arange(width) + (offset[-1] if len(offset) > 1 else 0)) * grid[1] // columns
-            for total, values in zip(cells, (squares, torch.ones_like(squares)), strict=True):
-                narrow = values.new_zeros(len(values), grid[1]).index_add_(
-                    1, across.to(values.device), values
-                )
-                total.index_add_(0, down, narrow.cpu().double())
-        return cells.numpy()
-
-    squares, counts = np.sum(collective.gather(collective.fail_together(local)), axis=0)
-    return np.sqrt(squares / np.maximum(counts, 1)).tolist()
-
-
-def counted_pieces(snapshot: Snapshot, key: str, stats: Stats) -> list[Piece]:
-    """This rank's pieces among the replicas that `stats` was judged on."""
-    counted = {(part.offset, part.shape) for part in stats.parts if part.rank == collective.rank()}
-    return [
-        piece
-        for piece in snapshot.pieces.get(key, [])
-        if (piece.offset or (0,), working_shape(tuple(piece.values.shape))) in counted
-    ]

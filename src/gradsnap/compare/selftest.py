@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsnap.compare.budgets import Budget
+from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import measure
 from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import GOLDEN, Stats, block_starts
@@ -59,7 +60,7 @@ def _measure_faults(reader: Reader, key: str) -> dict[str, Stats]:
     for name, fault in FAULTS.items():
         snapshot = Snapshot()
         snapshot.add_whole(key, fault(values).reshape(reader.manifest.tensors[key].shape))
-        found[name] = measure(snapshot, reader).stats[key]
+        found[name] = measure(snapshot, FullMeasurer(reader)).stats[key]
     return found
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from gradsnap.compare.budgets import Budget, Limits
 from gradsnap.compare.measure import Measurement
+from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, describe_slices
 from gradsnap.golden.manifest import TensorEntry
-from gradsnap.reports.report import Check, TensorResult
 
 
 def failed(key: str, check: str, detail: str, count: int = 1) -> TensorResult:
@@ -63,7 +63,7 @@ def block_usage(stats: Stats, limits: Limits) -> Floats:
 
 
 def _is_weak(stats: Stats, entry: TensorEntry, limits: Limits) -> bool:
-    """Would zeros, or the tensor rolled by one, pass too? A negated one is further off than zeros."""
+    """Whether the limits are so wide that zeros would pass too, or the golden rolled by one along an axis."""
     if not stats.norm:
         return False
     zeros_pass = stats.norm <= min(limits.norm, limits.scale) and bool(

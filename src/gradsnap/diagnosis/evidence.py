@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from gradsnap.compare.budgets import Budget
 from gradsnap.compare.measure import Measurement
-from gradsnap.compare.statistics import Stats
-from gradsnap.compare.verdict import structural_result
+from gradsnap.compare.results import TensorResult
+from gradsnap.compare.statistics import MIN_BLOCK_ELEMENTS, Stats
+from gradsnap.compare.verdict import block_usage, structural_result
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
-from gradsnap.reports.report import TensorResult
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Evidence:
     step: int
     facts: RunFacts
     device: str | None
+    tokens: np.ndarray | None  # each stored row's row and position in the batch, if outputs are tokens
 
     def status(self, kind: str) -> str | None:
         result = self.results.get(key_of(kind, step=self.step))
@@ -59,6 +62,15 @@ class Evidence:
     @cached_property
     def wrong(self) -> dict[str, Stats]:
         return {key: stats for key, stats in self.strong.items() if self.results[key].status == "fail"}
+
+    @cached_property
+    def token_usage(self) -> np.ndarray | None:
+        """Each token's logit error over its limit, if each token is a block of its own."""
+        key = key_of("logits", step=self.step)
+        stats = self.measured.get(key)
+        if stats is None or self.budget is None or self.tokens is None or stats.shape[1] < MIN_BLOCK_ELEMENTS:
+            return None
+        return block_usage(stats, self.budget.limits(key, stats))[: stats.shape[0]]
 
     def noise(self, key: str) -> float:
         return self.budget.noise(key) if self.budget else 1e-6 * self.measured[key].norm

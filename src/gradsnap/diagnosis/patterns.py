@@ -6,9 +6,9 @@ import numpy as np
 
 from gradsnap.compare.statistics import ERROR, GOLDEN, Stats, block_starts, describe_slices
 from gradsnap.compare.verdict import block_usage, pooled_scale_error
+from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.reports.report import Cause
 
 _NOUNS = {"grad": "gradients", "update": "updates"}
 
@@ -189,18 +189,12 @@ def rearranged(evidence: Evidence) -> list[Cause]:
 
 def some_tokens(evidence: Evidence) -> list[Cause]:
     key = key_of("logits", step=evidence.step)
-    if evidence.status("logits") != "fail" or key not in evidence.measured or evidence.budget is None:
+    if evidence.token_usage is None or evidence.tokens is None:
         return []
-    stats = evidence.measured[key]
-    if not evidence.reader.manifest.is_language_model or len(block_starts(stats.shape)[0]) != stats.shape[0]:
-        return []
-    bad = block_usage(stats, evidence.budget.limits(key, stats))[: stats.shape[0]] > 1
-    errors = stats.axes[0][ERROR]
+    bad, errors = evidence.token_usage > 1, evidence.measured[key].axes[0][ERROR]
     if bad.all() or not bad.any() or errors[~bad].sum() > (2 * evidence.noise(key)) ** 2:
         return []
-    row, position = (
-        evidence.reader.tensor(key_of("batch", "attention_mask", evidence.step)).nonzero().numpy().T
-    )
+    row, position = evidence.tokens
     # A row that ends before the first wrong position says nothing about sequences.
     right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))
     if right:

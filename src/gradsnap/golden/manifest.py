@@ -76,7 +76,7 @@ class BufferEntry:
 
 @dataclass
 class TaskEntry:
-    kind: str  # causal_lm, masked_lm or case
+    kind: str  # a name in the registry of tasks
     num_targets: list[float]  # for each step
     model: str | None = None
     revision: str | None = None
@@ -125,10 +125,6 @@ class Manifest:
     @property
     def steps(self) -> int:
         return len(self.task.num_targets)
-
-    @property
-    def is_language_model(self) -> bool:
-        return self.task.kind != "case"
 
     def keys(self, *kinds: str, step: int | None = None) -> list[str]:
         parsed = ((key, parse_key(key)) for key in self.tensors)
@@ -252,10 +248,8 @@ def _check_consistency(manifest: Manifest) -> None:
             raise SchemaError(f"the entry of tensor '{key}' does not fit its file.")
         if parse_key(key).kind in RESULT_KINDS and (entry.norm is None or entry.noise_at is None):
             raise SchemaError(f"the result '{key}' has no norm or noise.")
-    if manifest.task.kind not in ("causal_lm", "masked_lm", "case") or not manifest.steps:
-        raise SchemaError("its task has an unknown kind or no steps.")
-    if manifest.is_language_model and not manifest.task.config:
-        raise SchemaError("its language model has no config.")
+    if not manifest.steps:
+        raise SchemaError("its task has no steps.")
     if any(len(entry.pooled_scale) != manifest.steps for entry in manifest.noise.values()):
         raise SchemaError("its noise does not cover every step.")
     for name, parameter in manifest.parameters.items():
@@ -275,6 +269,3 @@ def _needed_keys(manifest: Manifest) -> Iterator[str]:
     for step in range(1, manifest.steps + 1):
         yield key_of("loss", step=step)
         yield from (key_of("grad", name, step) for name in trained)
-        if manifest.is_language_model:
-            yield key_of("logits", step=step)
-            yield from (key_of("batch", name, step) for name in ("input_ids", "attention_mask", "labels"))

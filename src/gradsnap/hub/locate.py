@@ -3,9 +3,12 @@
 import os
 from pathlib import Path
 
-from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest, read_manifest
 from gradsnap.golden.shards import check_files
 from gradsnap.hub.uri import is_uri, parse_uri
+from gradsnap.run.registry import TASKS
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, Manifest]:
@@ -15,9 +18,18 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Manifest]:
         from gradsnap.hub.lock import find_pin
 
         uri = parse_uri(text)
-        fetched = fetch(uri, find_pin(uri))
-        return fetched.folder, fetched.manifest
-    folder = Path(source)
-    manifest = read_manifest(folder)
-    check_files(folder, manifest)
+        folder, manifest, _ = fetch(uri, find_pin(uri))
+    else:
+        folder, manifest = Path(source), read_manifest(Path(source))
+        check_files(folder, manifest)
+    if problem := _task_problem(manifest):
+        raise InputError(f"{folder / MANIFEST_NAME} is not a valid manifest: {problem}. {RESTORE_HINT}")
     return folder, manifest
+
+
+def _task_problem(manifest: Manifest) -> str | None:
+    kind = TASKS.get(manifest.task.kind)
+    if kind is None or not (kind.from_case or manifest.task.config):
+        return "its task has an unknown kind or no config"
+    needed = (key_of(key, step=step) for step in range(1, manifest.steps + 1) for key in kind.stored)
+    return next((f"the tensor '{key}' is not listed" for key in needed if key not in manifest.tensors), None)

@@ -12,7 +12,8 @@ import pytest
 import gradsnap
 from gradsnap.errors import InputError
 from gradsnap.hub.uri import is_uri
-from gradsnap.reports.report import Report, Reports
+from gradsnap.reports.matrix import Reports
+from gradsnap.reports.report import Report
 
 if TYPE_CHECKING:
     from torch import nn

@@ -13,8 +13,8 @@ from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.launch import collective
 from gradsnap.reports.report import Report
 from gradsnap.snapshot.mapping import Mapping
+from gradsnap.tasks.layouts import IGNORE
 from gradsnap.tasks.splitting import FILLER, split_rows
-from gradsnap.tasks.token_batches import IGNORE
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -104,8 +104,8 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
     # Ranks that share their rows are neighbours in Accelerate's mesh.
     sharing = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
     dp_rank, dp_size = trainer.args.process_index // sharing, trainer.args.world_size // sharing
-    parts, is_language_model = trainer.args.gradient_accumulation_steps, golden._manifest.is_language_model
-    if not is_language_model and (total := golden._task.row_count(1)) % (dp_size * parts):
+    parts, task = trainer.args.gradient_accumulation_steps, golden._task
+    if not task.has_labels and (total := task.row_count(1)) % (dp_size * parts):
         raise InputError(
             f"The Trainer weighs micro-batches equally, and the case's {total} rows do not divide among "
             f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."
@@ -115,8 +115,5 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
         part = {name: values.detach()[torch.tensor(rows).clamp(min=0)] for name, values in batch.items()}
         if rows == [FILLER]:
             part["labels"].fill_(IGNORE)
-        if collate is not None:
-            real = part.pop("attention_mask").bool() if is_language_model else [...] * len(rows)
-            part = collate([{name: v[i][real[i]] for name, v in part.items()} for i in range(len(rows))])
-        batches.append(part)
+        batches.append(part if collate is None else collate(task.unpadded(part)))
     return batches

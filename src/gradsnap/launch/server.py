@@ -15,6 +15,7 @@ from pathlib import Path
 
 _PRELOAD = (
     "gradsnap.recording.recorder",
+    "gradsnap.replay.capabilities",
     "transformers.models.llama.modeling_llama",
     "transformers.models.esm.modeling_esm",
 )

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradsnap.backends.huggingface import IMPLEMENTATIONS
 from gradsnap.compare.budgets import noise_length
+from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import measure
 from gradsnap.compare.statistics import ERROR, Floats
 from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import RESULT_KINDS, Key, parse_key
+from gradsnap.golden.keys import OPTIMIZER_KINDS, RESULT_KINDS, Key, parse_key
 from gradsnap.golden.manifest import Manifest
 from gradsnap.recording.emulation import Emulation, Probe
 from gradsnap.replay.memory import release_model
@@ -23,6 +23,7 @@ from gradsnap.replay.step import Replay
 from gradsnap.run.context import Context
 from gradsnap.run.matrix import RunSpec
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
+from gradsnap.run.registry import backend_named
 from gradsnap.tasks.task import Task
 
 # Lower than a gradient scaler's usual range, so that the budget covers a cautious user's underflow.
@@ -125,7 +126,7 @@ class Calibration:
 
     def _probe(self, probe: Probe) -> Floats:
         precision, run = PRECISIONS[probe.dtype], dataclasses.replace(self._run, dtype=probe.dtype)
-        if run.backend.partition(":")[0] in IMPLEMENTATIONS:
+        if backend_named(run.backend).attention:
             fused = self._manifest.task.default_backend
             run = dataclasses.replace(run, backend=fused if probe.fused_attention else "eager")
         context = Context(run, precision, self._task.reader, self._device)
@@ -134,9 +135,9 @@ class Calibration:
         with numerics(precision, self._device, deterministic=True), context.cleanup:
             replay = Replay(self._task, context)
             replay.loss_scale = min(replay.loss_scale, _PROBE_LOSS_SCALE)
-            Emulation(probe, replay.model, context)
+            Emulation(probe, replay.model, self._task, context)
             for step, is_update, snapshot in replay.phases():
-                found = measure(snapshot, self._task.reader).stats
+                found = measure(snapshot, FullMeasurer(self._task.reader)).stats
                 for key, stats in found.items():
                     along = abs(stats.scale_error) * stats.norm
                     errors[self._spans[key]] = np.append(
@@ -169,7 +170,7 @@ class Calibration:
                 f"The {name} probes disagree (median error {levels.min():.2g} to {levels.max():.2g}), so that "
                 "budget is uncertain. More rows steady it."
             )
-        # Not in fp32, where the loud probe is the one that flipped the kinks, on purpose.
+        # fp32's probes are not capped: the one that flips kinks is meant to be the loudest.
         weights = (
             np.ones(len(levels))
             if name == "fp32"
@@ -186,7 +187,7 @@ class Calibration:
         if "bf16" in pooled:
             ratio = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
             if "fp16" in pooled:
-                # Except at a ReLU's kink, where it goes with the unit's square root. The fp16 probe shows that.
+                # In a ReLU network, noise falls only with the unit's square root. The fp16 probe tells which holds.
                 measured = self.level(pooled["fp16"].values) / (self.level(pooled["bf16"].values) or 1.0)
                 ratio = math.sqrt(ratio) if measured > _KINKED * ratio else ratio
             bf16, fp16, cpu = pooled["bf16"].at_least(fp32), pooled.get("fp16"), pooled.get("bf16@cpu")
@@ -205,10 +206,9 @@ class Calibration:
 
     def _sums_over_tokens(self, key: Key) -> bool:
         """Whether the CPU's low-precision sums reach this result: a norm's or an embedding's gradient, or later."""
-        if key.step > 1 or key.kind != "grad" or not self._manifest.is_language_model:
-            return key.step > 1 or key.kind in ("grad", "grad_norm", "update")
-        is_embedding = key.name.rpartition(".")[0] in self._manifest.prologue
-        return is_embedding or len(self._manifest.parameter_shape(key.name)) < 2
+        if key.step == 1 and key.kind == "grad":
+            return self._task.sums_over_rows(key.name)
+        return key.step > 1 or key.kind in OPTIMIZER_KINDS
 
     def _mask(self, wanted: Callable[[Key], bool]) -> Floats:
         """One for the values of the results that are wanted, and for the pooled scale of every later step."""

@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from gradsnap.frameworks.dtensor import to_local
 from gradsnap.run.context import Context
-from gradsnap.snapshot.local import to_local
-from gradsnap.tasks.structure import find_blocks
+from gradsnap.tasks.task import Task
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
@@ -157,10 +157,10 @@ class _ThroughFp8(torch.autograd.Function):
         )
 
 
-def _emulate_fp8(model: nn.Module, headroom: float, is_language_model: bool) -> set[int]:
+def _emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
     """Hook each matrix product, by module, so that it reaches kernels outside torch's dispatcher.
 
-    Returns the ids of the weights to quantize. An embedding and a head stay out of FP8.
+    Returns the ids of the weights to quantize.
     """
 
     def through(values: Any, on_gradient: bool) -> Any:
@@ -170,7 +170,7 @@ def _emulate_fp8(model: nn.Module, headroom: float, is_language_model: bool) -> 
         return _ThroughFp8.apply(values, headroom, on_gradient) if is_float else values
 
     quantized = set()
-    for module in (find_blocks(model)[1] if is_language_model else model).modules():
+    for module in part.modules():
         matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1]
         if (
             matrices
@@ -186,13 +186,12 @@ def _emulate_fp8(model: nn.Module, headroom: float, is_language_model: bool) -> 
 class Emulation:
     """Makes a replay with fp32 master weights behave like `probe`, from each step's start to its gradients."""
 
-    def __init__(self, probe: Probe, model: nn.Module, context: Context) -> None:
+    def __init__(self, probe: Probe, model: nn.Module, task: Task, context: Context) -> None:
         self._probe, self._model, self._dtype = probe, model, context.compute_dtype
         self._generator = torch.Generator(context.device).manual_seed(probe.seed + 1000 * context.dp_rank)
         self._headroom = random.Random(probe.seed).uniform(0.5, 1.0)
-        is_language_model = context.reader.manifest.is_language_model
         self._quantized = (
-            _emulate_fp8(model, self._headroom, is_language_model) if probe.noise == "fp8" else set()
+            _emulate_fp8(task.fp8_part(model), self._headroom) if probe.noise == "fp8" else set()
         )
         self._needs_masters = context.reader.manifest.optimizer is not None
         self._masters: list[tuple[nn.Parameter, Tensor]] = []
@@ -200,9 +199,8 @@ class Emulation:
         context.needs.autocast = False
         context.hooks.before_step.append(self._begin)
         context.hooks.after_backward.append(self._end)
-        for module in (
-            () if is_language_model else model.modules()
-        ):  # batch norm wants its statistics to match
+        # Batch norm wants its statistics to match. transformers keeps its own buffers in fp32.
+        for module in model.modules() if context.task.from_case else ():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._dtype) if buffer.is_floating_point() else buffer)
 

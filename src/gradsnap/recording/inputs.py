@@ -5,31 +5,28 @@ import dataclasses
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradsnap.errors import InputError
+from gradsnap.frameworks.walking import named_parameters
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import BufferEntry, Manifest, OptimizerSettings, ParameterEntry, TaskEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.recording.request import Request
+from gradsnap.run.registry import TASKS
 from gradsnap.snapshot.loading import allocate, load_weights
-from gradsnap.snapshot.wrappers import named_parameters
-from gradsnap.tasks.case import case_batches, count_terms, load_case, new_model
 from gradsnap.tasks.huggingface import source as hf_source
 from gradsnap.tasks.opening import open_reader
-from gradsnap.tasks.structure import find_boundaries, find_prologue
-from gradsnap.tasks.task import open_task
-from gradsnap.tasks.token_batches import IGNORE, BatchMaker, check_batch, targets_of
-
-Batches = list[dict[str, Tensor]]
+from gradsnap.tasks.task import Batches, BatchOptions, Task, open_task
 
 
 def write_inputs(request: Request, folder: Path) -> Manifest:
     torch.manual_seed(request.seed)
-    source = _from_golden if request.from_golden else _from_model if request.model else _from_case
-    manifest, model, batches = source(request)
+    task, model, batches = (_from_golden if request.from_golden else _from_source)(request, folder)
+    manifest = task.reader.manifest
+    manifest.task.num_targets = manifest.task.num_targets or [task.count(b, 1) for b in batches]
     if request.link_weights and not manifest.task.revision:
         raise InputError("--link-weights needs a model from the Hub, to pin its revision. Drop it.")
     if request.steps is not None or manifest.optimizer is not None:
@@ -38,9 +35,7 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
         )
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
-    manifest.boundaries = find_boundaries(model, manifest.is_language_model)
-    if manifest.is_language_model:
-        manifest.prologue = find_prologue(model, batches[0]["input_ids"][:1])
+    task.describe_modules(model, batches[0])
     writer = Writer(folder, manifest)
     for (name, *aliases), parameter in named_parameters(model):
         if not parameter.is_floating_point() or not parameter.isfinite().all():
@@ -60,33 +55,22 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     return manifest
 
 
-def _from_model(request: Request) -> tuple[Manifest, nn.Module, Batches]:
-    assert request.model is not None
-    trusted = request.trust_remote_code
-    task = hf_source.describe_model(request.model, request.revision, request.overrides, trusted)
-    manifest = Manifest(task)
-    tokenizer = hf_source.load_tokenizer(task, trusted)
-    maker = BatchMaker(
-        task, tokenizer, request.steps or 1, request.rows, request.max_length, request.seed, manifest.warnings
-    )
-    batches = maker.make(request.data)
-    task.num_targets = [int((targets_of(batch, task.kind) != IGNORE).sum()) for batch in batches]
-    torch.manual_seed(request.seed)
-    model = hf_source.load_model(task, trusted, manifest.warnings)
-    task.default_backend = hf_source.default_backend(model, task.config or {})
-    return manifest, model, batches
+def _new_task(request: Request, folder: Path, manifest: Manifest) -> Task:
+    return open_task(Reader(folder, manifest), request.case, request.trust_remote_code)
 
 
-def _from_case(request: Request) -> tuple[Manifest, nn.Module, Batches]:
-    case = load_case(request.case)
-    batches = case_batches(case, request.steps or 1)
-    task = TaskEntry("case", [count_terms(case, batch) for batch in batches])
-    task.input_gradients = [name for name, values in batches[0].items() if values.requires_grad]
-    torch.manual_seed(request.seed)
-    return Manifest(task), new_model(case), batches
+def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:
+    entry = TaskEntry("case", [])
+    if request.model is not None:
+        entry = hf_source.describe_model(
+            request.model, request.revision, request.overrides, request.trust_remote_code
+        )
+    task = _new_task(request, folder, Manifest(entry))
+    options = BatchOptions(request.steps or 1, request.seed, request.data, request.rows, request.max_length)
+    return task, *task.first_inputs(options)
 
 
-def _from_golden(request: Request) -> tuple[Manifest, nn.Module, Batches]:
+def _from_golden(request: Request, out: Path) -> tuple[Task, nn.Module, Batches]:
     assert request.from_golden is not None
     folder, old = locate(request.from_golden)
     reader = open_reader(folder, old, request.trust_remote_code)
@@ -95,11 +79,11 @@ def _from_golden(request: Request) -> tuple[Manifest, nn.Module, Batches]:
         raise InputError(
             f"{request.from_golden} holds {old.steps} batches, too few for {steps} steps. Use --model."
         )
-    if old.is_language_model and request.case is not None:
+    if not TASKS[old.task.kind].from_case and request.case is not None:
         raise InputError(f"{request.from_golden} was not recorded from a case. Drop --case.")
     task = dataclasses.replace(copy.deepcopy(old.task), num_targets=old.task.num_targets[:steps])
     if request.overrides:
-        if not old.is_language_model:
+        if not old.task.config:
             raise InputError("--set changes a Hugging Face config, and this golden has none. Drop it.")
         hf_source.configure(task, request.overrides, request.trust_remote_code, request.from_golden)
         reader = Reader(folder, dataclasses.replace(old, task=task, digest=""), reader.linked_folder)
@@ -108,6 +92,6 @@ def _from_golden(request: Request) -> tuple[Manifest, nn.Module, Batches]:
     allocate(model, torch.device("cpu"))
     load_weights(model, reader)
     batches = [source.stored_batch(step) for step in range(1, steps + 1)]
-    for batch in batches if old.is_language_model else ():
-        check_batch(batch, task, request.from_golden)
-    return Manifest(task, optimizer=old.optimizer), model, batches
+    for batch in batches:
+        source.check_batch(batch, request.from_golden)
+    return _new_task(request, out, Manifest(task, optimizer=old.optimizer)), model, batches

@@ -11,7 +11,6 @@ import torch
 
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.rules import Rule
-from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, NoiseEntry, dump_manifest
@@ -26,13 +25,14 @@ from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 from gradsnap.replay.verify_run import current_device
-from gradsnap.reports.report import Report
 from gradsnap.run.context import Context
 from gradsnap.run.environment import describe_environment
-from gradsnap.run.matrix import BACKENDS, CHOICES, RunSpec, split_list
+from gradsnap.run.matrix import CHOICES, RunSpec, split_list
 from gradsnap.run.precision import FP64, PRECISIONS, Precision
+from gradsnap.run.registry import BACKEND_NAMES, TASKS, backend_named
 from gradsnap.tasks.task import Task, open_task
-from gradsnap.tasks.token_batches import text_config
+
+_NO_FP64 = ("flash", "cudnn", "efficient")  # pinned kernels
 
 
 def record_into(request: Request, folder: Path, device_type: str, progress: Callable[[str], None]) -> None:
@@ -69,7 +69,7 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     manifest = collective.on_first(write_noise)
     task.reader = Reader(folder, manifest)
     release_model(manifest)
-    if not manifest.is_language_model:
+    if TASKS[manifest.task.kind].from_case:
         manifest.warnings += _split_warnings(task, run, device)
     collective.on_first(lambda: _write_manifest(folder, manifest, request.link_weights))
 
@@ -79,7 +79,7 @@ def _record_truth(
 ) -> Manifest:
     folder, inputs, warnings = task.reader.folder, task.reader.manifest, []
     existing = set(os.listdir(folder))
-    for precision in _precisions(request, inputs, run, device):
+    for precision in _precisions(request, task, run, device):
         progress(f"Computing the step in {precision.name}")
         release_model(inputs)
         manifest = copy.deepcopy(inputs)
@@ -98,7 +98,7 @@ def _record_truth(
     manifest.warnings += warnings
     manifest.environment = describe_environment(device.type)
     manifest.reference = {
-        "backend": run.backend if run.backend in BACKENDS else "custom",  # a golden never names code
+        "backend": run.backend if run.backend in BACKEND_NAMES else "custom",  # a golden never names code
         "kernel": kernel,
         "dtype": precision.name,
         "device": device.type,
@@ -112,24 +112,17 @@ def _record_truth(
     return collective.on_first(lambda: manifest)
 
 
-def _precisions(request: Request, manifest: Manifest, run: RunSpec, device: torch.device) -> list[Precision]:
+def _precisions(request: Request, task: Task, run: RunSpec, device: torch.device) -> list[Precision]:
     if request.dtype:
         return [PRECISIONS[request.dtype]]
-    has_fp64 = run.backend in ("eager", "sdpa", "sdpa:math") or run.backend not in BACKENDS
-    return (
-        [FP64, PRECISIONS["fp32"]]
-        if has_fp64 and _fits_in_fp64(manifest, run, device)
-        else [PRECISIONS["fp32"]]
-    )
+    has_fp64 = "fp64" in backend_named(run.backend).supports and run.backend.partition(":")[2] not in _NO_FP64
+    return [FP64] * (has_fp64 and _fits_in_fp64(task, run, device)) + [PRECISIONS["fp32"]]
 
 
-def _fits_in_fp64(manifest: Manifest, run: RunSpec, device: torch.device) -> bool:
+def _fits_in_fp64(task: Task, run: RunSpec, device: torch.device) -> bool:
     """Against total memory, not free memory, so that one machine always makes the same choice."""
-    elements = manifest.parameter_count() * (5 if manifest.optimizer else 2)
-    if manifest.is_language_model:
-        config, (rows, width) = text_config(manifest.task), manifest.tensors["batch/input_ids"].shape
-        per_layer = 40 * config.get("hidden_size", 1024) + 3 * width * config.get("num_attention_heads", 16)
-        elements += rows * width * (len(manifest.boundaries) * per_layer + 4 * config["vocab_size"])
+    manifest = task.reader.manifest
+    elements = manifest.parameter_count() * (5 if manifest.optimizer else 2) + task.activation_elements()
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory * min(
             run.nproc, torch.cuda.device_count()
@@ -141,9 +134,9 @@ def _fits_in_fp64(manifest: Manifest, run: RunSpec, device: torch.device) -> boo
 
 def _split_warnings(task: Task, run: RunSpec, device: torch.device) -> list[str]:
     """A user's loss may depend on how rows are grouped, which would look like a bug in every strategy."""
-    precision, report = PRECISIONS["fp32"], Report("", "", device=device.type)
+    precision = PRECISIONS["fp32"]
     context = Context(dataclasses.replace(run, accumulate=2), precision, task.reader, device)
-    comparison = Comparison(task.reader, report, Rule(), RunFacts())
+    comparison = Comparison(task.reader, Rule(), "fp32", device.type)
     with numerics(precision, device, deterministic=True), context.cleanup:
         try:
             step, _, snapshot = next(Replay(task, context).phases())
@@ -151,7 +144,7 @@ def _split_warnings(task: Task, run: RunSpec, device: torch.device) -> list[str]
         except (RuntimeError, ValueError):
             if run.nproc > 1:
                 raise
-    if comparison.finish().passed:
+    if comparison.verdict()[0] == "pass":
         return []
     return [
         "The step changes when its rows are split in two, so only runs that keep the batch whole can match. "

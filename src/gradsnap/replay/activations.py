@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from gradsnap.frameworks.walking import named_modules
 from gradsnap.run.context import Context
+from gradsnap.snapshot.layout import RowLayout
 from gradsnap.snapshot.outputs import Outputs
-from gradsnap.snapshot.wrappers import named_modules
 
 SKETCH_WIDTH = 4
 
@@ -31,8 +32,8 @@ def _directions(features: int, width: int, device: torch.device, dtype: torch.dt
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, context: Context) -> None:
-        self._context = context
+    def __init__(self, model: nn.Module, context: Context, layout: RowLayout) -> None:
+        self._context, self._layout = context, layout
         # By micro-batch, so that a repeated forward pass replaces its earlier sketch.
         self._sketches: dict[tuple[str, str, int], tuple[Tensor, Tensor]] = {}
         outermost = dict(reversed(list(named_modules(model))))
@@ -47,7 +48,7 @@ class Tracer:
         if batch is None or not isinstance(output, Tensor) or isinstance(output, DTensor):
             return
         positions = batch["positions"]
-        leading = positions.shape[:-1] if self._context.reader.manifest.is_language_model else positions.shape
+        leading = positions.shape[: self._layout.leading_axes(positions.ndim)]
         if output.shape[: len(leading)] != leading or not output.is_floating_point():
             return  # split over the sequence, or laid out in the backend's own way
 

@@ -1,81 +1,84 @@
 """Build one rank's model: reference, then backend, then strategies, with weights loaded as late as they allow."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gradsnap.backends import huggingface
-from gradsnap.backends.te.faithful import te
-from gradsnap.backends.te.whole_layer import te_layer
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.run.context import Context, accepts_meta
-from gradsnap.run.matrix import BACKENDS, STRATEGIES
 from gradsnap.run.plugins import load_plugin
+from gradsnap.run.registry import backend_named, strategy_named
 from gradsnap.snapshot.loading import allocate
-from gradsnap.strategies.cp import cp
-from gradsnap.strategies.ddp import ddp
-from gradsnap.strategies.ep import ep
-from gradsnap.strategies.fsdp2 import fsdp2
-from gradsnap.strategies.mfsdp import mfsdp
-from gradsnap.strategies.pp import pp
-from gradsnap.strategies.tp import tp
 from gradsnap.tasks.structure import find_blocks
 from gradsnap.tasks.task import Task
 
 Transform = Callable[[nn.Module, Context], nn.Module]
+# The order in which strategies apply. Data parallelism comes last, around all the rest.
+_MODEL_AXES = ("cp", "tp", "ep", "pp")
 
 
-def assemble(task: Task, context: Context) -> nn.Module:
-    eager_experts = context.precision.name == "fp64" or context.run.backend == "eager"
-    model = task.build(context.weight_dtype, huggingface.implementation(context), eager_experts)
+@dataclass
+class Blocks:
+    """What a backend tells the strategies about the model's blocks."""
+
+    split_by_backend: bool = False  # it does its own tensor and context parallelism
+    # Globs of replicated parameters whose gradients tensor parallelism must sum over its ranks.
+    partial_gradients: list[str] = field(default_factory=list)
+    checkpoint: Callable[..., Any] | None = None  # in place of torch's function
+
+
+class _Weights:
     loaded = False
+
+
+def build_model(task: Task, context: Context) -> nn.Module:
+    run, weights = context.run, context.shared(_Weights)
+    choose = backend_named(run.backend).attention
+    attention = (
+        load_plugin("backends", choose)(context) if choose else task.reader.manifest.task.default_backend
+    )
+    model = task.build(
+        context.weight_dtype, attention, context.precision.name == "fp64" or run.backend == "eager"
+    )
     for name, transform in _transforms(context):
-        if not loaded and not getattr(transform, "accepts_meta", False):
-            loaded = _load(model, context)
+        if not getattr(transform, "accepts_meta", False):
+            load_once(model, context)
         model = transform(model, context)
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} returned {type(model).__name__}. It must return the model.")
         # Weights that the user's code has handled are under test, so only a model left on meta is loaded again.
-        loaded = loaded and not any(parameter.is_meta for parameter in model.parameters())
-        if loaded and name == context.run.backend:
+        weights.loaded &= not any(parameter.is_meta for parameter in model.parameters())
+        if weights.loaded and name == run.backend:
             allocate(model, context.device)
-    if not loaded:
-        _load(model, context)
+    return load_once(model, context)
+
+
+def load_once(model: nn.Module, context: Context) -> nn.Module:
+    if not (weights := context.shared(_Weights)).loaded:
+        allocate(model, context.device)
+        context.load_weights(model)
+        weights.loaded = True
     return model
 
 
-def _load(model: nn.Module, context: Context) -> bool:
-    allocate(model, context.device)
-    context.load_weights(model)
-    return True
-
-
 def _transforms(context: Context) -> list[tuple[str, Transform]]:
-    run, axes = context.run, context.axes
-    family = run.backend.partition(":")[0]
-    built_in: dict[str, Transform] = {"te": te, "te-layer": te_layer}
-    if run.backend in BACKENDS:
-        found = [(run.backend, built_in.get(family, huggingface.huggingface))]
-    else:
-        found = [(run.backend, load_plugin("backends", run.backend))]
-    model_parallel: dict[str, Transform] = {"cp": cp, "tp": tp, "sp": tp, "ep": ep, "pp": pp}
-    found += [(name, strategy) for name, strategy in model_parallel.items() if name in axes]
+    run, homes = context.run, {strategy_named(name).axes[0]: name for name in context.axes}
+
+    def strategies(*names: str | None) -> list[tuple[str, Transform]]:
+        codes = ((name, strategy_named(name).code) for name in names if name)
+        return [(name, load_plugin("strategies", code)) for name, code in codes if code]
+
+    found = [(run.backend, load_plugin("backends", backend_named(run.backend).code))]
+    found += strategies(*map(homes.get, _MODEL_AXES))
     found += [("--compile", _compile)] * run.compile + [("--checkpointing", _checkpoint)] * run.checkpointing
-    if own := [name for name in axes if name not in STRATEGIES]:
-        found.append((own[0], load_plugin("strategies", own[0])))
-    elif "mfsdp" in axes:
-        found.append(("mfsdp", mfsdp))
-    elif "fsdp2" in axes or "hsdp" in axes:
-        found.append(("fsdp2", fsdp2))
-    elif "ddp" in axes or "cp" in axes:
-        # DistributedDataParallel takes no DTensor, and the other two add reductions that it would repeat.
-        plain = not axes.keys() & {"tp", "sp", "pp", "ep"}
-        found.append(("ddp", ddp if plain else accepts_meta(functools.partial(fsdp2, replicate=True))))
-    return found
+    # What shards also replicates. Context ranks are replicas, if nothing else.
+    return found + strategies(
+        homes.get("dp_shard") or homes.get("dp_replicate", "ddp" if "cp" in homes else None)
+    )
 
 
 def _own_blocks(model: nn.Module) -> list[tuple[int, nn.Module]]:
@@ -106,5 +109,5 @@ def _checkpoint(model: nn.Module, context: Context) -> nn.Module:
     if not blocks:
         raise CouldNotRun("--checkpointing needs a model with an nn.ModuleList of blocks. Drop it.")
     for index, block in blocks:
-        layers[index] = checkpoint_wrapper(block, checkpoint_fn=context.hooks.checkpoint)
+        layers[index] = checkpoint_wrapper(block, checkpoint_fn=context.shared(Blocks).checkpoint)
     return model

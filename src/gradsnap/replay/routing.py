@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradsnap.frameworks.walking import named_modules, unwrap
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.replay.activations import project
-from gradsnap.snapshot.wrappers import named_modules, unwrap
 
 _SKETCH_WIDTH = 16
 _MATCH_ROWS = 2048

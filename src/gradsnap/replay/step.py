@@ -3,28 +3,43 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradsnap.frameworks.dtensor import to_local
 from gradsnap.golden.keys import key_of
 from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
-from gradsnap.replay.building import assemble
+from gradsnap.replay.building import build_model
 from gradsnap.replay.numerics import make_attention_repeatable
 from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.run.context import Batch, Context
-from gradsnap.snapshot.local import to_local
 from gradsnap.snapshot.outputs import Outputs
-from gradsnap.snapshot.parameters import Parameters, gradient_of
+from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
-from gradsnap.tasks.task import Task, loss_sum
+from gradsnap.tasks.language_model import TokenLoss
+from gradsnap.tasks.task import Task
 
 INITIAL_LOSS_SCALE = 2.0**16
+
+
+@dataclass
+class Loop:
+    """How a strategy or backend changes the loop itself."""
+
+    # Entered around each micro-batch's forward and backward; told whether it is the last.
+    around_microbatch: Callable[[bool], AbstractContextManager[Any]] | None = None
+    # Replaces the loop over micro-batches. It is given them, and a function from one's logits to its loss.
+    schedule: Callable[[list[Batch], Callable[[Tensor, Batch], Tensor]], None] | None = None
+    before_training: list[Callable[[], None]] = field(default_factory=list)
+    warm_up_passes: int = 0
+    kernel: Callable[[Tensor], str | None] = lambda loss: None  # the attention kernel that ran
 
 
 class Replay:
@@ -33,13 +48,14 @@ class Replay:
     def __init__(self, task: Task, context: Context) -> None:
         self.task, self.context, self.manifest = task, context, context.reader.manifest
         with self.phase("build"):
-            self.model = assemble(task, context)
+            self.model = build_model(task, context)
         self.routing = RoutingReplay(self.model, context.reader)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
         self.kernels: set[str] = set()
         self.seconds = 0.0
         self.padded_tokens = 0
-        self._tracer = Tracer(self.model, context)
+        self._tracer = Tracer(self.model, context, task.layout(1))
+        self._loop = context.shared(Loop)
 
     def weights(self) -> Snapshot:
         snapshot = Snapshot()
@@ -48,11 +64,10 @@ class Replay:
 
     def phases(self) -> Iterator[tuple[int, bool, Snapshot]]:
         """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
-        hooks, settings = self.context.hooks, self.manifest.optimizer
-        _call(hooks.before_training)
-        make = hooks.make_optimizer or make_optimizer
-        optimizer = make(self.model.parameters(), settings) if settings else None
-        for _ in range(self.context.needs.warm_up_passes):
+        _call(self._loop.before_training)
+        settings = self.manifest.optimizer
+        optimizer = make_optimizer(self.model.parameters(), settings) if settings else None
+        for _ in range(self._loop.warm_up_passes):
             self._backward(1)
         for step in range(1, self.manifest.steps + 1):
             self.routing.step = step
@@ -78,7 +93,7 @@ class Replay:
 
         def finish(batch: Batch, loss: Tensor, logits: Tensor | None) -> Tensor:
             results[id(batch)] = (batch, loss.detach(), None if logits is None else logits.detach())
-            if hooks.kernel and (kernel := hooks.kernel(loss)):
+            if kernel := self._loop.kernel(loss):
                 self.kernels.update(kernel.split("+"))
             make_attention_repeatable(loss)
             return loss * factor
@@ -86,12 +101,13 @@ class Replay:
         self.model.zero_grad(set_to_none=True)
         _call(hooks.before_step)
         started = self._now()
-        if hooks.schedule:
+        if schedule := self._loop.schedule:
+            total = context.shared(TokenLoss).total
             with self.phase("schedule"):
-                hooks.schedule(
-                    batches, lambda logits, batch: finish(batch, loss_sum(logits, batch, context), logits)
+                schedule(
+                    batches, lambda logits, batch: finish(batch, total(logits, batch["targets"]), logits)
                 )
-        for number, batch in enumerate([] if hooks.schedule else batches, 1):
+        for number, batch in enumerate([] if schedule else batches, 1):
             with self._around_microbatch(number == len(batches)):
                 with self.phase("forward"), context.forward_pass(batch):
                     loss, logits = self.task.forward(self.model, batch, context)
@@ -102,7 +118,7 @@ class Replay:
         self.padded_tokens = sum(batch["positions"][..., 0].numel() for batch in batches)
 
         snapshot = Snapshot()
-        outputs = Outputs(context.reader, snapshot, step, context.mapping)
+        outputs = Outputs(self.manifest, self.task.layout(step), snapshot, step, context.mapping)
         for batch, _, logits in results.values():
             if logits is not None:
                 outputs.add("logits", "", logits, batch["positions"])
@@ -125,10 +141,10 @@ class Replay:
         assert self.manifest.optimizer is not None
         hooks, parameters, snapshot = self.context.hooks, self._parameters(), Snapshot()
         with self.phase("optimizer"):
-            norm = (hooks.gradient_norm or gradient_norm)(gradients)
+            norm = gradient_norm(gradients)
             factor = clip_factor(norm, self.manifest.optimizer) / self.loss_scale
             for bound in parameters.bound:
-                if (gradient := gradient_of(bound.parameter)) is not None:
+                if (gradient := bound.storage.gradient_tensor()) is not None:
                     to_local(gradient).mul_(factor)
             before = parameters.copy_weights()
             optimizer.step()
@@ -138,8 +154,8 @@ class Replay:
         return snapshot
 
     def _around_microbatch(self, last: bool) -> AbstractContextManager[Any]:
-        if self.context.hooks.around_microbatch:
-            return self.context.hooks.around_microbatch(last)
+        if self._loop.around_microbatch:
+            return self._loop.around_microbatch(last)
         no_sync = None if last else getattr(self.model, "no_sync", None)
         return no_sync() if no_sync else contextlib.nullcontext()
 

@@ -5,6 +5,7 @@ import functools
 import os
 import resource
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,9 +19,10 @@ from gradsnap.launch import collective
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
+from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Performance, Report
 from gradsnap.run.context import Context
-from gradsnap.run.environment import describe_environment, environment_changes
+from gradsnap.run.environment import describe_environment
 from gradsnap.run.matrix import RunSpec
 from gradsnap.run.precision import precision_named
 from gradsnap.snapshot.files import save_candidate
@@ -41,49 +43,53 @@ def _open(folder: Path, digest: str, trust_remote_code: bool) -> Reader:
 
 
 def verify_run(
-    run: RunSpec, folder: Path, digest: str, report: Report, rule: Rule, save: Path | None
+    run: RunSpec, folder: Path, digest: str, fields: dict[str, Any], rule: Rule, save: Path | None
 ) -> Report:
+    """`fields` are the report's, as far as they are known before the run."""
     reader = collective.fail_together(lambda: _open(folder, digest, run.trust_remote_code))
     device, precision = current_device(run.device), precision_named(run.dtype)
     context = Context(run, precision, reader, device)
-    comparison = Comparison(reader, report, rule, _facts(context), keep=save is not None)
-    failure_notes = context.failure_notes
+    comparison, facts = (
+        Comparison(reader, rule, run.dtype, run.device, keep=save is not None),
+        _facts(context),
+    )
+    notes, failure_notes = context.notes, context.failure_notes
     _reset_peak_memory(device)
     try:
         with numerics(precision, device, deterministic=rule.exact), context.cleanup:
-            _replay(context, comparison)
+            torch.manual_seed(0)
+            task = open_task(reader, run.case, run.trust_remote_code)
+            fields = fields | _replay(Replay(task, context), comparison, facts)
     finally:
         del context
         # On CUDA, wrappers also hold streams and buffers.
         release_model(reader.manifest, however_small=device.type == "cuda")
-    report.environment = describe_environment(run.device)
-    report.environment_changes = environment_changes(reader.manifest.environment, report.environment)
     if save is not None:
         collective.on_first(
-            lambda: save_candidate(save, comparison.kept or {}, reader, run.dtype, run.device)
+            lambda: save_candidate(save, comparison.kept or {}, task.layout, run.dtype, run.device)
         )
-        report.notes.append(f"The candidate is saved as {save}.")
-    if comparison.finish().verdict == "fail":
-        report.notes += failure_notes
-    return report
+        notes.append(f"The candidate is saved as {save}.")
+    environment = describe_environment(run.device)
+    return build_report(
+        comparison, facts, task.layout, notes, failure_notes, environment=environment, **fields
+    )
 
 
-def _replay(context: Context, comparison: Comparison) -> None:
-    run, report = context.run, comparison.report
-    torch.manual_seed(0)
-    replay = Replay(open_task(context.reader, run.case, run.trust_remote_code), context)
+def _replay(replay: Replay, comparison: Comparison, facts: RunFacts) -> dict[str, Any]:
     comparison.add_weights(replay.weights())
     for step, is_update, snapshot in replay.phases():
-        if replay.loss_scale > 1:
-            comparison.facts.numbers["the loss scale"] = replay.loss_scale
+        if replay.loss_scale > 1 and comparison.first_failure is None:
+            facts.numbers["the loss scale"] = replay.loss_scale
         with replay.phase("compare"):
             (comparison.add_update if is_update else comparison.add_backward)(snapshot, step)
     everyone = collective.gather((replay.kernels, replay.routing.replayed))
-    report.kernel = "+".join(sorted({kernel for kernels, _ in everyone for kernel in kernels})) or None
-    report.performance = _performance(context, replay)
-    report.notes += context.notes
+    kernel = "+".join(sorted({kernel for kernels, _ in everyone for kernel in kernels})) or None
+    performance = _performance(replay.context, replay)
     if replayed := sum(count for _, count in everyone):
-        report.notes.append(f"{replayed} near-ties in expert routing were replayed as the golden has them.")
+        replay.context.notes.append(
+            f"{replayed} near-ties in expert routing were replayed as the golden has them."
+        )
+    return {"kernel": kernel, "performance": performance}
 
 
 def _facts(context: Context) -> RunFacts:
@@ -131,7 +137,7 @@ def _performance(context: Context, replay: Replay) -> Performance:
         context.notes.append(
             f"{len(devices)} ranks share {len(set(devices))} GPU, so timings are not representative."
         )
-    if not manifest.is_language_model:
+    if not context.task.tokens:
         return Performance(seconds, None, None, max(peaks), not shared)
     real = manifest.tensors[manifest.keys("logits")[-1]].rows
     return Performance(seconds, real / seconds, sum(padded) / seconds, max(peaks), not shared)

@@ -6,7 +6,8 @@ import sys
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports import markdown_report
-from gradsnap.reports.report import Report, details, exit_code, summary
+from gradsnap.reports.matrix import exit_code
+from gradsnap.reports.report import Report, details, summary
 
 # GitHub drops a step's whole summary past 1 MiB. This leaves room for other commands in the step.
 MAX_SUMMARY_BYTES = 2**19

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from gradsnap.compare.results import TensorResult
 from gradsnap.golden.keys import parse_key
 from gradsnap.reports.html_tags import Markup, tag
-from gradsnap.reports.report import TensorResult, describe_check
+from gradsnap.reports.report import describe_check
 
 T = TypeVar("T")
 

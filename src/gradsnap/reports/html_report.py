@@ -5,7 +5,8 @@ from importlib import resources
 
 from gradsnap.reports.html_charts import depth_chart, heat_map, severity, times, token_map
 from gradsnap.reports.html_tags import Content, Markup, tag
-from gradsnap.reports.report import Report, describe_check, exit_code, failures, summary, tally
+from gradsnap.reports.matrix import exit_code, tally
+from gradsnap.reports.report import Report, describe_check, failures, summary
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -5,7 +5,8 @@ import json
 import math
 from typing import Any
 
-from gradsnap.reports.report import Report, exit_code
+from gradsnap.reports.matrix import exit_code
+from gradsnap.reports.report import Report
 
 SCHEMA_VERSION = 1
 

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.report import Report, details, exit_code, summary
+from gradsnap.reports.matrix import exit_code
+from gradsnap.reports.report import Report, details, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -7,7 +7,8 @@ import dataclasses
 import re
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.report import Report, details, exit_code, summary, tally
+from gradsnap.reports.matrix import exit_code, tally
+from gradsnap.reports.report import Report, details, summary
 
 _HEADLINES = {0: "✅", 1: "❌", 3: "⚠️"}
 # In the order shown: what needs attention comes first, and survives a cut.

@@ -8,7 +8,8 @@ from typing import Self
 from gradsnap.errors import InputError
 from gradsnap.launch.launcher import outer_job
 from gradsnap.reports import github
-from gradsnap.reports.report import Report, exit_code, tally
+from gradsnap.reports.matrix import exit_code, tally
+from gradsnap.reports.report import Report
 from gradsnap.reports.terminal import Terminal
 
 

@@ -1,55 +1,11 @@
-"""What a comparison found, as plain records. The JSON report is these fields."""
+"""One run's report, and how it reads. The JSON report is these fields."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradsnap.compare.results import Check, TensorResult
+from gradsnap.diagnosis.cause import Cause
 from gradsnap.errors import CouldNotRun, Mismatch
-
-
-@dataclass
-class Check:
-    """One number against its limit. It passes when `value <= limit`."""
-
-    name: str
-    value: float
-    limit: float
-    where: str = ""
-
-    @property
-    def passed(self) -> bool:
-        return self.value <= self.limit
-
-    @property
-    def usage(self) -> float:
-        """The share of the limit that was used; above 1 is a failure."""
-        if self.limit > 0:
-            return self.value / self.limit
-        return 0.0 if self.passed else float("inf")
-
-
-@dataclass
-class TensorResult:
-    name: str
-    status: str  # pass, fail, weak or not_given
-    checks: list[Check] = field(default_factory=list)
-    # Root-mean-square error on a coarse grid, kept for the worst failing tensors only.
-    heat_map: list[list[float]] | None = None
-
-    @property
-    def worst(self) -> Check | None:
-        return max(self.checks, key=lambda check: check.usage, default=None)
-
-    @property
-    def usage(self) -> float:
-        return self.worst.usage if self.worst else 0.0
-
-
-@dataclass
-class Cause:
-    """One explanation that fits a failure."""
-
-    cause: str
-    evidence: str
 
 
 @dataclass
@@ -113,47 +69,6 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict} {self.id}: {summary(self)}>"
-
-
-class Reports(list[Report]):
-    """A report for each run of a matrix."""
-
-    @property
-    def passed(self) -> bool:
-        """True where the command would exit with 0."""
-        return exit_code(self) == 0
-
-    def raise_for_failure(self) -> None:
-        """Raise `Mismatch` if any run differs, or else `CouldNotRun` if any was not made."""
-        __tracebackhide__ = True
-        if not self.passed:
-            text = "\n".join(str(report) for report in self if not report.passed)
-            raise Mismatch(text) if exit_code(self) == 1 else CouldNotRun(text)
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-
-def exit_code(reports: list[Report]) -> int:
-    verdicts = {report.verdict for report in reports}
-    if "fail" in verdicts:
-        return 1
-    return 3 if "error" in verdicts or verdicts <= {"skip"} else 0
-
-
-def tally(reports: list[Report]) -> str:
-    labels = {
-        "pass": "passed",
-        "fail": "failed",
-        "error": "could not run",
-        "skip": "skipped",
-        "xfail": "failed as expected",
-    }
-    verdicts = [report.verdict for report in reports]
-    counts = ", ".join(
-        f"{verdicts.count(verdict)} {label}" for verdict, label in labels.items() if verdict in verdicts
-    )
-    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}"
 
 
 def failures(report: Report) -> list[TensorResult]:

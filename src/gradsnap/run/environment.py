@@ -3,9 +3,13 @@
 import functools
 import os
 import platform
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
+from gradsnap.errors import Unavailable
+
+NO_GPU = "needs an NVIDIA GPU, its driver and a CUDA build of torch"
 _PACKAGES = ("gradsnap", "torch", "transformers", "transformer-engine", "megatron-fsdp", "flash-attn")
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG")
 
@@ -16,6 +20,16 @@ def package_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def missing_for_gpu(device: str, load: Callable[[], object]) -> str | None:
+    """What a feature lacks here, if it needs a GPU and the package that `load` imports."""
+    problems = [NO_GPU] * (device != "cuda")
+    try:
+        load()
+    except Unavailable as error:
+        problems.append(str(error))
+    return "; ".join(problems) or None
 
 
 def cache_folder() -> Path:

@@ -12,26 +12,21 @@ from typing import Any
 from gradsnap.errors import InputError, require_choice
 from gradsnap.run.plugins import entry_point_names, is_reference
 from gradsnap.run.precision import PRECISIONS
+from gradsnap.run.registry import (
+    BACKEND_NAMES,
+    FP8_RECIPE,
+    LAYOUTS,
+    OPTIONS,
+    STRATEGIES,
+    backend_named,
+    strategy_named,
+)
 
-STRATEGIES = ("single", "ddp", "fsdp2", "hsdp", "mfsdp", "tp", "sp", "cp", "pp", "ep")
-BACKENDS = (
-    "eager", "sdpa", "sdpa:math", "sdpa:flash", "sdpa:cudnn", "sdpa:efficient", "flex", "flash",
-    *(f"{name}{kernel}" for name in ("te", "te-layer") for kernel in ("", ":fused", ":flash", ":unfused")),
-)  # fmt: skip
-LAYOUTS = ("padded", "packed")
 # The first of each is the default.
-CHOICES = {
-    "dtype": tuple(PRECISIONS),
-    "fp8_recipe": ("delayed", "current", "block", "mxfp8", "nvfp4"),
-    "mfsdp_sharding": ("optim_grads_params", "optim_grads", "optim", "no_shard", "hybrid", "hybrid_optim"),
-    "mfsdp_output": ("unchanged", "list"),
-    "cp_comm": ("p2p", "all_gather", "a2a"),
-    "pp_schedule": ("gpipe", "1f1b"),
-}
-AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *list(CHOICES)[1:])
+CHOICES = {"dtype": tuple(PRECISIONS)} | {name: option.choices for name, option in OPTIONS.items()}
+AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *OPTIONS)
 SETTINGS = ("device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code")
-# At most one of each: they claim the same axis of the mesh.
-_EXCLUSIVE = (("fsdp2", "hsdp", "mfsdp"), ("ddp", "hsdp"), ("tp", "sp"))
+_MAIN = ("strategy", "nproc", "backend", "dtype", "layout", "device")
 
 
 @dataclass(frozen=True)
@@ -45,11 +40,7 @@ class RunSpec:
     dtype: str = "fp32"
     layout: str = "padded"
     accumulate: int = 1
-    fp8_recipe: str | None = None
-    mfsdp_sharding: str | None = None
-    mfsdp_output: str | None = None
-    cp_comm: str | None = None
-    pp_schedule: str | None = None
+    variants: tuple[tuple[str, str], ...] = ()  # the registry's options that apply, read as attributes
     device: str = "cpu"
     case: str | None = None
     compile: bool = False
@@ -57,6 +48,11 @@ class RunSpec:
     pack_tokens: int | None = None
     pack_multiple: int = 1
     trust_remote_code: bool = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTIONS:
+            raise AttributeError(name)
+        return dict(self.variants).get(name)
 
 
 class InvalidCombination(Exception):
@@ -82,17 +78,9 @@ def parse_strategy(text: str) -> dict[str, int | None]:
         raise InputError(
             f"In strategy '{text}', only one axis may have no size. Size the others, as in tp:2."
         )
-    own = tuple(name for name in axes if name not in STRATEGIES)
-    for group in (
-        *_EXCLUSIVE,
-        (*own, "ddp"),
-        (*own, "fsdp2", "hsdp", "mfsdp"),
-        axes if "single" in axes else (),
-    ):
-        if len(clash := [name for name in group if name in axes]) > 1:
-            raise InputError(
-                f"In strategy '{text}', '{clash[0]}' and '{clash[1]}' cannot be joined. Drop one."
-            )
+    for one, other in itertools.combinations(axes, 2):
+        if set(strategy_named(one).axes) & set(strategy_named(other).axes):
+            raise InputError(f"In strategy '{text}', '{one}' and '{other}' cannot be joined. Drop one.")
     return axes
 
 
@@ -124,7 +112,7 @@ def split_list(name: str, value: Any) -> list[Any]:
         elif name in CHOICES:
             require_choice(flag(name)[2:], text, CHOICES[name])
         else:
-            known = BACKENDS if name == "backend" else LAYOUTS
+            known = BACKEND_NAMES if name == "backend" else list(LAYOUTS)
             if text not in known and (not is_reference(text) or text.partition(":")[0] in known):
                 require_choice(name, text, [*known, *entry_point_names(f"{name}s")])
     return texts
@@ -154,7 +142,9 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
     runs: dict[RunSpec, None] = {}
     notes: dict[str, None] = {}
     for values in itertools.product(*lists.values()):
-        run = RunSpec(golden, **dict(zip(lists, values, strict=True)), **settings)
+        point = dict(zip(lists, values, strict=True))
+        variants = tuple((name, point.pop(name)) for name in OPTIONS if name in point)
+        run = RunSpec(golden, **point, variants=variants, **settings)
         if "nproc" not in lists:
             fixed = math.prod(size for size in parse_strategy(run.strategy).values() if size)
             run = dataclasses.replace(run, nproc=fixed)
@@ -163,7 +153,7 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
         except InvalidCombination as reason:
             label = f"{run.strategy} on {run.nproc} rank{'s' * (run.nproc > 1)}"
             notes[f"Left out {label} with {run.backend}, {run.dtype}: {reason}."] = None
-    for name in (*list(CHOICES)[1:], "pack_tokens"):
+    for name in (*OPTIONS, "pack_tokens"):
         if name in given and runs and all(getattr(run, name) is None for run in runs):
             notes[f"{flag(name)} applies to none of the runs of {golden}."] = None
     return list(runs), list(notes)
@@ -172,29 +162,26 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
 def _settle(run: RunSpec) -> RunSpec:
     """Keep a variant's option only where it applies."""
     axes = strategy_sizes(run.strategy, run.nproc)
-    uses_te = run.backend.partition(":")[0] in ("te", "te-layer")
-    if run.dtype == "fp8" and run.backend in BACKENDS and not uses_te:
+    backend = backend_named(run.backend)
+    if run.dtype == "fp8" and "fp8" not in backend.supports:
         raise InvalidCombination("fp8 needs a Transformer Engine backend")
-    applies = {
-        "fp8_recipe": run.dtype == "fp8",
-        "mfsdp_sharding": "mfsdp" in axes,
-        "mfsdp_output": "mfsdp" in axes,
-        "cp_comm": "cp" in axes and uses_te,
-        "pp_schedule": "pp" in axes,
-    }
-    chosen: dict[str, Any] = {
-        name: (getattr(run, name) or CHOICES[name][0]) if used else None for name, used in applies.items()
-    }
-    if run.layout == "padded":
-        chosen |= {"pack_tokens": None, "pack_multiple": 1}
-    return dataclasses.replace(run, **chosen)
+    declared = [*backend.options, *(option for name in axes for option in strategy_named(name).options)]
+    declared += [FP8_RECIPE] * (run.dtype == "fp8")
+    variants = tuple(
+        (name, getattr(run, name) or option.choices[0])
+        for name, option in OPTIONS.items()
+        if option in declared and option.backend_support in (None, *backend.supports)
+    )
+    run = dataclasses.replace(run, variants=variants)
+    return dataclasses.replace(run, pack_tokens=None, pack_multiple=1) if run.layout == "padded" else run
 
 
 def changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
     """The options beyond the main axes that are not at their default."""
     for option in dataclasses.fields(run):
-        main = option.name in ("golden", "strategy", "nproc", "backend", "dtype", "layout", "device")
-        if not main and getattr(run, option.name) != option.default:
+        if option.name == "variants":
+            yield from run.variants
+        elif option.name not in ("golden", *_MAIN) and getattr(run, option.name) != option.default:
             yield option.name, getattr(run, option.name)
 
 
@@ -203,10 +190,7 @@ def run_id(run: RunSpec) -> str:
         run.golden.rstrip("/"),
         run.strategy,
         f"nproc={run.nproc}",
-        run.backend,
-        run.dtype,
-        run.layout,
-        run.device,
+        *(getattr(run, n) for n in _MAIN[2:]),
     ]
     for name, value in changed_options(run):
         if name not in ("case", "trust_remote_code"):
@@ -216,9 +200,7 @@ def run_id(run: RunSpec) -> str:
 
 def rerun_command(run: RunSpec, extra: list[str]) -> str:
     words = ["snap", "verify", run.golden]
-    main = [
-        (name, getattr(run, name)) for name in ("strategy", "nproc", "backend", "dtype", "layout", "device")
-    ]
+    main = [(name, getattr(run, name)) for name in _MAIN]
     for name, value in (*main, *changed_options(run)):
         words += [flag(name)] if value is True else [flag(name), str(value)]
     return shlex.join([*words, *extra])

@@ -1,4 +1,4 @@
-"""Find the user's own code: `FILE.py:NAME`, `package.module:NAME`, or an installed entry point."""
+"""Load code by name: `FILE.py:NAME`, `package.module:NAME`, or an installed entry point."""
 
 import hashlib
 import importlib
@@ -44,7 +44,7 @@ def load_plugin(group: str, text: str) -> Any:
 
 def _import_module(name: str) -> ModuleType:
     # As `python -m` does, so that `snap` and `python -m gradsnap` find the same modules.
-    if os.getcwd() not in sys.path:
+    if os.getcwd() not in sys.path and not name.startswith("gradsnap."):
         sys.path.append(os.getcwd())
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         raise InputError(f"There is no module '{name}'. Install it, or name a file as FILE.py:NAME.")

@@ -1,5 +1,6 @@
 """Snapshots in a plain safetensors file, which any framework can write."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,27 +9,23 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gradsnap.errors import InputError, suggest
-from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.golden.manifest import refuse_lfs_pointer
-from gradsnap.golden.reader import Reader
+from gradsnap.golden.keys import parse_key
+from gradsnap.golden.manifest import Manifest, refuse_lfs_pointer
+from gradsnap.snapshot.layout import RowLayout
 from gradsnap.snapshot.pieces import Problem, Snapshot
 
+LayoutOf = Callable[[int], RowLayout]  # for each step
 
-def _real_tokens(reader: Reader, key: str) -> Tensor | None:
-    """For a language model's logits, the mask that picks the stored rows out of batch × sequence."""
+
+def _layout(layout_of: LayoutOf, key: str) -> RowLayout:
     parts = parse_key(key)
-    if parts.kind != "logits" or not reader.manifest.is_language_model:
-        return None
-    return reader.tensor(key_of("batch", "attention_mask", parts.step)).bool()
+    return layout_of(parts.step) if parts.kind == "logits" else RowLayout(0)
 
 
-def save_candidate(path: Path, tensors: dict[str, Tensor], reader: Reader, dtype: str, device: str) -> None:
-    stored = {}
-    for key, values in tensors.items():
-        real = _real_tokens(reader, key)
-        if real is not None and len(values) == real.sum():
-            values = values.new_zeros(*real.shape, values.shape[-1]).index_put_((real,), values)
-        stored[key] = values.contiguous()
+def save_candidate(
+    path: Path, tensors: dict[str, Tensor], layout_of: LayoutOf, dtype: str, device: str
+) -> None:
+    stored = {key: _layout(layout_of, key).to_batch(values).contiguous() for key, values in tensors.items()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(stored, path, {"gradsnap": f"{dtype} {device}"})
@@ -36,7 +33,7 @@ def save_candidate(path: Path, tensors: dict[str, Tensor], reader: Reader, dtype
         raise InputError(f"Cannot write {path}: {error}. Give --save another folder.") from None
 
 
-def load_candidate(path: Path, reader: Reader) -> tuple[Snapshot, dict[str, str]]:
+def load_candidate(path: Path, manifest: Manifest, layout_of: LayoutOf) -> tuple[Snapshot, dict[str, str]]:
     """The file's tensors, and the dtype and device that `save_candidate` noted."""
     try:
         with path.open("rb") as raw:
@@ -50,12 +47,14 @@ def load_candidate(path: Path, reader: Reader) -> tuple[Snapshot, dict[str, str]
         ) from None
     snapshot = Snapshot()
     for key, values in tensors.items():
-        add_foreign(snapshot, reader, key, values)
+        _add_foreign(snapshot, manifest, layout_of, key, values)
     return snapshot, dict(zip(("dtype", "device"), noted, strict=False))
 
 
-def add_foreign(snapshot: Snapshot, reader: Reader, key: str, values: Tensor) -> None:
-    manifest, parts = reader.manifest, parse_key(key)
+def _add_foreign(
+    snapshot: Snapshot, manifest: Manifest, layout_of: LayoutOf, key: str, values: Tensor
+) -> None:
+    parts = parse_key(key)
     canonical = next((name for name, p in manifest.parameters.items() if parts.name in p.aliases), parts.name)
     key = str(parts._replace(name=canonical))
     results = ("loss", "logits", "grad", "input_grad", "grad_norm", "update")
@@ -69,15 +68,12 @@ def add_foreign(snapshot: Snapshot, reader: Reader, key: str, values: Tensor) ->
             hint = suggest(key, manifest.keys(*results))
             snapshot.problems[key] = Problem("extra", f"the golden has no such tensor.{hint}")
         return
-    shape = manifest.tensors[key].shape
-    real = _real_tokens(reader, key)
-    if real is not None and values.ndim == 3 and len(values) == len(real):
-        width = min(values.shape[1], real.shape[1])
-        values = values[:, :width][real[:, :width]] if not real[:, width:].any() else values
+    shape, layout = manifest.tensors[key].shape, _layout(layout_of, key)
+    values = layout.from_batch(values)
     if not shape and values.numel() == 1:
         values = values.reshape(())
     if list(values.shape) == shape:
         snapshot.add_whole(key, values if values.dtype != torch.float64 else values.float())
     else:
-        wanted = shape if real is None else [*real.shape, shape[-1]]
+        wanted = layout.batch_shape(shape)
         snapshot.problems[key] = Problem("shape", f"shape {list(values.shape)}, and the golden's is {wanted}")

@@ -4,13 +4,14 @@ import torch
 from torch import nn
 
 from gradsnap.errors import InputError
+from gradsnap.frameworks.dtensor import to_local
+from gradsnap.frameworks.registry import FRAMEWORKS
+from gradsnap.frameworks.walking import join, named_modules
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
-from gradsnap.snapshot.local import to_local
 from gradsnap.snapshot.mapping import Mapping, ShapeMismatch
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Piece, Snapshot
-from gradsnap.snapshot.wrappers import join, megatron_fsdp_wrappers, named_modules
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -37,30 +38,33 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = None) -> None:
+    for module in model.modules():
+        for framework in FRAMEWORKS:
+            framework.before_loading(module)
     parameters = Parameters(model, reader.manifest, mapping)
-    targets, paddings = Snapshot(), []
+    targets, found = Snapshot(), []
     for bound in parameters.bound:
-        if bound.parameter.is_meta:
+        if bound.storage.parameter.is_meta:
             raise InputError(
                 f"'{bound.names[0]}' is on the meta device. Call model.to_empty(device=...) first."
             )
         try:
-            placed = parameters.place(bound, bound.parameter)
+            found += parameters.place(bound, bound.storage.weight())
         except ShapeMismatch as mismatch:
             raise InputError(
                 f"{mismatch}. If it is padded, transposed, fused or a shard, say so with a gradsnap.Mapping."
             ) from None
+    # Only now is anything written, so a bad mapping leaves the model untouched.
+    for placed in found:
         for name, piece in placed.pieces:
             targets.add(key_of("weight", name), piece)
         if placed.padding is not None:
-            paddings.append((placed.padding, placed.fill))
-    # Only now is anything written, so a bad mapping leaves the model untouched.
-    for padding, fill in paddings:
-        padding.fill_(fill)
+            placed.padding.fill_(placed.fill)
     _copy(targets.pieces, reader)
     _load_buffers(model, reader)
-    for wrapper in megatron_fsdp_wrappers(model):
-        wrapper.install_optimized_model_weights()  # type: ignore[operator]
+    for module in model.modules():
+        for framework in FRAMEWORKS:
+            framework.after_loading(module)
 
 
 def _copy(targets: dict[str, list[Piece]], reader: Reader) -> None:

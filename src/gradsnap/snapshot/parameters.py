@@ -1,17 +1,18 @@
 """A model's weights, gradients and updates as a snapshot, under the golden's names."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradsnap.errors import InputError, suggest
+from gradsnap.frameworks.adapter import Held, Storage
+from gradsnap.frameworks.walking import named_parameters, storage_of
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.launch import collective
-from gradsnap.snapshot.local import local_piece, reduced, to_local
 from gradsnap.snapshot.mapping import Mapping, Placed, ShapeMismatch, is_absent, place, source_names
-from gradsnap.snapshot.pieces import Problem, Snapshot
-from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 
 @dataclass
@@ -19,16 +20,8 @@ class Bound:
     """One of the candidate's parameters, and the golden's parameters that it holds."""
 
     names: list[str]
-    parameter: nn.Parameter
+    storage: Storage
     golden_names: list[str]
-
-
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    # With a `main_grad`, Transformer Engine and Megatron leave a placeholder in `.grad`.
-    for attribute in ("main_grad", "decoupled_grad", "grad"):
-        if (gradient := getattr(parameter, attribute, None)) is not None:
-            return gradient
-    return None
 
 
 class Parameters:
@@ -46,7 +39,9 @@ class Parameters:
         for name in names:
             sources = source_names(self.mapping, name)
             if all(source in self._canonical for source in sources):
-                return Bound([name, *names], parameter, [self._canonical[source] for source in sources])
+                return Bound(
+                    [name, *names], storage_of(name, parameter), [self._canonical[s] for s in sources]
+                )
         unknown = next(name for name in source_names(self.mapping, names[0]) if name not in self._canonical)
         mapped = f" is mapped to '{unknown}', which" if unknown != names[0] else ""
         raise InputError(
@@ -54,39 +49,41 @@ class Parameters:
             f"{suggest(unknown, self._canonical)} Describe how the names differ with a gradsnap.Mapping."
         )
 
-    def place(self, bound: Bound, tensor: Tensor, divisor: float = 1.0) -> Placed:
-        """Views of `tensor`, which is laid out like the parameter."""
-        local = replace(local_piece(bound.names[0], tensor, bound.parameter), divisor=divisor)
-        placed = place(
-            self.mapping,
-            bound.names,
-            local,
-            tuple(tensor.shape),
-            lambda name: self.manifest.parameter_shape(self._canonical[name]),
-        )
-        placed.pieces = [(self._canonical[name], piece) for name, piece in placed.pieces]
-        return placed
+    def place(self, bound: Bound, held: Held, divisor: float = 1.0) -> list[Placed]:
+        """Views of `held`, which is a part of something laid out like the parameter."""
+        found = [
+            place(self.mapping, bound.names, Piece(values, offset, divisor), shape, self._shape_of)
+            for values, offset, shape in held.boxes()
+        ]
+        for placed in found:
+            placed.pieces = [(self._canonical[name], piece) for name, piece in placed.pieces]
+        return found
+
+    def _shape_of(self, name: str) -> tuple[int, ...]:
+        return self.manifest.parameter_shape(self._canonical[name])
 
     def add_weights(self, snapshot: Snapshot) -> None:
-        self._add(snapshot, "weight", 1, [bound.parameter for bound in self.bound], 1.0)
+        self._add(snapshot, "weight", 1, [bound.storage.weight() for bound in self.bound], 1.0)
 
     def add_gradients(self, snapshot: Snapshot, step: int, divisor: float = 1.0) -> None:
         """Collective, for a gradient may still be a partial sum."""
-        found = [gradient_of(bound.parameter) for bound in self.bound]
-        gradients = [None if gradient is None else reduced(gradient) for gradient in found]
-        collective.fail_together(lambda: self._add(snapshot, "grad", step, gradients, divisor))
+        found = [(bound.storage, bound.storage.gradient_tensor()) for bound in self.bound]
+        settled = [(storage, None if g is None else storage.settle(g)) for storage, g in found]
+        held = (None if gradient is None else storage.locate(gradient) for storage, gradient in settled)
+        collective.fail_together(lambda: self._add(snapshot, "grad", step, held, divisor))
 
-    def copy_weights(self) -> list[Tensor]:
-        return [bound.parameter.detach().clone() for bound in self.bound]
+    def copy_weights(self) -> list[Held]:
+        weights = (bound.storage.weight() for bound in self.bound)
+        return [held._replace(values=held.values.clone()) for held in weights]
 
-    def add_updates(self, snapshot: Snapshot, step: int, before: list[Tensor]) -> None:
+    def add_updates(self, snapshot: Snapshot, step: int, before: list[Held]) -> None:
         """`before`, from `copy_weights`, is turned into the updates in place."""
         for bound, copy in zip(self.bound, before, strict=True):
-            to_local(copy).neg_().add_(to_local(bound.parameter))
-        self._add(snapshot, "update", step, [*before], 1.0)
+            copy.values.neg_().add_(bound.storage.weight().values)
+        self._add(snapshot, "update", step, before, 1.0)
 
     def _add(
-        self, snapshot: Snapshot, kind: str, step: int, tensors: list[Tensor | None], divisor: float
+        self, snapshot: Snapshot, kind: str, step: int, tensors: Iterable[Held | None], divisor: float
     ) -> None:
         for name in self.manifest.parameters:
             if is_absent(self.mapping, name):
@@ -96,16 +93,16 @@ class Parameters:
             expected = {name for name in keys if self._expects(kind, name)}
             if tensor is None:
                 # Megatron-FSDP gives no gradient to a rank that holds nothing of the parameter.
-                if to_local(bound.parameter).numel():
+                if bound.storage.weight().values.numel():
                     problem = Problem("missing", f"'{bound.names[0]}' has none on rank {collective.rank()}")
                     snapshot.problems.update({keys[name]: problem for name in expected})
                 continue
             try:
-                placed = self.place(bound, tensor, divisor)
+                found = self.place(bound, tensor, divisor)
             except ShapeMismatch as mismatch:
                 snapshot.problems.update(dict.fromkeys(keys.values(), Problem("shape", str(mismatch))))
                 continue
-            for name, piece in placed.pieces:
+            for name, piece in (pair for placed in found for pair in placed.pieces):
                 if name in expected:
                     snapshot.add(keys[name], piece)
                 elif self._is_unexpected(kind, name) and piece.values.any():
@@ -114,7 +111,7 @@ class Parameters:
                     snapshot.problems[keys[name]] = Problem(
                         "extra", f"not zero, though in the golden it {why}"
                     )
-            if kind == "grad" and placed.padding is not None and placed.padding.any():
+            if kind == "grad" and any(p.padding is not None and p.padding.any() for p in found):
                 problem = Problem("padding", "the padding's gradient is not zero")
                 snapshot.problems.update(dict.fromkeys(keys.values(), problem))
 

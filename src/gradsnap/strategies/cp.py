@@ -3,13 +3,15 @@
 from torch import nn
 
 from gradsnap.backends.span_attention import use_span_attention
+from gradsnap.replay.building import Blocks
 from gradsnap.run.context import Context, accepts_meta
+from gradsnap.tasks.layouts import Shapes
 
 
 @accepts_meta
 def cp(model: nn.Module, context: Context) -> nn.Module:
     """The data-parallel strategy that follows averages gradients over context ranks too."""
-    context.needs.sequence_multiple = 2 * context.sizes["cp"]
-    if not context.needs.backend_splits_blocks:
+    context.shared(Shapes).sequence_multiple = 2 * context.sizes["cp"]
+    if not context.shared(Blocks).split_by_backend:
         use_span_attention(model, context, "Context parallelism")
     return model

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from gradsnap.errors import CouldNotRun
-from gradsnap.run.context import Context, accepts_meta, require_split
-from gradsnap.snapshot.local import to_local
-from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.frameworks.dtensor import to_local
+from gradsnap.frameworks.walking import named_parameters
+from gradsnap.run.context import Context, accepts_meta
+from gradsnap.run.mesh import require_split
 from gradsnap.strategies.gradients import sum_gradients
 
 

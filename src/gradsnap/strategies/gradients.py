@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsnap.snapshot.local import to_local
+from gradsnap.frameworks.dtensor import to_local
 
 
 def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup, divisor: float = 1.0) -> None:

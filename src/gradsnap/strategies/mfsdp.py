@@ -9,7 +9,9 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradsnap.errors import CouldNotRun, Unavailable
+from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.run.environment import missing_for_gpu
 from gradsnap.tasks.structure import find_blocks
 
 
@@ -22,6 +24,10 @@ def import_megatron_fsdp() -> Any:
             "Install it with: pip install megatron-fsdp"
         ) from None
     return megatron_fsdp
+
+
+def features(device: str) -> dict[str, str | None]:
+    return {"mfsdp": missing_for_gpu(device, import_megatron_fsdp)}
 
 
 class _ListedOutput:
@@ -107,11 +113,11 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         with wrapped.sync() if last else contextlib.nullcontext():
             yield
 
-    context.hooks.around_microbatch = around_microbatch
+    context.shared(Loop).around_microbatch = around_microbatch
     # Not fully_shard_optimizer: it takes a dummy step, which advances Adam's counter and decays the weights.
     context.hooks.before_step.append(wrapped.zero_grad_buffer)
     context.hooks.after_optimizer.append(wrapped.install_optimized_model_weights)
     if mixed:
         # The main weights began as copies of the rounded ones.
-        context.hooks.before_training.append(lambda: context.load_weights(wrapped))
+        context.shared(Loop).before_training.append(lambda: context.load_weights(wrapped))
     return wrapped

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.distributed.tensor import DTensor
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.frameworks.walking import named_parameters
 from gradsnap.launch import collective
+from gradsnap.replay.step import Loop
 from gradsnap.run.context import Batch, Context, accepts_meta
-from gradsnap.snapshot.wrappers import named_parameters
 from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.tasks.language_model import logits_of
+from gradsnap.tasks.layouts import Shapes
 from gradsnap.tasks.structure import find_blocks, name_of
-from gradsnap.tasks.task import logits_of
 
 
 class _StageEnd(Exception):
@@ -76,7 +79,7 @@ class PipelinePart(nn.Module):
 
 @accepts_meta
 def pp(model: Any, context: Context) -> nn.Module:
-    if not context.reader.manifest.is_language_model:
+    if not context.task.tokens:
         raise CouldNotRun("pp splits Hugging Face language models. For a case, plug in your own strategy.")
     prefix, blocks = find_blocks(model)
     mine, stage, stages = context.stage_layers(len(blocks)), context.coordinate("pp"), context.sizes["pp"]
@@ -85,8 +88,9 @@ def pp(model: Any, context: Context) -> nn.Module:
     for index in set(range(len(blocks))) - set(mine):
         blocks[index] = _OtherStage(blocks[index], (lambda: part.received) if index < mine.start else None)
     blocks[mine.start].register_forward_hook(_require_one_tensor)
-    context.needs.equal_shapes, context.needs.microbatches = True, stages
-    context.hooks.schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
+    shapes = context.shared(Shapes)
+    shapes.equal, shapes.microbatches = True, stages
+    context.shared(Loop).schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
     ends = _end_stages(collective.world_size(), stages) if tied else None
     if ends is not None and stage in (0, stages - 1):
         context.hooks.after_backward.append(
@@ -157,7 +161,7 @@ def _run_schedule(
             )
         return loss_of(output, batches[int(number)])
 
-    engine = Schedule1F1B if context.run.pp_schedule == "1f1b" else ScheduleGPipe
+    engine = get_schedule_class(context.run.pp_schedule)
     pipeline_stage = PipelineStage(part, stage, stages, context.device, group=context.mesh("pp").get_group())
     schedule = engine(pipeline_stage, len(batches), loss_fn=loss, scale_grads=False)
     schedule.step(

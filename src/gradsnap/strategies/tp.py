@@ -15,12 +15,15 @@ from torch.distributed.tensor.parallel import (
 )
 
 from gradsnap.errors import CouldNotRun
-from gradsnap.run.context import Context, accepts_meta, require_split
-from gradsnap.snapshot.wrappers import named_parameters
+from gradsnap.frameworks.walking import named_parameters
+from gradsnap.replay.building import Blocks
+from gradsnap.run.context import Context, accepts_meta
+from gradsnap.run.mesh import require_split
 from gradsnap.strategies.gradients import sum_gradients
 from gradsnap.strategies.sp import split_sequence, split_sequence_in_block
+from gradsnap.tasks.language_model import TokenLoss, cross_entropy_sum
+from gradsnap.tasks.layouts import Shapes
 from gradsnap.tasks.structure import find_blocks
-from gradsnap.tasks.task import cross_entropy_sum
 
 # transformers has no plan for ESM, BERT and their kin, which share these names.
 _ENCODER_PLAN = {
@@ -34,15 +37,13 @@ _HEAD_NORM = "replicated_with_grad_allreduce"
 @accepts_meta
 def tp(model: Any, context: Context) -> nn.Module:
     mesh, sequence_parallel = context.mesh("tp"), "sp" in context.axes
-    language_model = context.reader.manifest.is_language_model
-    if not context.needs.backend_splits_blocks:
+    if not context.shared(Blocks).split_by_backend:
         _split_blocks(model, context, mesh, sequence_parallel)
-    if language_model:
+    if context.task.tokens:
         _split_vocabulary(model, context, mesh)
-    if language_model and sequence_parallel:
-        context.needs.width_multiple = math.lcm(
-            context.needs.width_multiple, mesh.size() * context.sizes["cp"]
-        )
+    if context.task.tokens and sequence_parallel:
+        shapes = context.shared(Shapes)
+        shapes.width_multiple = math.lcm(shapes.width_multiple, mesh.size() * context.sizes["cp"])
         split_sequence(find_blocks(model)[1], mesh, context)
 
     def sum_partial_gradients() -> None:
@@ -50,7 +51,7 @@ def tp(model: Any, context: Context) -> nn.Module:
             # A sharded embedding's gradient comes back whole.
             if isinstance(parameter.grad, DTensor):
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-        globs = context.hooks.partial_gradients
+        globs = context.shared(Blocks).partial_gradients
         partial = [
             p for names, p in named_parameters(model) if any(fnmatch.fnmatchcase(names[0], g) for g in globs)
         ]
@@ -88,13 +89,13 @@ def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_paral
         output = Shard(1) if sequence_parallel else Replicate()
         for name, style in styles.items():
             if style == _HEAD_NORM:
-                context.hooks.partial_gradients.append(f"{prefix}.{index}.{name}.*")
+                context.shared(Blocks).partial_gradients.append(f"{prefix}.{index}.{name}.*")
             else:
                 parallel = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=output)
                 parallelize_module(block.get_submodule(name), mesh, parallel, src_data_rank=None)
         if sequence_parallel:
             partial = split_sequence_in_block(block, list(linears), mesh)
-            context.hooks.partial_gradients += [f"{prefix}.{index}.{name}" for name in partial]
+            context.shared(Blocks).partial_gradients += [f"{prefix}.{index}.{name}" for name in partial]
     else:
         if len(blocks):
             return
@@ -125,4 +126,4 @@ def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:
         return loss.full_tensor() if isinstance(loss, DTensor) else loss
 
     context.cleanup.enter_context(loss_parallel())
-    context.hooks.loss_sum = loss_sum
+    context.shared(TokenLoss).total = loss_sum

@@ -5,6 +5,8 @@ the model's keyword arguments, and `targets` and `positions` laid out like the l
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,9 +14,21 @@ from torch import Tensor
 from gradsnap.errors import CouldNotRun
 from gradsnap.run.context import Batch, Context
 from gradsnap.tasks.splitting import pack, round_up
-from gradsnap.tasks.token_batches import IGNORE
 
+IGNORE = -100
 _PADDING = {"attention_mask": 0, "targets": IGNORE, "positions": -1}
+
+
+@dataclass
+class Shapes:
+    """What a run's strategies and backend ask of its micro-batches."""
+
+    sequence_multiple: int = 1  # of each sequence's padded length
+    width_multiple: int = 1  # of a micro-batch's sequence dimension
+    equal: bool = False  # all have one shape
+    microbatches: int = 1
+    # Each turns one micro-batch into what this rank's model takes.
+    prepare: list[Callable[[Batch], Batch]] = field(default_factory=list)
 
 
 def _fit(values: Tensor, name: str, width: int) -> Tensor:
@@ -32,15 +46,15 @@ def require_right_padding(mask: Tensor, who: str) -> None:
 
 def padded(rows: Batch, context: Context) -> Batch:
     """Padded only to its own longest row, so that a lone row takes the model's unpadded path."""
-    needs, mask = context.needs, rows["attention_mask"]
-    width = mask.shape[1] if needs.equal_shapes else int(mask.any(0).nonzero().max()) + 1
+    needs, mask = context.shared(Shapes), rows["attention_mask"]
+    width = mask.shape[1] if needs.equal else int(mask.any(0).nonzero().max()) + 1
     width = round_up(width, math.lcm(needs.sequence_multiple, needs.width_multiple))
     return {name: _fit(values, name, width) for name, values in rows.items()}
 
 
 def packed(rows: Batch, context: Context) -> list[Batch]:
     """Sequences end to end in one row, told apart by `position_ids` that restart."""
-    needs, mask = context.needs, rows["attention_mask"]
+    needs, mask = context.shared(Shapes), rows["attention_mask"]
     require_right_padding(mask, "The packed layout")
     multiple = math.lcm(context.run.pack_multiple, needs.sequence_multiple)
     lengths = [round_up(length, multiple) for length in mask.sum(1).tolist()]
@@ -55,7 +69,7 @@ def packed(rows: Batch, context: Context) -> list[Batch]:
         spans = [(row, lengths[row], False) for row in members]
         used = sum(lengths[row] for row in members)
         total = round_up(
-            budget if needs.equal_shapes else used, math.lcm(needs.sequence_multiple, needs.width_multiple)
+            budget if needs.equal else used, math.lcm(needs.sequence_multiple, needs.width_multiple)
         )
         # The rest of the pack is filler sequences, since not every kernel can skip a gap.
         spans += [(0, min(longest, total - start), True) for start in range(used, total, longest)]

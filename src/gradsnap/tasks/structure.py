@@ -40,17 +40,6 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, candidate in model.named_modules() if candidate is module)
 
 
-def find_boundaries(model: Any, is_language_model: bool) -> list[str]:
-    """The modules whose outputs a golden keeps a sketch of, in order."""
-    prefix, blocks = find_blocks(model)
-    names = [f"{prefix}.{index}" for index in range(len(blocks))]
-    if is_language_model:
-        # An encoder adds positions and rescales in a module around its word embedding.
-        first = getattr(model.base_model, "embeddings", None) or model.get_input_embeddings()
-        return [name_of(model, first), *names]
-    return names or [name for name, child in model.named_children() if any(True for _ in child.parameters())]
-
-
 class _ReachedBlocks(Exception):
     pass
 

@@ -12,7 +12,9 @@ from gradsnap.backends.spans import Spans, provide_spans
 from gradsnap.backends.te import runtime
 from gradsnap.backends.te.architectures import Architecture, describe, layer_mapping
 from gradsnap.errors import CouldNotRun, Unavailable
-from gradsnap.run.context import Context, require_split
+from gradsnap.replay.building import Blocks
+from gradsnap.run.context import Context
+from gradsnap.run.mesh import require_split
 from gradsnap.tasks.structure import find_blocks
 
 _NO_HF_ATTENTION = "gradsnap_transformer_engine"
@@ -127,11 +129,11 @@ def replace_layers(
     model.config._attn_implementation = _NO_HF_ATTENTION
     provide_spans(model, context)
     context.mapping = layer_mapping(architecture, prefix, own_names, context.coordinate("tp"), tp)
-    context.needs.backend_splits_blocks = True
-    context.hooks.checkpoint = lambda block, *args, **kwargs: te.checkpoint(
+    context.shared(Blocks).split_by_backend = True
+    context.shared(Blocks).checkpoint = lambda block, *args, **kwargs: te.checkpoint(
         block, *args, use_reentrant=False, **kwargs
     )
-    context.hooks.partial_gradients += _partial_gradients(own_names, "sp" in context.axes)
+    context.shared(Blocks).partial_gradients += _partial_gradients(own_names, "sp" in context.axes)
     return model
 
 

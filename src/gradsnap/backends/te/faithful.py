@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.backends.spans import Spans
+from gradsnap.backends.te import runtime
 from gradsnap.backends.te.architectures import Architecture
 from gradsnap.backends.te.blocks import Block, replace_layers
 from gradsnap.run.context import Context, accepts_meta
+from gradsnap.run.environment import missing_for_gpu
 
 _NAMES = {
     "attention_norm": "qkv.layer_norm_",
@@ -77,6 +79,14 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """With the reference model's own tables, which carry its frequencies and their scaling."""
     first, second = heads.float().chunk(2, -1)
     return heads.float() * cos.unsqueeze(-2) + torch.cat([-second, first], -1) * sin.unsqueeze(-2)
+
+
+def features(device: str) -> dict[str, str | None]:
+    engine = missing_for_gpu(device, runtime.import_transformer_engine)
+    recipes = {
+        f"fp8 {name}": "needs te" if engine else runtime.recipe_problem(name) for name in runtime.RECIPES
+    }
+    return {"te, te-layer": engine, **recipes}
 
 
 @accepts_meta

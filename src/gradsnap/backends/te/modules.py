@@ -9,7 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from gradsnap.backends.te import runtime, twins
 from gradsnap.launch.tensor_parallel import gather, scatter
-from gradsnap.run.context import Context, require_split
+from gradsnap.replay.building import Blocks
+from gradsnap.run.context import Context
+from gradsnap.run.mesh import require_split
 
 _COLUMN_SPLIT = ("*layernorm_qkv.weight", "*layernorm_qkv.bias", "*fc1_weight", "*fc1_bias")
 _ROW_SPLIT = ("*proj.weight", "*fc2_weight")
@@ -72,8 +74,8 @@ def _replace(model: nn.Module, context: Context, *, row: bool, main_grad: bool) 
     for dim, names in enumerate((by_column, by_row)):
         for name in names:
             mapping.shard(name, dim=dim, rank=mesh.get_local_rank(), size=size)
-    context.needs.backend_splits_blocks = True
-    context.hooks.partial_gradients += partial if by_sequence else []
+    context.shared(Blocks).split_by_backend = True
+    context.shared(Blocks).partial_gradients += partial if by_sequence else []
     if main_grad:
         context.hooks.before_step.append(functools.partial(_zero_main_grads, layer))
     whole = _Whole(layer, mesh, *dims)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from gradsnap.errors import CouldNotRun, Unavailable
+from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.tasks.layouts import Shapes
 
 _KERNEL_VARIABLES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 # Each recipe's class, and the function that says whether this card can run it.
@@ -80,9 +82,9 @@ def _enable_fp8(te: Any, context: Context) -> None:
     splits = context.sizes["cp"] * context.sizes["tp"]
     # Block scaling gathers quantized shards, which must hold whole blocks.
     tokens = 128 if name == "block" and splits > 1 else 16 if name in ("delayed", "current", "block") else 32
-    context.needs.width_multiple = tokens * splits
+    context.shared(Shapes).width_multiple = tokens * splits
     if name == "delayed":  # it has no scales until it has seen the tensors
-        context.needs.warm_up_passes = _DELAYED_WARM_UP_PASSES
+        context.shared(Loop).warm_up_passes = _DELAYED_WARM_UP_PASSES
 
 
 def choose_attention(context: Context, pinned: str) -> None:
@@ -90,7 +92,7 @@ def choose_attention(context: Context, pinned: str) -> None:
         context.cleanup.callback(_set_variable, variable, os.environ.get(variable))
         _set_variable(variable, str(int(kernel == pinned)))
     _selection()["backend_selection_requires_update"] = True
-    context.hooks.kernel = lambda loss: f"te:{selected_kernel()}"
+    context.shared(Loop).kernel = lambda loss: f"te:{selected_kernel()}"
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -15,6 +15,7 @@ from gradsnap.errors import CouldNotRun, InputError, Unavailable
 from gradsnap.golden.manifest import MANIFEST_NAME, TaskEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.tasks.huggingface.config import refuse_code, refuse_huge_counts
+from gradsnap.tasks.task import task_class
 
 # A config may ask for this many times the elements stored, since tied weights are built twice.
 MAX_SIZE_RATIO = 4
@@ -23,7 +24,8 @@ _size_checked: set[str] = set()
 
 
 def auto_class(kind: str) -> Any:
-    return transformers.AutoModelForMaskedLM if kind == "masked_lm" else transformers.AutoModelForCausalLM
+    task: Any = task_class(kind)
+    return getattr(transformers, f"AutoModel{task.head}")
 
 
 def make_config(task: TaskEntry, trusted: bool) -> Any:

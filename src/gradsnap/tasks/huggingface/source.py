@@ -8,13 +8,14 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from torch import nn
-from transformers.models.auto import modeling_auto
 
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import TaskEntry
+from gradsnap.run.registry import TASKS
 from gradsnap.tasks.huggingface.building import auto_class, from_config, make_config
 from gradsnap.tasks.huggingface.config import refuse_code, settings
 from gradsnap.tasks.structure import is_random_setting
+from gradsnap.tasks.task import task_class
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*")
@@ -89,16 +90,21 @@ def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kind(config: dict[str, Any], where: str) -> str:
+    from transformers.models.auto import modeling_auto  # seconds to import, which `snap diff` must not pay
+
     named = " ".join([*(config.get("architectures") or []), *(config.get("auto_map") or {})])
-    masked = config["model_type"] in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "ForMaskedLM" in named
-    causal = config["model_type"] in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "ForCausalLM" in named
-    if not (masked or causal) or config.get("is_encoder_decoder"):
+    tasks: dict[str, Any] = {name: task_class(name) for name, kind in TASKS.items() if not kind.from_case}
+    allowed = {
+        name: task.preference(config, task.head in named)
+        for name, task in tasks.items()
+        if task.head in named or config["model_type"] in getattr(modeling_auto, task.model_types)
+    }
+    if not allowed or config.get("is_encoder_decoder"):
         raise InputError(
             f"{where} describes a '{config['model_type']}', which is not a masked or causal language model. "
             "Record it with --case FILE.py:NAME."
         )
-    wants_causal = config.get("is_decoder") or "ForCausalLM" in named
-    return "causal_lm" if causal and (wants_causal or not masked) else "masked_lm"
+    return max(allowed, key=allowed.__getitem__)
 
 
 def default_backend(model: Any, config: dict[str, Any]) -> str:

@@ -4,9 +4,9 @@ import statistics
 
 from gradsnap.compare.budgets import NORM_MARGIN, Budget
 from gradsnap.diagnosis import patterns
+from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.reports.report import Cause
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
 
 OUTPUT_HEAD = "the output head"

@@ -1,0 +1,84 @@
+"""What gradsnap must know of a training library. No adapter imports an optional package."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Box(NamedTuple):
+    """What a rank holds of a tensor of `shape`. Writing to `values` changes the tensor."""
+
+    values: Tensor
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def boxes(self) -> Iterator["Box"]:
+        yield self
+
+
+class FlatRange(NamedTuple):
+    """The elements from `start` on of a tensor of `shape`, flattened."""
+
+    values: Tensor
+    start: int
+    shape: tuple[int, ...]
+
+    def boxes(self) -> Iterator[Box]:
+        """As views: at most the end of one slice, some whole ones, and the start of another, on each axis."""
+        done, count = 0, self.values.numel()
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        if count and not strides:
+            yield Box(self.values.view(()), (), ())
+        while strides and done < count:
+            at = self.start + done
+            offset = tuple(at // stride % size for stride, size in zip(strides, self.shape, strict=True))
+            axis = next(i for i, stride in enumerate(strides) if at % stride == 0 and stride <= count - done)
+            length = min((count - done) // strides[axis], self.shape[axis] - offset[axis])
+            part = self.values[done : done + length * strides[axis]]
+            yield Box(part.view(*(1,) * axis, length, *self.shape[axis + 1 :]), offset, self.shape)
+            done += len(part)
+
+
+Held = Box | FlatRange
+
+
+class Storage:
+    """Where one parameter's weight and gradient lie on this rank. By default, whole and in the parameter."""
+
+    def __init__(self, name: str, parameter: Any) -> None:
+        self.name, self.parameter = name, parameter
+
+    def weight(self) -> Held:
+        return self.locate(self.parameter)
+
+    def gradient_tensor(self) -> Tensor | None:
+        # With a `main_grad`, Transformer Engine and Megatron leave a placeholder in `.grad`.
+        found = (getattr(self.parameter, name, None) for name in ("main_grad", "decoupled_grad", "grad"))
+        return next((gradient for gradient in found if gradient is not None), None)
+
+    def settle(self, gradient: Tensor) -> Tensor:
+        """Finish a reduction that is still pending. Called on every rank that has the parameter."""
+        return gradient
+
+    def locate(self, tensor: Tensor) -> Held:
+        """`tensor` is the parameter, or its settled gradient."""
+        values = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+        return Box(values, (0,) * values.ndim, tuple(values.shape))
+
+
+@dataclass(frozen=True)
+class Framework:
+    # Wrapper classes by name, each with the attribute that holds what it wraps.
+    wrappers: dict[str, str] = field(default_factory=dict)
+    # Wrapper classes whose gradients cannot be read, each with the reason.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    # Given one module: pairs of a parameter that it shows, and the one behind it that trains.
+    stand_ins: Callable[[Any], Iterable[tuple[Tensor, nn.Parameter]]] = lambda module: ()
+    # Given a parameter: the class that locates it, if it is this library's.
+    storage: Callable[[Any], type[Storage] | None] = lambda parameter: None
+    # Called with each module, around the writing of new weights.
+    before_loading: Callable[[Any], None] = lambda module: None
+    after_loading: Callable[[Any], None] = lambda module: None

@@ -1,0 +1,7 @@
+"""FullyShardedDataParallel."""
+
+from gradsnap.frameworks.adapter import Framework
+
+FRAMEWORK = Framework(
+    unreadable={"FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) flattens its parameters"}
+)

@@ -1,0 +1,5 @@
+"""Every framework. The first that claims a parameter locates it."""
+
+from gradsnap.frameworks import deepspeed, dtensor, fsdp1, fsdp2, megatron_fsdp, plain
+
+FRAMEWORKS = [module.FRAMEWORK for module in (megatron_fsdp, fsdp2, dtensor, fsdp1, deepspeed, plain)]

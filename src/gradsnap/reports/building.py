@@ -1,0 +1,97 @@
+"""Build a run's report, once, from what its comparison found."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsnap.compare.comparison import Comparison
+from gradsnap.diagnosis.cause import Cause
+from gradsnap.diagnosis.diagnose import diagnose
+from gradsnap.diagnosis.evidence import Evidence, RunFacts
+from gradsnap.reports.report import Report
+from gradsnap.run.environment import environment_changes
+from gradsnap.snapshot.layout import RowLayout
+
+
+def build_report(
+    comparison: Comparison,
+    facts: RunFacts,
+    layout_of: Callable[[int], RowLayout],
+    notes: Sequence[str] = (),
+    failure_notes: Sequence[str] = (),
+    **fields: Any,
+) -> Report:
+    """`fields` are those of the report that no comparison knows, such as its `id`."""
+    reader, rule, phase, tensors = (
+        comparison.reader,
+        comparison.rule,
+        comparison.first_failure,
+        comparison.tensors,
+    )
+    verdict, reason = comparison.verdict()
+    causes: list[Cause] = []
+    if phase is not None:
+        tokens = layout_of(phase.step).tokens()
+        evidence = Evidence(
+            reader,
+            phase.measurement,
+            phase.results,
+            comparison.budget,
+            phase.step,
+            facts,
+            comparison.device,
+            tokens,
+        )
+        causes, fields["first_module"] = diagnose(evidence)
+        fields |= {"first_step": phase.step, "token_errors": _token_errors(evidence)}
+    if verdict == "fail":
+        # Wrong weights explain everything after them.
+        causes = _wrong_weights(comparison) or causes or [_without_a_failing_phase(comparison, reason)]
+        blunt = comparison.precision.noise != "fp32" and reason is None
+        notes = [
+            *notes,
+            *["Run the same layout in fp32, which is thousands of times sharper."] * blunt,
+            *failure_notes,
+        ]
+    if "environment" in fields:
+        fields["environment_changes"] = environment_changes(
+            reader.manifest.environment, fields["environment"]
+        )
+    overrides = [
+        str(override) + ("" if any(override.matches(t.name) for t in tensors) else " (matches no tensor)")
+        for override in rule.overrides
+    ]
+    fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
+    return Report(
+        verdict=verdict, reason=reason, diagnosis=causes, detectable_scale_error=comparison.detectable_scale_error,
+        checks=comparison.checks, tensors=tensors, overrides=overrides, notes=list(notes), **fields,
+    )  # fmt: skip
+
+
+def _wrong_weights(comparison: Comparison) -> list[Cause]:
+    wrong = [
+        t.name for t in comparison.tensors if t.name.startswith("weight/") and t.checks[0].name != "missing"
+    ]
+    advice = "Load them with golden.load_weights, and check before the optimizer steps"
+    return [
+        Cause(
+            "weights",
+            f"the model's weights are not the golden's ({len(wrong)} differ, first {first}). {advice}",
+        )
+        for first in wrong[:1]
+    ]
+
+
+def _without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:
+    if strictness is None:
+        return Cause("missing", "some of the golden's parameters are missing")
+    unproven = [tensor.name for tensor in comparison.tensors if tensor.status != "pass"]
+    return Cause("strict", f"weak or not given: {', '.join(unproven[:6])}")
+
+
+def _token_errors(evidence: Evidence) -> list[list[float]] | None:
+    if evidence.token_usage is None or evidence.tokens is None:
+        return None
+    rows = np.split(evidence.token_usage, np.bincount(evidence.tokens[0]).cumsum()[:-1])
+    return [[float(f"{value:.3g}") for value in row] for row in rows]

@@ -1,0 +1,45 @@
+"""What several reports come to."""
+
+from gradsnap.errors import CouldNotRun, Mismatch
+from gradsnap.reports.report import Report
+
+
+class Reports(list[Report]):
+    """A report for each run of a matrix."""
+
+    @property
+    def passed(self) -> bool:
+        """True where the command would exit with 0."""
+        return exit_code(self) == 0
+
+    def raise_for_failure(self) -> None:
+        """Raise `Mismatch` if any run differs, or else `CouldNotRun` if any was not made."""
+        __tracebackhide__ = True
+        if not self.passed:
+            text = "\n".join(str(report) for report in self if not report.passed)
+            raise Mismatch(text) if exit_code(self) == 1 else CouldNotRun(text)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def exit_code(reports: list[Report]) -> int:
+    verdicts = {report.verdict for report in reports}
+    if "fail" in verdicts:
+        return 1
+    return 3 if "error" in verdicts or verdicts <= {"skip"} else 0
+
+
+def tally(reports: list[Report]) -> str:
+    labels = {
+        "pass": "passed",
+        "fail": "failed",
+        "error": "could not run",
+        "skip": "skipped",
+        "xfail": "failed as expected",
+    }
+    verdicts = [report.verdict for report in reports]
+    counts = ", ".join(
+        f"{verdicts.count(verdict)} {label}" for verdict, label in labels.items() if verdict in verdicts
+    )
+    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}"

@@ -1,0 +1,102 @@
+"""Every built-in strategy, backend, layout and task, with its options and what it supports. Imports no torch.
+
+`code` is `package.module:NAME`, as a plug-in's is, and one function loads both.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Option:
+    """An axis of the matrix that only some runs have. Its first choice is the default."""
+
+    name: str
+    choices: tuple[str, ...]
+    help: str
+    backend_support: str | None = None  # without it, the option does not apply
+
+
+@dataclass(frozen=True)
+class Strategy:
+    code: str | None
+    # The mesh axes that no other strategy of the run may claim. Its size goes to the first.
+    axes: tuple[str, ...] = ("dp_shard", "dp_replicate")
+    options: tuple[Option, ...] = ()
+    hybrid: Callable[[Any], bool] = lambda run: False  # whether its ranks split into replicas of shards
+
+
+@dataclass(frozen=True)
+class Backend:
+    code: str
+    supports: tuple[str, ...] = ("fp64", "fp8")  # any of those, and "cp": its own context parallelism
+    kernels: tuple[str, ...] = ()
+    attention: str | None = None  # code that names the attention for transformers to build the model with
+    options: tuple[Option, ...] = ()
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    code: str
+    from_case: bool = False  # the user gives its code each time, where other kinds store a config
+    tokens: bool = False  # it has an output for each token, so layouts and sequence splits apply
+    causal: bool = False
+    stored: tuple[str, ...] = ()  # what each step must hold, besides its loss and gradients
+
+
+FP8_RECIPE = Option("fp8_recipe", ("delayed", "current", "block", "mxfp8", "nvfp4"), "How FP8 is scaled")
+_SHARDINGS = ("optim_grads_params", "optim_grads", "optim", "no_shard", "hybrid", "hybrid_optim")
+_MFSDP = (
+    Option("mfsdp_sharding", _SHARDINGS, "What Megatron-FSDP shards"),
+    Option(
+        "mfsdp_output", ("unchanged", "list"), "The output that it sees; a list avoids a fault of its own"
+    ),
+)
+_is_hybrid = lambda run: "hybrid" in run.mfsdp_sharding  # noqa: E731
+_CP_COMM = Option("cp_comm", ("p2p", "all_gather", "a2a"), "For cp with Transformer Engine", "cp")
+_PP_SCHEDULE = Option("pp_schedule", ("gpipe", "1f1b"), "The pipeline's schedule")
+_HF, _TE = "gradsnap.backends.huggingface", ("fused", "flash", "unfused")
+_TOKENS = ("logits", "batch/input_ids", "batch/attention_mask", "batch/labels")
+
+STRATEGIES = {
+    "single": Strategy(None, ("dp_shard", "dp_replicate", "tp", "cp", "pp", "ep")),
+    "ddp": Strategy("gradsnap.strategies.ddp:ddp", ("dp_replicate",)),
+    "fsdp2": Strategy("gradsnap.strategies.fsdp2:fsdp2", ("dp_shard",)),
+    "hsdp": Strategy("gradsnap.strategies.fsdp2:fsdp2", hybrid=lambda run: True),
+    "mfsdp": Strategy("gradsnap.strategies.mfsdp:mfsdp", ("dp_shard",), _MFSDP, _is_hybrid),
+    "tp": Strategy("gradsnap.strategies.tp:tp", ("tp",)),
+    "sp": Strategy("gradsnap.strategies.tp:tp", ("tp",)),
+    "cp": Strategy("gradsnap.strategies.cp:cp", ("cp",), (_CP_COMM,)),
+    "pp": Strategy("gradsnap.strategies.pp:pp", ("pp",), (_PP_SCHEDULE,)),
+    "ep": Strategy("gradsnap.strategies.ep:ep", ("ep",)),
+}  # fmt: skip
+BACKENDS = {
+    "eager": Backend(f"{_HF}:huggingface", ("fp64",), (), f"{_HF}:attention"),
+    "sdpa": Backend(f"{_HF}:huggingface", ("fp64",), ("math", "flash", "cudnn", "efficient"), f"{_HF}:attention"),
+    "flex": Backend(f"{_HF}:huggingface", (), (), f"{_HF}:attention"),
+    "flash": Backend(f"{_HF}:huggingface", (), (), f"{_HF}:attention"),
+    "te": Backend("gradsnap.backends.te.faithful:te", ("fp8", "cp"), _TE),
+    "te-layer": Backend("gradsnap.backends.te.whole_layer:te_layer", ("fp8", "cp"), _TE),
+}  # fmt: skip
+LAYOUTS = {"padded": "gradsnap.tasks.layouts:padded", "packed": "gradsnap.tasks.layouts:packed"}
+TASKS = {
+    "causal_lm": TaskKind("gradsnap.tasks.causal_lm:CausalLM", tokens=True, causal=True, stored=_TOKENS),
+    "masked_lm": TaskKind("gradsnap.tasks.masked_lm:MaskedLM", tokens=True, stored=_TOKENS),
+    "case": TaskKind("gradsnap.tasks.user_case:UserCase", from_case=True),
+}
+
+_DECLARED = [entry.options for entry in STRATEGIES.values()] + [entry.options for entry in BACKENDS.values()]
+OPTIONS = {option.name: option for options in ((FP8_RECIPE,), *_DECLARED) for option in options}
+BACKEND_NAMES = [
+    name + suffix for name, entry in BACKENDS.items() for suffix in ("", *(f":{k}" for k in entry.kernels))
+]
+
+
+def strategy_named(name: str) -> Strategy:
+    """A plug-in takes the place of a data-parallel strategy."""
+    return STRATEGIES.get(name) or Strategy(name)
+
+
+def backend_named(name: str) -> Backend:
+    return BACKENDS[name.partition(":")[0]] if name in BACKEND_NAMES else Backend(name)

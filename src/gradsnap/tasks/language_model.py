@@ -1,0 +1,147 @@
+"""What causal and masked language models share: rows of tokens, and cross-entropy on some of them."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsnap.data.rows import Row
+from gradsnap.errors import InputError
+from gradsnap.golden.keys import key_of
+from gradsnap.launch import collective
+from gradsnap.run.context import Batch, Context
+from gradsnap.run.plugins import load_plugin
+from gradsnap.run.registry import LAYOUTS, TASKS
+from gradsnap.snapshot.layout import RowLayout, TokenLayout
+from gradsnap.tasks.huggingface import source
+from gradsnap.tasks.huggingface.model_task import ModelTask
+from gradsnap.tasks.layouts import IGNORE, Shapes
+from gradsnap.tasks.splitting import FILLER
+from gradsnap.tasks.structure import find_blocks, find_prologue, name_of
+from gradsnap.tasks.task import Batches, BatchOptions
+from gradsnap.tasks.token_batches import BatchMaker, check_tokens
+
+
+def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+    output = model(**{name: value for name, value in batch.items() if name not in ("targets", "positions")})
+    return output if isinstance(output, Tensor) else output["logits"]
+
+
+def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
+    wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    return nn.functional.cross_entropy(wide, targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+
+@dataclass
+class TokenLoss:
+    """Logits and targets to the summed loss. A strategy that shards the vocabulary puts its own here."""
+
+    total: Callable[[Tensor, Tensor], Tensor] = cross_entropy_sum
+
+
+class LanguageModel(ModelTask):
+    has_labels = True
+
+    @abstractmethod
+    def targets(self, batch: dict[str, Tensor]) -> Tensor:
+        """What each position's logits are scored against."""
+
+    @abstractmethod
+    def label(self, rows: list[Row], maker: BatchMaker) -> list[tuple[list[int], list[int]]]:
+        """Each row's input and labels."""
+
+    def make_batches(self, options: BatchOptions) -> Batches:
+        manifest = self.reader.manifest
+        tokenizer = source.load_tokenizer(manifest.task, self.trusted)
+        maker = BatchMaker(manifest, self.text_config, tokenizer, options, TASKS[manifest.task.kind].causal)
+        return maker.make(self.label)
+
+    def check_batch(self, batch: dict[str, Tensor], where: str) -> None:
+        check_tokens(batch, self.targets(batch), self.text_config["vocab_size"], where)
+
+    def count(self, batch: dict[str, Tensor], step: int) -> float:
+        if "labels" not in batch:
+            raise InputError("rescale_loss counts the batch's 'labels', and it has none. Keep them in it.")
+        return int((self.targets(batch) != IGNORE).sum())
+
+    def select(self, step: int, rows: list[int]) -> dict[str, Tensor]:
+        batch = super().select(step, rows)
+        batch["labels"][torch.tensor(rows, device="cpu") == FILLER] = IGNORE
+        return batch
+
+    def layout(self, step: int) -> RowLayout:
+        return TokenLayout(self.reader.tensor(key_of("batch", "attention_mask", step)))
+
+    def unpadded(self, batch: dict[str, Tensor]) -> Batches:
+        rows = [(row.pop("attention_mask").bool(), row) for row in super().unpadded(batch)]
+        return [{name: values[real] for name, values in row.items()} for real, row in rows]
+
+    def describe_modules(self, model: Any, batch: dict[str, Tensor]) -> None:
+        manifest, (prefix, blocks) = self.reader.manifest, find_blocks(model)
+        # An encoder adds positions and rescales in a module around its word embedding.
+        first = getattr(model.base_model, "embeddings", None) or model.get_input_embeddings()
+        manifest.boundaries = [name_of(model, first), *(f"{prefix}.{index}" for index in range(len(blocks)))]
+        manifest.prologue = find_prologue(model, batch["input_ids"][:1])
+
+    def activation_elements(self) -> int:
+        manifest, config = self.reader.manifest, self.text_config
+        rows, width = manifest.tensors["batch/input_ids"].shape
+        per_layer = 40 * config.get("hidden_size", 1024) + 3 * width * config.get("num_attention_heads", 16)
+        return rows * width * (len(manifest.boundaries) * per_layer + 4 * config["vocab_size"])
+
+    def fp8_part(self, model: nn.Module) -> nn.Module:
+        return find_blocks(model)[1]  # the embedding and the head stay out of FP8
+
+    def sums_over_rows(self, parameter: str) -> bool:
+        manifest = self.reader.manifest
+        return (
+            parameter.rpartition(".")[0] in manifest.prologue or len(manifest.parameter_shape(parameter)) < 2
+        )
+
+    def microbatches(self, step: int, context: Context) -> list[Batch]:
+        name, tokens = context.run.layout, self.layout(step)
+        layout = load_plugin("layouts", LAYOUTS.get(name, name))
+
+        def lay_out() -> list[Batch]:
+            batches = []
+            for rows in self.row_groups(step, context):
+                batch = self.select(step, rows)
+                batch |= {
+                    "targets": self.targets(batch),
+                    "positions": tokens.positions(rows),
+                }
+                del batch["labels"]
+                laid_out = layout(batch, context)
+                batches += laid_out if isinstance(laid_out, list) else [laid_out]
+            if not batches or not all(
+                isinstance(b, dict) and {"targets", "positions"} <= b.keys() for b in batches
+            ):
+                raise InputError(
+                    f"The layout {name} must return dicts that hold 'targets' and 'positions'. Add them."
+                )
+            return batches
+
+        batches = collective.fail_together(lay_out)
+        last = batches[-1]
+        idle = {
+            "targets": torch.full_like(last["targets"], IGNORE),
+            "positions": torch.full_like(last["positions"], FILLER),
+        }
+        batches += [last | idle] * (max(collective.gather(len(batches))) - len(batches))
+        batches = [
+            {
+                name: value.to(context.device) if isinstance(value, Tensor) else value
+                for name, value in batch.items()
+            }
+            for batch in batches
+        ]
+        for prepare in context.shared(Shapes).prepare:
+            batches = collective.fail_together(lambda: [*map(prepare, batches)])  # noqa: B023
+        return batches
+
+    def forward(self, model: nn.Module, batch: Batch, context: Context) -> tuple[Tensor, Tensor | None]:
+        logits = logits_of(model, batch)
+        return context.shared(TokenLoss).total(logits, batch["targets"]), logits

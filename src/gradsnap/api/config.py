@@ -1,6 +1,7 @@
 """snap.toml: the goldens and matrices that a bare `snap verify` runs. Imports no torch."""
 
 import dataclasses
+import json
 import math
 import os
 import tomllib
@@ -152,7 +153,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     if len(data) > _MAX_BYTES:
         raise SchemaError("it is larger than the limit of 1 MiB.")
     try:
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SchemaError(f"line {line} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,6 +1,5 @@
 """Read `--data`: text, FASTA and JSON Lines as people save them, or ready tensors."""
 
-import codecs
 import gzip
 import json
 import re
@@ -22,12 +21,6 @@ _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_texts(path: Path) -> list[str]:
@@ -70,11 +63,8 @@ def _decode(path: Path) -> str:
         raise InputError(
             f"{path} holds over {MAX_TEXT_BYTES // 2**20} MiB. Give its first lines: one batch is enough."
         )
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 4 * data.count(0) > len(data):  # UTF-16 with no mark
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

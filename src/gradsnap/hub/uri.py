@@ -1,9 +1,9 @@
-"""hf://[datasets/]ORG/REPO[@REVISION]/PATH, parsed without importing huggingface_hub."""
+"""hf://[datasets/]ORG/REPO[@REVISION]/PATH: where a golden lives on the Hub."""
 
 import dataclasses
 import re
 from dataclasses import dataclass
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from gradsnap.errors import InputError
 
@@ -12,11 +12,6 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 # One slash is enough, because Path("hf://x") is "hf:/x".
 _SCHEME = re.compile(r"hf://?")
-_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?", re.ASCII)
-_PARTS = re.compile(
-    r"(?:(?P<kind>datasets|models|spaces|buckets)/)?+(?P<owner>[^/@]+)/(?P<repo>[^/@]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|[^/]*))?(?:/(?P<path>.*))?"
-)
 
 
 @dataclass(frozen=True)
@@ -56,30 +51,28 @@ def is_uri(text: str) -> bool:
 
 
 def parse_uri(text: str) -> Uri:
+    from huggingface_hub import errors, parse_hf_uri  # slow, and a local golden needs only is_uri
+
     def refuse(cause: str) -> InputError:
         return InputError(
             f"{text!r} is not a golden's URI: {cause}. Write hf://[datasets/]ORG/REPO[@REVISION]/PATH."
         )
 
-    scheme = _SCHEME.match(text)
-    if not scheme:
+    if not is_uri(text):
         raise refuse("it does not start with hf://")
-    parts = _PARTS.fullmatch(text[scheme.end() :].rstrip("/"))
-    if not parts:
-        raise refuse("it does not name an owner and a repository")
-    if parts["kind"] in ("spaces", "buckets"):
+    try:
+        parts = parse_hf_uri(_SCHEME.sub("hf://", text, count=1))
+    except errors.HfUriError as error:
+        raise refuse(error.msg.rstrip(". ")) from None
+    if parts.type not in ("model", "dataset"):
         raise refuse("a golden lives in a model or dataset repository")
-    for name in (parts["owner"], parts["repo"]):
-        if not _NAME.fullmatch(name):
-            raise refuse(f"the Hub does not allow the name {name!r}")
-    revision = DEFAULT_REVISION if parts["revision"] is None else unquote(parts["revision"])
+    uri = Uri(parts.type, parts.id, parts.revision or DEFAULT_REVISION, parts.path_in_repo)
     # Both become paths inside the cache.
-    if not _is_plain_path(revision):
-        raise refuse(f"{revision!r} is not a branch, tag or commit")
-    if parts["path"] and not _is_plain_path(parts["path"]):
-        raise refuse(f"{parts['path']!r} is not a plain path inside the repository")
-    repo_type = "dataset" if parts["kind"] == "datasets" else "model"
-    return Uri(repo_type, f"{parts['owner']}/{parts['repo']}", revision, parts["path"] or "")
+    if not _is_plain_path(uri.revision):
+        raise refuse(f"{uri.revision!r} is not a branch, tag or commit")
+    if uri.path and not _is_plain_path(uri.path):
+        raise refuse(f"{uri.path!r} is not a plain path inside the repository")
+    return uri
 
 
 def _is_plain_path(text: str) -> bool:

@@ -51,11 +51,11 @@ def staging(destination: Path) -> Iterator[Path]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
-            with _locked(parent):
+            with locked(parent):
                 for place in {parent, destination.parent}:
                     _remove_abandoned(place, prefix)
                 folder.mkdir()
-                held.enter_context(_locked(folder))
+                held.enter_context(locked(folder))
             yield folder
     except OSError as error:
         raise InputError(
@@ -70,19 +70,19 @@ def publish(staged: Path, destination: Path, force: bool) -> None:
     """Move the complete golden in `staged` to `destination`."""
     destination = destination.resolve()
     for path in staged.iterdir():
-        _sync(path)
-    with _locked(destination.parent):
+        sync(path)
+    with locked(destination.parent):
         check_destination(destination, force)  # again: another recorder may have finished meanwhile
         if not destination.exists():
             staged.rename(destination)
-            _sync(destination.parent)
+            sync(destination.parent)
             return
         shards = {path.name for path in staged.iterdir()} - {MANIFEST_NAME}
         for name in shards:
             (staged / name).replace(destination / name)
-        _sync(destination)
+        sync(destination)
         (staged / MANIFEST_NAME).replace(destination / MANIFEST_NAME)
-        _sync(destination)
+        sync(destination)
         for name in os.listdir(destination):
             if OWN_SHARD.fullmatch(name) and name not in shards:
                 with contextlib.suppress(OSError):  # the new golden is whole with or without this
@@ -92,12 +92,13 @@ def publish(staged: Path, destination: Path, force: bool) -> None:
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """A killed recorder leaves its scratch folder, but not its lock on it."""
     for folder in parent.glob(f"{glob.escape(prefix)}*"):
-        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_NB):
+        with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+def locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left beside a golden."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -111,7 +112,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

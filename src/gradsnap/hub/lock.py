@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
-import os
 import re
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradsnap.errors import InputError
+from gradsnap.golden.atomic import locked, sync
 from gradsnap.golden.schema import SchemaError, decode
 from gradsnap.hub.uri import COMMIT, Uri, parse_uri
 
@@ -61,7 +60,7 @@ def find_pin(uri: Uri) -> Pin | None:
     found = [
         pin
         for pin in read_lock()
-        if uri.same_place(locked := parse_uri(pin.uri)) and uri.revision in (locked.revision, pin.commit)
+        if uri.same_place(listed := parse_uri(pin.uri)) and uri.revision in (listed.revision, pin.commit)
     ]
     if len({(pin.commit, pin.digest) for pin in found}) > 1:
         raise InputError(
@@ -91,23 +90,16 @@ def write_pin(pin: Pin) -> None:
     path = LOCK_PATH.resolve()
     partial = path.with_name(f".{path.name}.partial-{uuid.uuid4().hex}")
     try:
-        with contextlib.ExitStack() as held:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            folder = os.open(path.parent, os.O_RDONLY)
-            held.callback(os.close, folder)
-            # Two writers must not lose each other's entry. Some network file systems cannot lock.
-            with contextlib.suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_EX)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path.parent), contextlib.ExitStack() as cleanup:  # two writers must keep both entries
             pins = {entry.name: entry for entry in read_lock()}
             pins[pin.name] = _keeping_branch(pin, pins.get(pin.name))
             content = _LockFile(LOCK_VERSION, [pins[name] for name in sorted(pins)])
-            with partial.open("w", encoding="utf-8") as file:
-                held.callback(partial.unlink, missing_ok=True)
-                file.write(json.dumps(dataclasses.asdict(content), indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+            cleanup.callback(partial.unlink, missing_ok=True)
+            partial.write_text(json.dumps(dataclasses.asdict(content), indent=2) + "\n", encoding="utf-8")
+            sync(partial)
             partial.replace(path)
-            os.fsync(folder)
+            sync(path.parent)
     except OSError as error:
         raise InputError(
             f"Cannot write {LOCK_PATH}: {error.strerror}. Nothing in it was lost. Free some space or check "

@@ -1,6 +1,5 @@
 """What the `snap` fixture gives a test. Imports no torch until a golden is opened."""
 
-import fcntl
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from filelock import FileLock
 
 import gradsnap
 from gradsnap.errors import InputError
@@ -91,9 +91,9 @@ def _record_once(
     source: str, recipe: dict[str, Any], locks: Path, properties: list[tuple[str, object]]
 ) -> None:
     """So that no xdist worker replaces a golden that another is reading."""
-    with open(locks / f"snap-{hashlib.sha256(source.encode()).hexdigest()[:16]}.lock", "a+") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not lock.seek(0, os.SEEK_END):
+    done = locks / f"snap-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    with FileLock(f"{done}.lock"):
+        if not done.exists():
             gradsnap.record(source, force=True, **recipe)
-            lock.write(source)
+            done.touch()
             properties.append(("snap_recorded", source))

@@ -54,3 +54,27 @@ def snap_process(*arguments, **options):
 
 def read_runs(path):
     return json.loads(Path(path).read_text())["runs"]
+
+
+def handmade_golden(folder, results, noise):
+    """A reader of these tensors alone, each with this relative fp32 noise, and no noise in its scale."""
+    import torch
+
+    from gradsnap.compare.budgets import noise_length
+    from gradsnap.golden.manifest import Manifest, NoiseEntry, TaskEntry
+    from gradsnap.golden.reader import Reader
+    from gradsnap.golden.writer import Writer
+
+    manifest, vector = Manifest(TaskEntry("case", [1]), noise={"fp32": NoiseEntry(1, noise, [0.0])}), []
+    writer = Writer(folder, manifest)
+    for key, values in results.items():
+        entry = writer.add("results", key, values)
+        entry.norm, entry.largest, entry.noise_at = (
+            float(values.norm()),
+            float(values.abs().max()),
+            len(vector),
+        )
+        vector += [noise * entry.norm] + [0.0] * (noise_length(entry.shape) - 1)
+    writer.add("noise", "noise/fp32", torch.tensor(vector))
+    writer.flush()
+    return Reader(folder, manifest)

@@ -64,15 +64,12 @@ def provide_spans(model: Any, context: Context) -> None:
         return
     embeddings: Any = getattr(model.base_model, "embeddings", None)
     # RoBERTa and its kin number learned positions from after the padding index.
-    offset = embeddings.padding_idx + 1 if _counts_from_padding(embeddings) else 0
+    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
+    offset = 0 if padding is None else padding + 1
     mask_token = model.config.mask_token_id if getattr(embeddings, "token_dropout", False) else None
     context.shared(Shapes).prepare.append(functools.partial(_prepare, context, offset, mask_token))
     if mask_token is not None:
         _rescale_per_sequence(model, embeddings)
-
-
-def _counts_from_padding(embeddings: Any) -> bool:
-    return hasattr(embeddings, "position_embeddings") and getattr(embeddings, "padding_idx", None) is not None
 
 
 def _prepare(context: Context, offset: int, mask_token: int | None, batch: Batch) -> Batch:
@@ -100,11 +97,10 @@ def _rescale_per_sequence(model: nn.Module, embeddings: Any) -> None:
     def rescale(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return (output * current[0]).to(output.dtype)
 
+    def hook_once(module: nn.Module, args: Any) -> None:
+        if rescale not in embeddings.word_embeddings._forward_hooks.values():
+            embeddings.word_embeddings.register_forward_hook(rescale)
+
     model.register_forward_pre_hook(remember, with_kwargs=True)
     # Registered last, so that it follows the hook with which tensor parallelism sums the lookup.
-    embeddings.register_forward_pre_hook(functools.partial(_hook_once, embeddings, rescale))
-
-
-def _hook_once(embeddings: Any, hook: Any, module: nn.Module, args: Any) -> None:
-    if hook not in embeddings.word_embeddings._forward_hooks.values():
-        embeddings.word_embeddings.register_forward_hook(hook)
+    embeddings.register_forward_pre_hook(hook_once)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats, block_count, working_shape
+from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats, block_starts, working_shape
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
@@ -37,7 +37,7 @@ class Limits:
 
 def noise_length(shape: list[int]) -> int:
     """A tensor's noise is its norm's, its scale's, then each block's."""
-    return 2 + block_count(working_shape(shape))
+    return 2 + sum(map(len, block_starts(working_shape(shape))))
 
 
 class Budget:
@@ -84,9 +84,8 @@ class Budget:
         in_proportion = block_norms * (noise / stats.norm if noise < stats.norm else 0.0)
         blocks = np.maximum(np.maximum(values[2:], in_proportion), BLOCK_FLOOR * typical)
         scale = max(float(values[1]), SCALE_FLOOR * noise, min(noise, self._roundoff * stats.norm))
-        ceiling = np.where(
-            LEAST_BLOCK_MARGIN * blocks < BLOCK_CEILING * block_norms, BLOCK_CEILING * block_norms, np.inf
-        )
+        ceiling = BLOCK_CEILING * block_norms
+        ceiling = np.where(LEAST_BLOCK_MARGIN * blocks < ceiling, ceiling, np.inf)
         blocks = np.minimum(BLOCK_MARGIN * blocks, ceiling)
         return Limits(factor * NORM_MARGIN * noise, factor * SCALE_MARGIN * scale, factor * blocks)
 

@@ -72,11 +72,8 @@ class Comparison:
     def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
         manifest = self.reader.manifest
         measurement = measure(snapshot, self.measurer, self.rule.elementwise)
-        extra = [
-            key
-            for key in measurement.problems
-            if key not in manifest.tensors and parse_key(key).kind not in DIAGNOSTIC_KINDS
-        ]
+        unknown = (key for key in measurement.problems if key not in manifest.tensors)
+        extra = [key for key in unknown if parse_key(key).kind not in DIAGNOSTIC_KINDS]
         results = {
             key: structural_result(key, measurement)
             or judge(key, measurement.stats[key], manifest.tensors[key], self.budget, self.rule)
@@ -103,13 +100,9 @@ class Comparison:
     def _pooled_check(
         self, measurement: Measurement, results: dict[str, TensorResult], step: int
     ) -> Check | None:
-        keys = [
-            key
-            for key, result in results.items()
-            if parse_key(key).kind == "grad" and result.checks and result.checks[0].name == "norm"
-        ]
+        judged = [key for key, result in results.items() if result.checks and result.checks[0].name == "norm"]
         # An overridden tensor is known to be off, and must not pull the others with it.
-        keys = [key for key in keys if self.rule.factor(key) == 1]
+        keys = [key for key in judged if parse_key(key).kind == "grad" and self.rule.factor(key) == 1]
         if self.budget is None or not keys:
             return None
         error = pooled_scale_error([measurement.stats[key] for key in keys])
@@ -129,10 +122,8 @@ class Comparison:
         if self.rule.strict and statuses - {"pass"}:
             return "fail", "strict: every tensor must be given, and none may be weak"
         if "pass" not in statuses:
-            return (
-                "error",
-                "Every tensor is weak or not given, so nothing was checked. Use a higher precision.",
-            )
+            reason = "Every tensor is weak or not given, so nothing was checked. Use a higher precision."
+            return "error", reason
         return "pass", None
 
 

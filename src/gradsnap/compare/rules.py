@@ -49,13 +49,10 @@ class Rule:
         return None if self.name == "measured" else (self.rtol or 0.0, self.atol or 0.0)
 
     def flags(self) -> list[str]:
-        tolerances = [
-            (flag, value)
-            for flag, value in (("--rtol", self.rtol), ("--atol", self.atol))
-            if value is not None
-        ]
-        switches = ["--exact"] * self.exact + ["--strict"] * self.strict
-        return [word for flag, value in tolerances for word in (flag, repr(value))] + switches
+        words = []
+        for flag, value in (("--rtol", self.rtol), ("--atol", self.atol)):
+            words += [] if value is None else [flag, repr(value)]
+        return words + ["--exact"] * self.exact + ["--strict"] * self.strict
 
     def factor(self, key: str) -> float:
         return max((o.factor for o in self.overrides if o.matches(key)), default=1.0)

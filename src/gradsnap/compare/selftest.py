@@ -38,13 +38,9 @@ class Sensitivity:
     dtype: str
     all_scale: float = 0.0  # the smallest error in the scale of all gradients that fails
     one_scale: float = 0.0  # the same for one tensor alone, the median over tensors
-    counts: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # for each fault, how many were caught and planted
+    counts: dict[str, list[int]] = field(default_factory=dict)  # for each fault: [caught, planted]
     weak: int = 0
-    unremarked: list[str] = field(
-        default_factory=list
-    )  # whole-tensor faults that neither failed nor were weak
+    unremarked: list[str] = field(default_factory=list)  # whole-tensor faults that passed, and not as weak
 
 
 def plant_faults(reader: Reader, dtypes: list[str], device_type: str) -> list[Sensitivity]:
@@ -66,9 +62,8 @@ def _measure_faults(reader: Reader, key: str) -> dict[str, Stats]:
 
 def _scaled(stats: Stats, error: float) -> Stats:
     """The sums of the golden times 1 + error."""
-    return dataclasses.replace(
-        stats, axes=[np.outer([error**2, error, 1], axis[GOLDEN]) for axis in stats.axes]
-    )
+    axes = [np.outer([error**2, error, 1], axis[GOLDEN]) for axis in stats.axes]
+    return dataclasses.replace(stats, axes=axes)
 
 
 def _smallest(fails: Callable[[float], bool]) -> float:

@@ -77,12 +77,8 @@ class Stats:
 
     def block_sums(self, which: int) -> Floats:
         """The slices of each axis, pooled into blocks, axis after axis."""
-        return np.concatenate(
-            [
-                sums[which] if len(starts) == sums.shape[1] else np.add.reduceat(sums[which], starts)
-                for sums, starts in zip(self.axes, block_starts(self.shape), strict=True)
-            ]
-        )
+        axes = zip((sums[which] for sums in self.axes), block_starts(self.shape), strict=True)
+        return np.concatenate([s if len(at) == len(s) else np.add.reduceat(s, at) for s, at in axes])
 
 
 def working_shape(shape: list[int] | tuple[int, ...]) -> tuple[int, ...]:
@@ -94,10 +90,6 @@ def block_starts(shape: tuple[int, ...]) -> list[NDArray[np.int64]]:
     """For each axis, the first slice of each block. The last block takes what is left over."""
     widths = [-(-MIN_BLOCK_ELEMENTS * length // math.prod(shape)) for length in shape]
     return [np.arange(max(1, length // width)) * width for length, width in zip(shape, widths, strict=True)]
-
-
-def block_count(shape: tuple[int, ...]) -> int:
-    return sum(map(len, block_starts(shape)))
 
 
 def describe_slices(shape: tuple[int, ...], axis: int, first: int, last: int) -> str:

@@ -4,8 +4,6 @@ Each torch call, even for a view, hands the GIL to a reading thread and waits to
 that wait sets the pace, so a window takes as few calls as it can.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,18 +14,12 @@ _CPU_CACHE_ELEMENTS = 2**18
 _MOST_WAITING_SUMS = 2**20
 
 
-class _Window(NamedTuple):
-    part: Part
-    first_row: int
-    shape: torch.Size
-
-
 class SliceSums:
     """Adds windows' sums to their parts. They leave the device in batches, so call `flush` at the end."""
 
     def __init__(self, elementwise: tuple[float, float] | None) -> None:
         self._elementwise = elementwise
-        self._windows: list[_Window] = []
+        self._windows: list[tuple[Part, int, torch.Size]] = []  # with the first row and the shape
         # For each window, columns as in a Part, and then one for the elementwise rule, if there is one.
         self._sums: list[Tensor] = []
         self._waiting = 0
@@ -59,7 +51,7 @@ class SliceSums:
         else:
             self._sums += [products.sum([other for other in axes if other != axis]) for axis in axes]
         self._sums += extra
-        self._windows.append(_Window(part, first_row, golden.shape))
+        self._windows.append((part, first_row, golden.shape))
         self._waiting += sum(golden.shape)
         if self._waiting > _MOST_WAITING_SUMS:
             self.flush()

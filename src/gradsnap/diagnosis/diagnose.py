@@ -13,12 +13,8 @@ OUTPUT_HEAD = "the output head"
 
 
 def diagnose(evidence: Evidence) -> tuple[list[Cause], str | None]:
-    within = [
-        *patterns.replicas(evidence),
-        *patterns.scale(evidence),
-        *patterns.region(evidence),
-        *patterns.rearranged(evidence),
-    ]
+    finders = (patterns.replicas, patterns.scale, patterns.region, patterns.rearranged)
+    within = [cause for find in finders for cause in find(evidence)]
     causes, module = patterns.structure(evidence), None
     if evidence.parameter_kind == "update":
         causes += [_optimizer(evidence), *within]
@@ -42,9 +38,10 @@ def diagnose(evidence: Evidence) -> tuple[list[Cause], str | None]:
 
 
 def _departures(evidence: Evidence, kind: str) -> dict[str, bool]:
-    names = evidence.reader.manifest.boundaries
-    found = {name: evidence.departs(key_of(kind, name, evidence.step)) for name in names}
-    return {name: departs for name, departs in found.items() if departs is not None}
+    """For each boundary that this run produced, whether its activation is off."""
+    keys = {name: key_of(kind, name, evidence.step) for name in evidence.reader.manifest.boundaries}
+    seen = {name: key for name, key in keys.items() if key in evidence.measured}
+    return {name: evidence.measured[key].error > 4 * evidence.noise(key) for name, key in seen.items()}
 
 
 def _first_forward(evidence: Evidence) -> str | None:
@@ -73,13 +70,10 @@ def _first_backward(evidence: Evidence) -> str | None:
                 return name
         elif inside and not seen:
             # With no activations, go by the parameters: something later must be right.
-            return name if len(wrong) < len(evidence.strong) and _earlier_are_wrong(evidence, index) else None
+            earlier = tuple(f"{before}." for before in boundaries[:index])
+            right = [parse_key(key).name for key in evidence.strong if key not in evidence.wrong]
+            return name if right and not any(parameter.startswith(earlier) for parameter in right) else None
     return None
-
-
-def _earlier_are_wrong(evidence: Evidence, index: int) -> bool:
-    earlier = tuple(f"{name}." for name in evidence.reader.manifest.boundaries[:index])
-    return all(key in evidence.wrong for key in evidence.strong if parse_key(key).name.startswith(earlier))
 
 
 def _forward(evidence: Evidence, module: str | None) -> list[Cause]:
@@ -117,9 +111,7 @@ def _after_the_forward(evidence: Evidence, module: str | None) -> list[Cause]:
                 Cause("accumulation", f"every token's gradient is right, but {text}" if right else text)
             )
     if not causes and module == OUTPUT_HEAD:
-        causes.append(
-            Cause("backward", f"{forward}, and the backward pass is wrong from the loss or the head on")
-        )
+        return [Cause("backward", f"{forward}, and the backward pass is wrong from the loss or the head on")]
     return causes
 
 

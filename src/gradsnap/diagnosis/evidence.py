@@ -75,12 +75,6 @@ class Evidence:
     def noise(self, key: str) -> float:
         return self.budget.noise(key) if self.budget else 1e-6 * self.measured[key].norm
 
-    def departs(self, key: str) -> bool | None:
-        """Whether an activation is off, or None if this run did not produce it."""
-        if key not in self.measured:
-            return None
-        return self.measured[key].error > 4 * self.noise(key)
-
     def is_multiple(self, key: str) -> bool:
         """Whether the tensor is the golden's times one factor, to within noise."""
         stats = self.measured[key]

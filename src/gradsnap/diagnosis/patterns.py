@@ -37,23 +37,18 @@ def replicas(evidence: Evidence) -> list[Cause]:
     keys = [key for key, stats in evidence.wrong.items() if stats.replica_gap > 2 * evidence.noise(key)]
     if not keys:
         return []
-    return [
-        Cause(
-            "replicas",
-            f"replicas disagree: ranks hold different values of {name_some(keys)}, so a reduction was "
-            "skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken as whole",
-        )
-    ]
+    text = (
+        f"replicas disagree: ranks hold different values of {name_some(keys)}, so a reduction was "
+        "skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken as whole"
+    )
+    return [Cause("replicas", text)]
 
 
 def scale(evidence: Evidence) -> list[Cause]:
     noun, strong = _NOUNS[evidence.parameter_kind], evidence.strong
     factor = 1 + pooled_scale_error(list(strong.values()))
-    if (
-        strong
-        and all(_has_factor(evidence, key, factor) for key in strong)
-        and _is_off(evidence, [*strong], factor)
-    ):
+    all_alike = strong and all(_has_factor(evidence, key, factor) for key in strong)
+    if all_alike and _is_off(evidence, [*strong], factor):
         return [Cause("scale", f"all {noun} are {_explain_factor(evidence, factor, [*strong])}")]
     causes: list[Cause] = []
     left = [key for key in evidence.wrong if evidence.is_multiple(key)]
@@ -93,25 +88,20 @@ def _is_off(evidence: Evidence, keys: list[str], factor: float) -> bool:
 
 
 def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
-    numbers = {
-        **evidence.facts.numbers,
-        "the number of targets": evidence.reader.manifest.task.num_targets[evidence.step - 1],
-    }
+    targets = evidence.reader.manifest.task.num_targets[evidence.step - 1]
+    numbers = evidence.facts.numbers | {"the number of targets": targets}
     slack = min(_slack(evidence, keys, factor), 0.1 * abs(factor))
-    meanings = {1: "a missing average", -1: "one division too many, or a missing sum", 2: "", -2: ""}
+    phrases = {
+        1: "{n:g} is {names}: a missing average",
+        -1: "that is 1/{n:g}, and {n:g} is {names}: one division too many, or a missing sum",
+        2: "that is {n:g}², and {n:g} is {names}",
+        -2: "that is 1/{n:g}², and {n:g} is {names}",
+    }
     matches = []
-    for power, meaning in meanings.items():
+    for power, phrase in phrases.items():
         for number in sorted({n for n in numbers.values() if n > 1 and abs(n**power - factor) <= slack}):
             names = " and ".join(name for name, value in numbers.items() if value == number)
-            relation = {
-                1: "",
-                -1: "that is 1/{:g}, and ",
-                2: "that is {:g}², and ",
-                -2: "that is 1/{:g}², and ",
-            }
-            matches.append(
-                f"{relation[power].format(number)}{number:g} is {names}" + (meaning and f": {meaning}")
-            )
+            matches.append(phrase.format(n=number, names=names))
     digits = max(2, 1 - math.floor(math.log10(min(abs(factor - 1), abs(factor)) or 1)))
     text = f"{factor:.{min(digits, 9)}f} × the golden"
     return f"{text}, and {'; or '.join(matches)}" if matches else text
@@ -131,10 +121,8 @@ def region(evidence: Evidence) -> list[Cause]:
             bad = np.repeat(by_axis[axis] > 1, np.diff(starts[axis], append=stats.shape[axis]))
             errors, golden = stats.axes[axis][[ERROR, GOLDEN]]
             # Rows with no gradient are right for free, so the rest must hold some of the tensor.
-            clean = (
-                errors[~bad].sum() <= (2 * evidence.noise(key)) ** 2
-                and golden[~bad].sum() > 0.1 * golden.sum()
-            )
+            rest_counts = golden[~bad].sum() > 0.1 * golden.sum()
+            clean = rest_counts and errors[~bad].sum() <= (2 * evidence.noise(key)) ** 2
             if share <= 0.8 and clean and errors[bad].sum() > (4 * evidence.noise(key)) ** 2 * share:
                 found.append((key, _describe_region(stats, axis, np.flatnonzero(bad))))
     if not found or 2 * len(found) < len(evidence.wrong):
@@ -165,9 +153,8 @@ def rearranged(evidence: Evidence) -> list[Cause]:
         slack = 4 * evidence.noise(key) / stats.norm + 1e-3
 
         def same(candidate: np.ndarray, golden: np.ndarray, slack: float = slack) -> bool:
-            return bool(
-                np.linalg.norm(np.sqrt(candidate) - np.sqrt(golden)) <= slack * math.sqrt(golden.sum())
-            )
+            distance = np.linalg.norm(np.sqrt(candidate) - np.sqrt(golden))
+            return bool(distance <= slack * math.sqrt(golden.sum()))
 
         rows, axes = stats.candidate_squares(0), range(len(stats.shape))
         twins = [k for k, other in far.items() if k != key and other.shape == stats.shape]
@@ -179,12 +166,8 @@ def rearranged(evidence: Evidence) -> list[Cause]:
             found.setdefault("permuted", []).append(key)
     if 2 * sum(map(len, found.values())) < len(far):
         return []
-    phrases = {
-        "transposed": "transposed",
-        "swapped": "swapped",
-        "permuted": "the right values in the wrong order",
-    }
-    return [Cause(cause, f"{phrases[cause]}: {name_some(keys)}") for cause, keys in found.items()]
+    phrases = {"permuted": "the right values in the wrong order"}
+    return [Cause(cause, f"{phrases.get(cause, cause)}: {name_some(keys)}") for cause, keys in found.items()]
 
 
 def some_tokens(evidence: Evidence) -> list[Cause]:
@@ -199,17 +182,13 @@ def some_tokens(evidence: Evidence) -> list[Cause]:
     right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))
     if right:
         listed = ", ".join(map(str, right[:8])) + (", ..." if len(right) > 8 else "")
-        return [
-            Cause(
-                "sequences",
-                f"the logits of only some sequences are wrong; rows {listed} are right. Suspect the mask "
-                "between packed sequences, position ids, or a path that only some batches take",
-            )
-        ]
-    return [
-        Cause(
-            "positions",
-            f"the logits of only some positions are wrong: {int(bad.sum())} of {len(bad)} tokens, from position "
-            f"{position[bad].min()} to {position[bad].max()}. Suspect the attention mask or chunk edges",
+        text = (
+            f"the logits of only some sequences are wrong; rows {listed} are right. Suspect the mask "
+            "between packed sequences, position ids, or a path that only some batches take"
         )
-    ]
+        return [Cause("sequences", text)]
+    text = (
+        f"the logits of only some positions are wrong: {int(bad.sum())} of {len(bad)} tokens, from position "
+        f"{position[bad].min()} to {position[bad].max()}. Suspect the attention mask or chunk edges"
+    )
+    return [Cause("positions", text)]

@@ -15,7 +15,6 @@ from gradsnap.compare.statistics import ERROR, Floats
 from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import OPTIMIZER_KINDS, RESULT_KINDS, Key, parse_key
-from gradsnap.golden.manifest import Manifest
 from gradsnap.recording.emulation import Emulation, Probe
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
@@ -82,22 +81,19 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
 
 
 class Calibration:
-    """Collective. Every rank ends with the same noise."""
+    """Collective. Every rank ends with the same noise, and the manifest with each result's place in it."""
 
     def __init__(self, task: Task, run: RunSpec, device: torch.device) -> None:
         self._task, self._run, self._device = task, run, device
-        self._manifest = task.reader.manifest
+        self._manifest = manifest = task.reader.manifest
         self._spans: dict[str, slice] = {}
         self._length = 0
-        for key in self._manifest.keys(*RESULT_KINDS):
-            start, self._length = self._length, self._length + noise_length(self._manifest.tensors[key].shape)
-            self._spans[key] = slice(start, self._length)
-        self._gradients = [
-            key for key in self._manifest.keys("grad", step=1) if self._manifest.tensors[key].norm
-        ]
-
-    def noise_offsets(self) -> dict[str, int]:
-        return {key: span.start for key, span in self._spans.items()}
+        for key in manifest.keys(*RESULT_KINDS):
+            entry = manifest.tensors[key]
+            entry.noise_at = self._length
+            self._length += noise_length(entry.shape)
+            self._spans[key] = slice(entry.noise_at, self._length)
+        self._gradients = [key for key in manifest.keys("grad", step=1) if manifest.tensors[key].norm]
 
     def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
         probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
@@ -139,10 +135,8 @@ class Calibration:
             for step, is_update, snapshot in replay.phases():
                 found = measure(snapshot, FullMeasurer(self._task.reader)).stats
                 for key, stats in found.items():
-                    along = abs(stats.scale_error) * stats.norm
-                    errors[self._spans[key]] = np.append(
-                        [stats.error, along], np.sqrt(stats.block_sums(ERROR))
-                    )
+                    along, blocks = abs(stats.scale_error) * stats.norm, np.sqrt(stats.block_sums(ERROR))
+                    errors[self._spans[key]] = np.append([stats.error, along], blocks)
                 if not is_update:
                     gradients = [stats for key, stats in found.items() if parse_key(key).kind == "grad"]
                     errors[self._length + step - 1] = abs(pooled_scale_error(gradients))
@@ -150,10 +144,8 @@ class Calibration:
 
     def level(self, errors: Floats) -> float:
         """The median gradient's relative error."""
-        tensors = self._manifest.tensors
-        return float(
-            np.median([errors[self._spans[key].start] / (tensors[key].norm or 1) for key in self._gradients])
-        )
+        norms = {key: self._manifest.tensors[key].norm or 1 for key in self._gradients}
+        return float(np.median([errors[self._spans[key].start] / norm for key, norm in norms.items()]))
 
     def _require_repeatable(self, errors: list[Floats]) -> None:
         level = min(map(self.level, errors))
@@ -171,11 +163,8 @@ class Calibration:
                 "budget is uncertain. More rows steady it."
             )
         # fp32's probes are not capped: the one that flips kinks is meant to be the loudest.
-        weights = (
-            np.ones(len(levels))
-            if name == "fp32"
-            else np.minimum(1, _OUTLIER_CAP * np.median(levels) / levels)
-        )
+        cap = math.inf if name == "fp32" else _OUTLIER_CAP * np.median(levels)
+        weights = np.minimum(1, cap / levels)
         squares = sum((weight * found) ** 2 for weight, found in zip(weights, errors, strict=True))
         return Noise(np.sqrt(squares / len(errors)), len(errors))
 
@@ -217,8 +206,3 @@ class Calibration:
         for key, span in self._spans.items():
             mask[span] = wanted(parse_key(key))
         return mask
-
-
-def set_offsets(manifest: Manifest, calibration: Calibration) -> None:
-    for key, offset in calibration.noise_offsets().items():
-        manifest.tensors[key].noise_at = offset

@@ -14,11 +14,8 @@ def differing_keys(old: Manifest, new: Manifest, kind: str) -> list[str]:
         entry = manifest.tensors.get(key)
         return entry and (entry.shape, entry.checksums)
 
-    return [
-        key
-        for key in dict.fromkeys(old.keys(kind) + new.keys(kind))
-        if content(old, key) != content(new, key)
-    ]
+    keys = dict.fromkeys(old.keys(kind) + new.keys(kind))
+    return [key for key in keys if content(old, key) != content(new, key)]
 
 
 def input_changes(old: Manifest, new: Manifest) -> list[str]:
@@ -49,16 +46,10 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
     moved = input_changes(old, new)
     for kind in ("loss", "logits", "grad", "update"):
         if keys := differing_keys(old, new, kind):
-            norms = [
-                (k, old.tensors[k].norm or 0.0, new.tensors[k].norm or 0.0)
-                for k in keys
-                if k in old.tensors and k in new.tensors
-            ]
-            text = (
-                f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]} moved"
-                if kind in _LABELS
-                else f"{kind} moved"
-            )
+            shared = (key for key in keys if key in old.tensors and key in new.tensors)
+            norms = [(key, old.tensors[key].norm or 0.0, new.tensors[key].norm or 0.0) for key in shared]
+            what = f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]}" if kind in _LABELS else kind
+            text = f"{what} moved"
             if norms:
                 key, before, after = max(norms, key=lambda item: abs(item[2] - item[1]) / (item[1] or 1.0))
                 text += f"; the norm of {key} {before:.7g} -> {after:.7g}"
@@ -67,6 +58,5 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
         {name: str(value) for name, value in (m.reference | m.environment).items() if name != "date"}
         for m in (old, new)
     )
-    return (moved or ["nothing moved: inputs and results are the same, bit for bit"]) + environment_changes(
-        *settings
-    )
+    moved = moved or ["nothing moved: inputs and results are the same, bit for bit"]
+    return moved + environment_changes(*settings)

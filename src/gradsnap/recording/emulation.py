@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.run.context import Context
@@ -53,29 +53,22 @@ class _WideAccumulation(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         kwargs, family = kwargs or {}, func.overloadpacket
-        if (
-            (family not in _PRODUCTS and family not in _TOKEN_SUMS)
-            or args[0].dtype not in _LOW
-            or "out" in kwargs
-        ):
+        accumulates = family in _PRODUCTS or family in _TOKEN_SUMS
+        if not accumulates or args[0].dtype not in _LOW or "out" in kwargs:
             return func(*args, **kwargs)
         dtype, device = args[0].dtype, args[0].device
         if family in _TOKEN_SUMS and self._like_cpu:
+            args = tree_map_only(
+                Tensor, lambda a: a.to("cpu", dtype if a.is_floating_point() else None), args
+            )
             with _one_thread():  # each thread has a sum of its own, so one is the worst case
-                result = func(*tree_map(lambda a: _on_cpu(a, dtype), args), **kwargs)
-            return tree_map(lambda a: a.to(device) if isinstance(a, Tensor) else a, result)
-        result = func(
-            *(a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args), **kwargs
-        )
+                result = func(*args, **kwargs)
+            return tree_map_only(Tensor, lambda a: a.to(device), result)
+        widened = (a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args)
+        result = func(*widened, **kwargs)
         # Far below one rounding, yet enough to tip a few, after which all later ones fall afresh.
         nudge = 1 + self._random.uniform(-1, 1) * torch.finfo(dtype).eps / 128
-        return tree_map(lambda a: a.mul_(nudge).to(dtype) if isinstance(a, Tensor) else a, result)
-
-
-def _on_cpu(value: Any, dtype: torch.dtype) -> Any:
-    return (
-        value.to("cpu", dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
-    )
+        return tree_map_only(Tensor, lambda a: a.mul_(nudge).to(dtype), result)
 
 
 @contextlib.contextmanager
@@ -150,11 +143,9 @@ class _ThroughFp8(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return (
-            _quantize(gradient, torch.float8_e5m2, ctx.headroom) if ctx.on_gradient else gradient,
-            None,
-            None,
-        )
+        if ctx.on_gradient:
+            gradient = _quantize(gradient, torch.float8_e5m2, ctx.headroom)
+        return gradient, None, None
 
 
 def _emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
@@ -172,11 +163,8 @@ def _emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
     quantized = set()
     for module in part.modules():
         matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1]
-        if (
-            matrices
-            and not isinstance(module, nn.Embedding)
-            and "router" not in type(module).__name__.lower()
-        ):
+        stays_wide = isinstance(module, nn.Embedding) or "router" in type(module).__name__.lower()
+        if matrices and not stays_wide:
             quantized |= set(map(id, matrices))
             module.register_forward_pre_hook(lambda module, args: through(args, False))
             module.register_forward_hook(lambda module, args, output: through(output, True))
@@ -225,10 +213,8 @@ class Emulation:
     def _perturb(self, weights: Tensor, quantize: bool) -> Tensor:
         if quantize:
             return _quantize(weights, torch.float8_e4m3fn, self._headroom)
-        if self._probe.jitter:
-            noise = torch.empty_like(weights).uniform_(
-                -self._probe.jitter, self._probe.jitter, generator=self._generator
-            )
+        if jitter := self._probe.jitter:
+            noise = torch.empty_like(weights).uniform_(-jitter, jitter, generator=self._generator)
             return noise.mul_(weights).add_(weights)
         # Real runs round to nearest, so most probes do. The rest stand in for other dtypes' draws.
         if self._dtype in _LOW and self._probe.random_rounding:

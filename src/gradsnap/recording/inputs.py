@@ -55,17 +55,13 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     return manifest
 
 
-def _new_task(request: Request, folder: Path, manifest: Manifest) -> Task:
-    return open_task(Reader(folder, manifest), request.case, request.trust_remote_code)
-
-
 def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:
     entry = TaskEntry("case", [])
     if request.model is not None:
         entry = hf_source.describe_model(
             request.model, request.revision, request.overrides, request.trust_remote_code
         )
-    task = _new_task(request, folder, Manifest(entry))
+    task = open_task(Reader(folder, Manifest(entry)), request.case, request.trust_remote_code)
     options = BatchOptions(request.steps or 1, request.seed, request.data, request.rows, request.max_length)
     return task, *task.first_inputs(options)
 
@@ -94,4 +90,5 @@ def _from_golden(request: Request, out: Path) -> tuple[Task, nn.Module, Batches]
     batches = [source.stored_batch(step) for step in range(1, steps + 1)]
     for batch in batches:
         source.check_batch(batch, request.from_golden)
-    return _new_task(request, out, Manifest(task, optimizer=old.optimizer)), model, batches
+    new = Reader(out, Manifest(task, optimizer=old.optimizer))
+    return open_task(new, request.case, request.trust_remote_code), model, batches

@@ -17,7 +17,7 @@ from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, NoiseEntry, dump_m
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
-from gradsnap.recording.calibration import Calibration, set_offsets
+from gradsnap.recording.calibration import Calibration
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
 from gradsnap.recording.truth import write_truth
@@ -51,7 +51,6 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
 
     task.reader = Reader(folder, manifest)
     calibration = Calibration(task, run, device)
-    set_offsets(manifest, calibration)
     dtypes = [*split_list("dtype", request.calibrate or CHOICES["dtype"]), request.dtype or "fp32"]
     noise = calibration.measure(dtypes, progress)
 
@@ -124,9 +123,8 @@ def _fits_in_fp64(task: Task, run: RunSpec, device: torch.device) -> bool:
     manifest = task.reader.manifest
     elements = manifest.parameter_count() * (5 if manifest.optimizer else 2) + task.activation_elements()
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory * min(
-            run.nproc, torch.cuda.device_count()
-        )
+        cards = min(run.nproc, torch.cuda.device_count())
+        memory = torch.cuda.get_device_properties(device).total_memory * cards
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return 8 * elements < 0.6 * memory

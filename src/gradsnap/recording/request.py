@@ -63,9 +63,8 @@ class Request:
     def _check_optimizer(self) -> None:
         for name, value in self.optimizer.items():
             require_choice("optimizer setting", name, OptimizerSettings.__dataclass_fields__)
+            top = 1 if name.startswith("beta") else math.inf
             if name == "name":
                 require_choice("optimizer", value, ("adamw", "sgd"))
-            elif not (0 <= value < (1 if name.startswith("beta") else math.inf)) or (
-                name in ("lr", "eps") and not value
-            ):
+            elif not 0 <= value < top or (name in ("lr", "eps") and not value):
                 raise InputError(f"The optimizer's {name} is {value}, which is out of range. Correct it.")

@@ -28,12 +28,8 @@ class _WideSoftmax(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            func in _SOFTMAX
-            and kwargs.get("dtype") == torch.float32
-            and args
-            and args[0].dtype == torch.float64
-        ):
+        in_fp32 = func in _SOFTMAX and kwargs.get("dtype") == torch.float32
+        if in_fp32 and args and args[0].dtype == torch.float64:
             return func(*args, **kwargs | {"dtype": torch.float64}).float()
         return func(*args, **kwargs)
 
@@ -52,9 +48,8 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
                 collective.fail_together(functools.partial(_write_result, writer, key, whole))
             everyone = collective.gather_to_first(routing.drain())
             for name in everyone[0] if everyone else ():
-                writer.add(
-                    "results", key_of("routing", name, step), torch.cat([seen[name] for seen in everyone])
-                )
+                choices = torch.cat([seen[name] for seen in everyone])
+                writer.add("results", key_of("routing", name, step), choices)
     collective.fail_together(writer.flush)
     return "+".join(sorted(replay.kernels)) or None
 
@@ -95,11 +90,8 @@ def _write_result(writer: Writer, key: str, values: Tensor | None) -> None:
     if parse_key(key).kind == "loss":
         writer.manifest.losses.append(_short(float(values)))
     entry = writer.add("results", key, values)
-    entry.norm, entry.largest, entry.rolled = (
-        _short(math.sqrt(squares)),
-        _short(float(values.abs().max())),
-        [],
-    )
+    entry.norm, entry.largest = _short(math.sqrt(squares)), _short(float(values.abs().max()))
+    entry.rolled = []
     for axis in range(values.ndim if squares else 0):
         scale_error = _dot(values.roll(1, axis), values) / squares - 1
         # A tensor that is constant along an axis is still right when rolled.

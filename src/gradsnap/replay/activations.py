@@ -53,16 +53,12 @@ class Tracer:
             return  # split over the sequence, or laid out in the backend's own way
 
         def keep(kind: str, values: Tensor) -> None:
-            self._sketches[kind, name, id(batch)] = (
-                project(values.reshape(*leading, -1), SKETCH_WIDTH),
-                positions,
-            )
+            sketch = project(values.reshape(*leading, -1), SKETCH_WIDTH)
+            self._sketches[kind, name, id(batch)] = (sketch, positions)
 
         keep("activation", output)
         if output.requires_grad:
-            output.register_hook(
-                lambda gradient: None if gradient is None else keep("activation_grad", gradient)
-            )
+            output.register_hook(lambda grad: None if grad is None else keep("activation_grad", grad))
 
     def drain(self, outputs: Outputs, gradient_divisor: float) -> None:
         for (kind, name, _), (sketch, positions) in self._sketches.items():

@@ -37,13 +37,11 @@ class _Weights:
 
 def build_model(task: Task, context: Context) -> nn.Module:
     run, weights = context.run, context.shared(_Weights)
-    choose = backend_named(run.backend).attention
-    attention = (
-        load_plugin("backends", choose)(context) if choose else task.reader.manifest.task.default_backend
-    )
-    model = task.build(
-        context.weight_dtype, attention, context.precision.name == "fp64" or run.backend == "eager"
-    )
+    attention = task.reader.manifest.task.default_backend
+    if choose := backend_named(run.backend).attention:
+        attention = load_plugin("backends", choose)(context)
+    eager_experts = context.precision.name == "fp64" or run.backend == "eager"
+    model = task.build(context.weight_dtype, attention, eager_experts)
     for name, transform in _transforms(context):
         if not getattr(transform, "accepts_meta", False):
             load_once(model, context)
@@ -76,17 +74,12 @@ def _transforms(context: Context) -> list[tuple[str, Transform]]:
     found += strategies(*map(homes.get, _MODEL_AXES))
     found += [("--compile", _compile)] * run.compile + [("--checkpointing", _checkpoint)] * run.checkpointing
     # What shards also replicates. Context ranks are replicas, if nothing else.
-    return found + strategies(
-        homes.get("dp_shard") or homes.get("dp_replicate", "ddp" if "cp" in homes else None)
-    )
+    data_parallel = homes.get("dp_shard") or homes.get("dp_replicate", "ddp" if "cp" in homes else None)
+    return found + strategies(data_parallel)
 
 
 def _own_blocks(model: nn.Module) -> list[tuple[int, nn.Module]]:
-    return [
-        (index, block)
-        for index, block in enumerate(find_blocks(model)[1])
-        if any(True for _ in block.parameters())
-    ]
+    return [(index, block) for index, block in enumerate(find_blocks(model)[1]) if list(block.parameters())]
 
 
 @accepts_meta

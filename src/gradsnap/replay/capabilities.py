@@ -18,10 +18,8 @@ def capabilities(device: str) -> tuple[dict[str, str], dict[str, str | None]]:
     """The environment, and for each feature what is missing, if anything is."""
     on_gpu = None if device == "cuda" else NO_GPU
     old_gpu = device == "cuda" and torch.cuda.get_device_capability()[0] < 8
-    gloo, nccl = (
-        None if dist.is_gloo_available() else "needs torch with gloo",
-        None if dist.is_nccl_available() else "needs NCCL",
-    )
+    gloo = None if dist.is_gloo_available() else "needs torch with gloo"
+    nccl = None if dist.is_nccl_available() else "needs NCCL"
     features = {
         "eager, sdpa; fp32, bf16, fp16, mixed; padded, packed": None,
         "ddp, fsdp2, hsdp, tp, sp, cp, pp, ep on the CPU": gloo,
@@ -30,7 +28,6 @@ def capabilities(device: str) -> tuple[dict[str, str], dict[str, str | None]]:
     }
     for module in _MODULES:
         features |= module.features(device) if hasattr(module, "features") else {}
-    features["--compile"] = (
-        None if shutil.which("c++") or shutil.which("g++") else "needs a C++ compiler, such as g++"
-    )
+    compiler = shutil.which("c++") or shutil.which("g++")
+    features["--compile"] = None if compiler else "needs a C++ compiler, such as g++"
     return describe_environment(device), features

@@ -29,17 +29,12 @@ def make_optimizer(parameters: Iterable[nn.Parameter], settings: OptimizerSettin
 
 def gradient_norm(snapshot: Snapshot) -> float:
     """Collective. Replicas hold the same box, and count once."""
-    pieces = {
-        (key, piece.offset): piece
-        for key, held in snapshot.pieces.items()
-        if parse_key(key).kind == "grad"
-        for piece in held
-    }
+    gradients = (key for key in snapshot.pieces if parse_key(key).kind == "grad")
+    pieces = {(key, piece.offset): piece for key in gradients for piece in snapshot.pieces[key]}
     norms = [torch.linalg.vector_norm(piece.unscaled(), dtype=torch.float64) for piece in pieces.values()]
     local = dict(zip(pieces, torch.stack(norms).tolist() if norms else [], strict=True))
-    return math.hypot(
-        *{box: norm for held in collective.gather(local) for box, norm in held.items()}.values()
-    )
+    boxes = {box: norm for held in collective.gather(local) for box, norm in held.items()}
+    return math.hypot(*boxes.values())
 
 
 def clip_factor(norm: float, settings: OptimizerSettings) -> float:

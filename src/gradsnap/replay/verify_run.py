@@ -49,10 +49,8 @@ def verify_run(
     reader = collective.fail_together(lambda: _open(folder, digest, run.trust_remote_code))
     device, precision = current_device(run.device), precision_named(run.dtype)
     context = Context(run, precision, reader, device)
-    comparison, facts = (
-        Comparison(reader, rule, run.dtype, run.device, keep=save is not None),
-        _facts(context),
-    )
+    comparison = Comparison(reader, rule, run.dtype, run.device, keep=save is not None)
+    facts = _facts(context)
     notes, failure_notes = context.notes, context.failure_notes
     _reset_peak_memory(device)
     try:
@@ -84,7 +82,7 @@ def _replay(replay: Replay, comparison: Comparison, facts: RunFacts) -> dict[str
             (comparison.add_update if is_update else comparison.add_backward)(snapshot, step)
     everyone = collective.gather((replay.kernels, replay.routing.replayed))
     kernel = "+".join(sorted({kernel for kernels, _ in everyone for kernel in kernels})) or None
-    performance = _performance(replay.context, replay)
+    performance = _performance(replay)
     if replayed := sum(count for _, count in everyone):
         replay.context.notes.append(
             f"{replayed} near-ties in expert routing were replayed as the golden has them."
@@ -93,22 +91,19 @@ def _replay(replay: Replay, comparison: Comparison, facts: RunFacts) -> dict[str
 
 
 def _facts(context: Context) -> RunFacts:
-    sizes = context.sizes
-    return RunFacts(
-        {
-            "the data-parallel size": context.dp_size,
-            "the tensor-parallel size": sizes["tp"],
-            "the context-parallel size": sizes["cp"],
-            "the pipeline size": sizes["pp"],
-            "the expert-parallel size": sizes["ep"],
-            "the replica count": sizes["dp_replicate"] if sizes["dp_replicate"] != context.dp_size else 1,
-            "the shard count": sizes["dp_shard"] if sizes["dp_shard"] != context.dp_size else 1,
-            "the world size": context.run.nproc
-            if context.run.nproc not in (context.dp_size, *sizes.values())
-            else 1,
-            "the accumulation count": context.run.accumulate,
-        }
-    )
+    sizes, ranks = context.sizes, context.run.nproc
+    numbers: dict[str, float] = {
+        "the data-parallel size": context.dp_size,
+        "the tensor-parallel size": sizes["tp"],
+        "the context-parallel size": sizes["cp"],
+        "the pipeline size": sizes["pp"],
+        "the expert-parallel size": sizes["ep"],
+        "the replica count": sizes["dp_replicate"] if sizes["dp_replicate"] != context.dp_size else 1,
+        "the shard count": sizes["dp_shard"] if sizes["dp_shard"] != context.dp_size else 1,
+        "the world size": ranks if ranks not in (context.dp_size, *sizes.values()) else 1,
+        "the accumulation count": context.run.accumulate,
+    }
+    return RunFacts(numbers)
 
 
 def _reset_peak_memory(device: torch.device) -> None:
@@ -119,14 +114,12 @@ def _reset_peak_memory(device: torch.device) -> None:
             Path("/proc/self/clear_refs").write_text("5")
 
 
-def _performance(context: Context, replay: Replay) -> Performance:
+def _performance(replay: Replay) -> Performance:
     """Of the last step's forward and backward passes."""
-    manifest, device = context.reader.manifest, context.device
+    context, manifest, device = replay.context, replay.manifest, replay.context.device
     if device.type == "cuda":
-        peak, identity = (
-            torch.cuda.max_memory_allocated(device),
-            str(torch.cuda.get_device_properties(device).uuid),
-        )
+        peak = torch.cuda.max_memory_allocated(device)
+        identity = str(torch.cuda.get_device_properties(device).uuid)
     else:
         peak, identity = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, os.uname().nodename
     counted = context.coordinate("tp") == context.coordinate("pp") == 0

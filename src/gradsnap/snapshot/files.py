@@ -59,11 +59,8 @@ def _add_foreign(
     key = str(parts._replace(name=canonical))
     results = ("loss", "logits", "grad", "input_grad", "grad_norm", "update")
     if key not in manifest.tensors or parts.kind not in results:
-        idle = (
-            parts.kind in ("grad", "update")
-            and canonical in manifest.parameters
-            and parts.step <= manifest.steps
-        )
+        of_parameter = parts.kind in ("grad", "update") and canonical in manifest.parameters
+        idle = of_parameter and parts.step <= manifest.steps
         if not idle or values.any():
             hint = suggest(key, manifest.keys(*results))
             snapshot.problems[key] = Problem("extra", f"the golden has no such tensor.{hint}")

@@ -17,23 +17,16 @@ from gradsnap.snapshot.pieces import Piece, Snapshot
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give meta parameters memory, and move the rest to `device`. Buffers keep their values."""
     moved: dict[int, nn.Parameter] = {}
-    ties = [
-        (module, name, parameter)
-        for module in model.modules()
-        for name, parameter in module._parameters.items()
-    ]
-    attributes = {id(parameter): dict(vars(parameter)) for _, _, parameter in ties if parameter is not None}
+    ties = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
+    attributes = {id(parameter): dict(vars(parameter)) for _, _, parameter in ties}
     # FSDP2 re-reads its shards only through `_apply`.
     model._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device))
     # `_apply` makes a new parameter for each name, which unties tied ones and drops their attributes.
     for module, name, old in ties:
-        if old is not None:
-            new = module._parameters[name]
-            assert new is not None
-            module._parameters[name] = moved.setdefault(id(old), new)
-            vars(new).update(
-                {key: value for key, value in attributes[id(old)].items() if key not in vars(new)}
-            )
+        new = module._parameters[name]
+        assert new is not None
+        module._parameters[name] = moved.setdefault(id(old), new)
+        vars(new).update(attributes[id(old)] | vars(new))
 
 
 @torch.no_grad()
@@ -69,10 +62,8 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
 
 def _copy(targets: dict[str, list[Piece]], reader: Reader) -> None:
     windows = [w for key, pieces in targets.items() for w in reader.windows(key, (p.rows for p in pieces))]
-    device = next(
-        (piece.values.device for pieces in targets.values() for piece in pieces), torch.device("cpu")
-    )
-    for window, values in reader.stream(windows, device):
+    devices = (piece.values.device for pieces in targets.values() for piece in pieces)
+    for window, values in reader.stream(windows, next(devices, torch.device("cpu"))):
         for piece in targets[window.key]:
             if found := piece.overlap(window.start, values):
                 found[1].copy_(found[2])

@@ -39,9 +39,8 @@ class Parameters:
         for name in names:
             sources = source_names(self.mapping, name)
             if all(source in self._canonical for source in sources):
-                return Bound(
-                    [name, *names], storage_of(name, parameter), [self._canonical[s] for s in sources]
-                )
+                golden_names = [self._canonical[source] for source in sources]
+                return Bound([name, *names], storage_of(name, parameter), golden_names)
         unknown = next(name for name in source_names(self.mapping, names[0]) if name not in self._canonical)
         mapped = f" is mapped to '{unknown}', which" if unknown != names[0] else ""
         raise InputError(
@@ -90,7 +89,8 @@ class Parameters:
                 snapshot.not_given.add(key_of(kind, name, step))
         for bound, tensor in zip(self.bound, tensors, strict=True):
             keys = {name: key_of(kind, name, step) for name in bound.golden_names}
-            expected = {name for name in keys if self._expects(kind, name)}
+            states = {name: self.manifest.parameters[name].gradient for name in keys}
+            expected = {name for name in keys if kind == "weight" or states[name] == "recorded"}
             if tensor is None:
                 # Megatron-FSDP gives no gradient to a rank that holds nothing of the parameter.
                 if bound.storage.weight().values.numel():
@@ -105,19 +105,11 @@ class Parameters:
             for name, piece in (pair for placed in found for pair in placed.pieces):
                 if name in expected:
                     snapshot.add(keys[name], piece)
-                elif self._is_unexpected(kind, name) and piece.values.any():
-                    state = self.manifest.parameters[name].gradient
-                    why = "is frozen" if state == "frozen" else "gets no gradient"
-                    snapshot.problems[keys[name]] = Problem(
-                        "extra", f"not zero, though in the golden it {why}"
-                    )
+                # Flat-buffer optimizers decay a weight that the loss never reaches, which changes nothing.
+                elif (kind == "grad" or states[name] == "frozen") and piece.values.any():
+                    why = "is frozen" if states[name] == "frozen" else "gets no gradient"
+                    detail = f"not zero, though in the golden it {why}"
+                    snapshot.problems[keys[name]] = Problem("extra", detail)
             if kind == "grad" and any(p.padding is not None and p.padding.any() for p in found):
                 problem = Problem("padding", "the padding's gradient is not zero")
                 snapshot.problems.update(dict.fromkeys(keys.values(), problem))
-
-    def _expects(self, kind: str, name: str) -> bool:
-        return kind == "weight" or self.manifest.parameters[name].gradient == "recorded"
-
-    def _is_unexpected(self, kind: str, name: str) -> bool:
-        # Flat-buffer optimizers decay a weight that the loss never reaches, which changes nothing.
-        return kind == "grad" or self.manifest.parameters[name].gradient == "frozen"

@@ -24,11 +24,8 @@ def ep(model: nn.Module, context: Context) -> nn.Module:
         if hasattr(module, "num_experts") and any(parameter.ndim == 3 for parameter in stacks.values()):
             require_split(size, {"experts": module.num_experts})
             for name, parameter in stacks.items():
-                setattr(
-                    module,
-                    name,
-                    nn.Parameter(parameter.detach().chunk(size)[rank].clone(), parameter.requires_grad),
-                )
+                own = parameter.detach().chunk(size)[rank].clone()
+                setattr(module, name, nn.Parameter(own, parameter.requires_grad))
                 context.mapping.shard(f"{prefix}.{name}", dim=0, rank=rank, size=size)
                 split.add(f"{prefix}.{name}")
             _dispatch_tokens(module, group)

@@ -107,13 +107,7 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
             "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
         )
     context.failure_notes += _known_faults(context)
-
-    @contextlib.contextmanager
-    def around_microbatch(last: bool) -> Iterator[None]:
-        with wrapped.sync() if last else contextlib.nullcontext():
-            yield
-
-    context.shared(Loop).around_microbatch = around_microbatch
+    context.shared(Loop).around_microbatch = lambda last: wrapped.sync() if last else contextlib.nullcontext()
     # Not fully_shard_optimizer: it takes a dummy step, which advances Adam's counter and decays the weights.
     context.hooks.before_step.append(wrapped.zero_grad_buffer)
     context.hooks.after_optimizer.append(wrapped.install_optimized_model_weights)

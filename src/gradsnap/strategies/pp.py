@@ -121,12 +121,8 @@ def _keep_own_ends(model: Any, prefix: str, context: Context, first: bool, last:
     outside = {name for name in names if not name.startswith(f"{prefix}.")}
     before = {name for name in outside if name.rpartition(".")[0] in context.reader.manifest.prologue}
     after = outside - before
-    tied = {
-        name
-        for group, _ in named_parameters(model)
-        if before & {*group} and after & {*group}
-        for name in group
-    }
+    groups = [set(group) for group, _ in named_parameters(model)]
+    tied = {name for group in groups if before & group and after & group for name in group}
     embedding = model.get_input_embeddings()
     embedding_name = name_of(model, embedding)
 

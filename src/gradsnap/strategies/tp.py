@@ -83,9 +83,8 @@ def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_paral
         linears: dict[str, Any] = {
             name: block.get_submodule(name) for name, style in styles.items() if style == "colwise"
         }
-        require_split(
-            mesh.size(), counts | {f"outputs of {name}": m.out_features for name, m in linears.items()}
-        )
+        counts |= {f"outputs of {name}": linear.out_features for name, linear in linears.items()}
+        require_split(mesh.size(), counts)
         output = Shard(1) if sequence_parallel else Replicate()
         for name, style in styles.items():
             if style == _HEAD_NORM:
@@ -113,9 +112,8 @@ def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:
     parallelize_module(head, mesh, ColwiseParallel(use_local_output=False), src_data_rank=None)
     owner = next(module for module in model.modules() if head in module.children())
     for name, bias in owner.named_parameters(recurse=False):  # ESM adds its head's bias outside the Linear
-        setattr(
-            owner, name, nn.Parameter(distribute_tensor(bias.detach(), mesh, [Shard(0)], src_data_rank=None))
-        )
+        shard = distribute_tensor(bias.detach(), mesh, [Shard(0)], src_data_rank=None)
+        setattr(owner, name, nn.Parameter(shard))
     for names, _ in ties:
         shared = model.get_parameter(names[0]).requires_grad_(names[0] not in frozen)
         for module_name, _, name in (alias.rpartition(".") for alias in names[1:]):

@@ -96,10 +96,8 @@ class LanguageModel(ModelTask):
         return find_blocks(model)[1]  # the embedding and the head stay out of FP8
 
     def sums_over_rows(self, parameter: str) -> bool:
-        manifest = self.reader.manifest
-        return (
-            parameter.rpartition(".")[0] in manifest.prologue or len(manifest.parameter_shape(parameter)) < 2
-        )
+        manifest, module = self.reader.manifest, parameter.rpartition(".")[0]
+        return module in manifest.prologue or len(manifest.parameter_shape(parameter)) < 2
 
     def microbatches(self, step: int, context: Context) -> list[Batch]:
         name, tokens = context.run.layout, self.layout(step)
@@ -109,10 +107,7 @@ class LanguageModel(ModelTask):
             batches = []
             for rows in self.row_groups(step, context):
                 batch = self.select(step, rows)
-                batch |= {
-                    "targets": self.targets(batch),
-                    "positions": tokens.positions(rows),
-                }
+                batch |= {"targets": self.targets(batch), "positions": tokens.positions(rows)}
                 del batch["labels"]
                 laid_out = layout(batch, context)
                 batches += laid_out if isinstance(laid_out, list) else [laid_out]
@@ -132,10 +127,7 @@ class LanguageModel(ModelTask):
         }
         batches += [last | idle] * (max(collective.gather(len(batches))) - len(batches))
         batches = [
-            {
-                name: value.to(context.device) if isinstance(value, Tensor) else value
-                for name, value in batch.items()
-            }
+            {name: v.to(context.device) if isinstance(v, Tensor) else v for name, v in batch.items()}
             for batch in batches
         ]
         for prepare in context.shared(Shapes).prepare:

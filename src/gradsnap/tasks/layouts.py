@@ -78,14 +78,10 @@ def packed(rows: Batch, context: Context) -> list[Batch]:
 
 
 def _join(rows: Batch, spans: list[tuple[int, int, bool]]) -> Batch:
-    columns: dict[str, list[Tensor]] = {
-        name: [] for name in ("input_ids", "targets", "positions", "position_ids")
-    }
-    for row, length, is_filler in spans:
-        columns["position_ids"].append(torch.arange(length)[None])
-        for name in ("input_ids", "targets", "positions"):
-            values = _fit(rows[name][row : row + 1], name, length)
-            columns[name].append(
-                torch.full_like(values, _PADDING[name]) if is_filler and name in _PADDING else values
-            )
-    return {name: torch.cat(parts, 1) for name, parts in columns.items()}
+    def span(name: str, row: int, length: int, is_filler: bool) -> Tensor:
+        values = _fit(rows[name][row : row + 1], name, length)
+        return torch.full_like(values, _PADDING[name]) if is_filler and name in _PADDING else values
+
+    names = ("input_ids", "targets", "positions")
+    joined = {name: torch.cat([span(name, *each) for each in spans], 1) for name in names}
+    return joined | {"position_ids": torch.cat([torch.arange(length) for _, length, _ in spans])[None]}

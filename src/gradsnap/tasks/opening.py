@@ -25,9 +25,8 @@ def open_reader(folder: Path, manifest: Manifest, trust_remote_code: bool) -> Re
     reader = Reader(folder, manifest, cache)
     # Ranks read only the large tensors that they need. The small ones are checked now, so that
     # damage shows whichever dtype is run.
-    for key in manifest.keys(
-        "batch", "buffer", "noise", "routing", "activation", "activation_grad", "grad_norm"
-    ):
+    small = ("batch", "buffer", "noise", "routing", "activation", "activation_grad", "grad_norm")
+    for key in manifest.keys(*small):
         reader.tensor(key)
     return reader
 
@@ -47,13 +46,9 @@ def _fetch_weights(manifest: Manifest, cache: Path, files: list[str], trusted: b
             with partial.open("wb") as file:
                 for key, entry in ((k, e) for k, e in manifest.tensors.items() if e.file == name):
                     values = weights.get(parse_key(key).name, torch.empty(0)).detach().contiguous()
-                    data, step = (
-                        bytes_of(values),
-                        entry.chunk_rows * entry.row_bytes,
-                    )
-                    if [
-                        checksum(data[at : at + step]) for at in range(0, len(data), step)
-                    ] != entry.checksums:
+                    data, step = bytes_of(values), entry.chunk_rows * entry.row_bytes
+                    checksums = [checksum(data[at : at + step]) for at in range(0, len(data), step)]
+                    if checksums != entry.checksums:
                         raise InputError(
                             f"'{key}' of {task.model}@{task.revision} does not match the golden's checksum. "
                             "Clear the model from the Hugging Face cache, or record the golden again."

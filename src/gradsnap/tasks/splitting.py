@@ -39,6 +39,5 @@ def pack(lengths: list[int], budget: int) -> list[list[int]]:
 def balanced_chunks(length: int, rank: int, size: int) -> list[int]:
     """A context-parallel rank's positions: an early chunk and a late one, so causal work is even."""
     chunk = length // (2 * size)
-    return [
-        place for part in (rank, 2 * size - 1 - rank) for place in range(part * chunk, (part + 1) * chunk)
-    ]
+    starts = (rank * chunk, (2 * size - 1 - rank) * chunk)
+    return [start + place for start in starts for place in range(chunk)]

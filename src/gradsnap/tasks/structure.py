@@ -29,11 +29,8 @@ def disable_dropout(model: nn.Module) -> None:
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     """The list of layers that holds the most parameters, with its name. Empty if there is none."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    return max(
-        lists,
-        key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()),
-        default=("", nn.ModuleList()),
-    )
+    empty = ("", nn.ModuleList())
+    return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()), default=empty)
 
 
 def name_of(model: nn.Module, module: nn.Module) -> str:

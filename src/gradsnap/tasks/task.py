@@ -61,10 +61,8 @@ class Task(ABC):
         return model
 
     def row_groups(self, step: int, context: Context) -> list[list[int]]:
-        rows, shapes = (
-            rows_of_rank(self.row_count(step), context.dp_rank, context.dp_size),
-            context.shared(Shapes),
-        )
+        rows = rows_of_rank(self.row_count(step), context.dp_rank, context.dp_size)
+        shapes = context.shared(Shapes)
         return split_rows(rows, max(context.run.accumulate, shapes.microbatches), shapes.equal)
 
     def layout(self, step: int) -> RowLayout:

@@ -45,9 +45,7 @@ class BatchMaker:
 
     def _special_id(self, name: str, default: int) -> int:
         found = (self._config.get(name), getattr(self.tokenizer, name, None))
-        return next(
-            (value for value in found if value is not None and 0 <= value < self._vocabulary), default
-        )
+        return next((i for i in found if i is not None and 0 <= i < self._vocabulary), default)
 
     def make(self, label: Labeller) -> Batches:
         data, steps, most = self._options.data, self._options.steps, self._options.rows
@@ -77,7 +75,8 @@ class BatchMaker:
         places = sorted(range(count), key=lambda row: (3 * (row % 2) + 2 * (row % 3), row))
         lengths = [length for _, length in sorted(zip(places, sorted(lengths, reverse=True), strict=True))]
         if self.tokenizer is None or len(self.tokenizer) > self._vocabulary:
-            ordinary = self._ordinary_tokens()
+            reserved = self.special | (set() if self._causal else {self.mask})
+            ordinary = [token for token in range(self._vocabulary) if token not in reserved]
             # Zipf's law: some tokens repeat often and some never appear, as in real data.
             weights = list(itertools.accumulate(1 / (rank + 10) for rank in range(len(ordinary))))
             return [self.random.choices(ordinary, cum_weights=weights, k=length) for length in lengths]
@@ -87,10 +86,6 @@ class BatchMaker:
             text = joiner.join(self.random.sample(pool, len(pool)) * (1 + length // 200))
             rows.append(self.tokenizer(text, truncation=True, max_length=length)["input_ids"])
         return rows
-
-    def _ordinary_tokens(self) -> list[int]:
-        reserved = self.special | (set() if self._causal else {self.mask})
-        return [token for token in range(self._vocabulary) if token not in reserved]
 
     def _mask_prompts(self, rows: list[list[int]]) -> list[Row]:
         prompts = [len(ids) // 2 * (self._causal and number % 3 == 2) for number, ids in enumerate(rows)]

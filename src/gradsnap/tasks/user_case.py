@@ -34,9 +34,8 @@ class UserCase(Task):
 
     def first_inputs(self, options: BatchOptions) -> tuple[nn.Module, Batches]:
         batches = case_batches(self.case, options.steps)
-        self.reader.manifest.task.input_gradients = [
-            name for name, v in batches[0].items() if v.requires_grad
-        ]
+        task = self.reader.manifest.task
+        task.input_gradients = [name for name, values in batches[0].items() if values.requires_grad]
         torch.manual_seed(options.seed)
         return new_model(self.case), batches
 

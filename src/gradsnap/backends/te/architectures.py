@@ -28,13 +28,6 @@ class Architecture:
     def normalization(self) -> str:
         return "LayerNorm" if self.is_esm else "RMSNorm"
 
-    def tensor_parallel_counts(self) -> dict[str, int]:
-        return {
-            "heads": self.heads,
-            "key-value heads": self.kv_heads,
-            "feed-forward units": self.intermediate,
-        }
-
 
 def describe(config: Any) -> Architecture:
     kind = getattr(config, "model_type", "case")
@@ -104,11 +97,8 @@ def layer_mapping(
     for role, sources in (_ESM_NAMES if architecture.is_esm else _LLAMA_NAMES).items():
         for kind in ("weight", "bias"):
             name = f"{prefix}.*.{own_names[role]}{kind}"
-            mapping.fuse(
-                name,
-                [f"{prefix}.*.{source}.{kind}" for source in sources.split()],
-                groups=groups.get(role, 1),
-            )
+            golden = [f"{prefix}.*.{source}.{kind}" for source in sources.split()]
+            mapping.fuse(name, golden, groups=groups.get(role, 1))
             if role in ("qkv", "fc1"):
                 mapping.shard(name, dim=0, rank=tp_rank, size=tp_size)
             elif role in ("proj", "fc2") and kind == "weight":

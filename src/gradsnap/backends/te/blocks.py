@@ -80,10 +80,8 @@ class Block(nn.Module):
             self._check_context_parallel(spans, windowed)
         if spans.packed:
             for side in ("q", "kv"):
-                arguments |= {
-                    f"cu_seqlens_{side}": spans.real_offsets,
-                    f"max_seqlen_{side}": spans.max_length,
-                }
+                arguments[f"cu_seqlens_{side}"] = spans.real_offsets
+                arguments[f"max_seqlen_{side}"] = spans.max_length
                 if spans.has_gaps or self.splits_context:
                     arguments[f"cu_seqlens_{side}_padded"] = spans.offsets
             return mask_type, arguments | {"pad_between_seqs": spans.has_gaps}
@@ -111,9 +109,10 @@ def replace_layers(
     te = runtime.start(context)
     runtime.choose_attention(context, context.run.backend.partition(":")[2])
     tp, cp = context.sizes["tp"], context.sizes["cp"]
-    require_split(tp, architecture.tensor_parallel_counts())
+    heads = {"heads": architecture.heads, "key-value heads": architecture.kv_heads}
+    require_split(tp, heads | {"feed-forward units": architecture.intermediate})
     if context.run.cp_comm == "a2a":
-        require_split(tp * cp, {"heads": architecture.heads, "key-value heads": architecture.kv_heads})
+        require_split(tp * cp, heads)
     prefix, layers = find_blocks(model)
     for index in range(len(layers)):
         layers[index] = make(te, architecture, index, context)
@@ -141,10 +140,7 @@ def _partial_gradients(own_names: dict[str, str], sequence_parallel: bool) -> li
     """Replicated parameters that see only a rank's own heads, or only its own tokens."""
     names = [f"{own_names[role]}weight" for role in ("q_norm", "k_norm")]
     if sequence_parallel:
-        names += [
-            f"{own_names[role]}{kind}"
-            for role in ("attention_norm", "mlp_norm")
-            for kind in ("weight", "bias")
-        ]
+        norms = ("attention_norm", "mlp_norm")
+        names += [f"{own_names[role]}{kind}" for role in norms for kind in ("weight", "bias")]
         names += [f"{own_names[role]}bias" for role in ("proj", "fc2")]
     return [f"*.{name}" for name in names]

@@ -82,9 +82,8 @@ class LayerNormMLP(_Weights):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.project(
-            functional.gelu(self.project(self.normalize(x), "fc1_"), approximate="tanh"), "fc2_"
-        )
+        hidden = functional.gelu(self.project(self.normalize(x), "fc1_"), approximate="tanh")
+        return self.project(hidden, "fc2_")
 
 
 class TransformerLayer(nn.Module):

@@ -23,9 +23,8 @@ class WholeLayer(Block):
             raise CouldNotRun(
                 "TransformerLayer has no scaled RoPE tables, and one bias switch. Use --backend te."
             )
-        self.frequencies = lambda: (
-            rotary.inv_freq
-        )  # not as a submodule, and not before the weights are loaded
+        # Not as a submodule, and not before the weights are loaded.
+        self.frequencies = lambda: rotary.inv_freq
         self.layer = te.TransformerLayer(
             a.hidden,
             a.intermediate,

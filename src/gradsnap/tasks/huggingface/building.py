@@ -1,9 +1,7 @@
 """Build the Hugging Face model that a golden describes, with no weights in it yet."""
 
-import contextlib
 import copy
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -66,7 +64,7 @@ def build_empty(
     manifest = reader.manifest
     check_config(reader, trusted)
     try:
-        with _meta_parameters():
+        with module_hooks.register_module_parameter_registration_hook(_to_meta):
             return from_config(manifest.task, trusted, dtype, attention, eager_experts)
     except ImportError as error:
         raise Unavailable(f"Attention '{attention}' cannot be loaded: {error}") from None
@@ -115,14 +113,7 @@ def check_config(reader: Reader, trusted: bool) -> None:
     _size_checked.add(manifest.digest)
 
 
-@contextlib.contextmanager
-def _meta_parameters() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta:
-            return None  # unchanged, which keeps a tie
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    # torch's annotation omits the replacement that its documentation lets a hook return.
-    hook: Any = to_meta
-    with module_hooks.register_module_parameter_registration_hook(hook):
-        yield
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+    if parameter is None or parameter.is_meta:
+        return None  # unchanged, which keeps a tie
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

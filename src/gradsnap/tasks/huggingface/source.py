@@ -60,33 +60,27 @@ def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: 
         )
     known = make_config(task, trusted).to_dict()
     for name, value in overrides.items():
-        first, *rest = name.split(".")
-        if first not in known and first not in task.config:
-            raise InputError(f"--set {name}: the config has no such key.{suggest(first, known)}")
+        path = name.split(".")
+        if path[0] not in known and path[0] not in task.config:
+            raise InputError(f"--set {name}: the config has no such key.{suggest(path[0], known)}")
         table = task.config
-        for part in [first, *rest][:-1]:
+        for part in path[:-1]:
             table = table.setdefault(part, known.get(part) or {})
-        table[[first, *rest][-1]] = value
+        table[path[-1]] = value
     refuse_code(task.config, where, trusted)
     if "num_hidden_layers" in overrides and "layer_types" not in overrides and task.config.get("layer_types"):
         layers = overrides["num_hidden_layers"]
         task.config["layer_types"] = (task.config["layer_types"] * layers)[:layers]
-    fields = json.loads(make_config(task, trusted).to_json_string(use_diff=False))
-    task.config = _without_randomness(
-        {name: value for name, value in fields.items() if name not in _NOT_STORED}
-    )
+    text = make_config(task, trusted).to_json_string(use_diff=False)
+    fields = _without_randomness(json.loads(text))
+    task.config = {name: value for name, value in fields.items() if name not in _NOT_STORED}
     task.kind = task.kind or _kind(task.config, where)
 
 
 def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _without_randomness(value)
-        if isinstance(value, dict)
-        else value * 0
-        if is_random_setting(name, value)
-        else value
-        for name, value in fields.items()
-    }
+    nested = {name: _without_randomness(value) for name, value in fields.items() if isinstance(value, dict)}
+    zeros = {name: value * 0 for name, value in fields.items() if is_random_setting(name, value)}
+    return fields | nested | zeros
 
 
 def _kind(config: dict[str, Any], where: str) -> str:

@@ -14,7 +14,7 @@ from gradsnap.api.verifying import Matrix
 from gradsnap.compare.rules import Override, Rule
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import MANIFEST_NAME
-from gradsnap.golden.schema import SchemaError, decode
+from gradsnap.golden.schema import SchemaError, decode, read_limited
 from gradsnap.hub.uri import is_uri
 from gradsnap.run.matrix import AXES, check_options, flag, split_list
 
@@ -56,11 +56,8 @@ class Project:
         if goldens:
             return [self._matrix(self._source(name, from_file=False), options, rule) for name in goldens]
         if not self.config.matrix and not self.config.goldens:
-            where = (
-                f"{self.path} has no [goldens] or [[matrix]]"
-                if self.path
-                else f"there is no {DEFAULT_PATH} here"
-            )
+            lacking = f"{self.path} has no [goldens] or [[matrix]]"
+            where = lacking if self.path else f"there is no {DEFAULT_PATH} here"
             raise InputError(f"No golden was named, and {where}. Name one: snap verify GOLDEN.")
         every = list(self.config.goldens)
         pairs = [
@@ -148,10 +145,7 @@ def read_config(path: Path | None) -> Project:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise SchemaError("it is larger than the limit of 1 MiB.")
+    data = read_limited(path, _MAX_BYTES)
     try:
         return tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:

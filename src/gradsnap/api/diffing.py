@@ -46,14 +46,8 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
         comparison.add_backward(_phase(candidate, reader, step, is_update=False), step)
         if manifest.optimizer is not None:
             comparison.add_update(_phase(candidate, reader, step, is_update=True), step)
-    return build_report(
-        comparison,
-        RunFacts(),
-        layout_of,
-        id=f"{golden} against {other}",
-        golden=golden,
-        environment_changes=moved,
-    )
+    name = f"{golden} against {other}"
+    return build_report(comparison, RunFacts(), layout_of, id=name, golden=golden, environment_changes=moved)
 
 
 def _open(source: str) -> Reader:
@@ -67,14 +61,8 @@ def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> S
         parts = parse_key(key)
         return parts.step == step and (parts.kind in OPTIMIZER_KINDS) == is_update
 
-    known = reader.manifest.tensors
     # A key that the golden lacks has no phase, so it goes with the first.
-    problems = {
-        k: p
-        for k, p in candidate.problems.items()
-        if (belongs(k) if k in known else (step, is_update) == (1, False))
-    }
-    optional = set(reader.manifest.keys("loss", "logits", "grad_norm", step=step))
-    return Snapshot(
-        {key: pieces for key, pieces in candidate.pieces.items() if belongs(key)}, problems, optional
-    )
+    known, is_first = reader.manifest.tensors, step == 1 and not is_update
+    problems = {k: p for k, p in candidate.problems.items() if (belongs(k) if k in known else is_first)}
+    pieces = {key: held for key, held in candidate.pieces.items() if belongs(key)}
+    return Snapshot(pieces, problems, set(reader.manifest.keys("loss", "logits", "grad_norm", step=step)))

@@ -137,9 +137,8 @@ class Golden:
         `row` is the number to give in `positions`; it is -1 for the copy that an idle rank gets.
         """
         samples = self._task.unpadded(self.batch(dp_rank, dp_size, step=step))
-        return [
-            {**s, "row": row} for s, row in zip(samples, self._take_rows(dp_rank, dp_size, step), strict=True)
-        ]
+        rows = self._take_rows(dp_rank, dp_size, step)
+        return [{**sample, "row": row} for sample, row in zip(samples, rows, strict=True)]
 
     def rescale_loss(self, mean_loss: Tensor, batch: dict[str, Tensor] | None = None) -> Tensor:
         """Turn this rank's mean loss into the one to back-propagate when gradients are averaged over ranks.
@@ -198,15 +197,7 @@ class Golden:
                 raise InputError(
                     f"loss_scale is {loss_scale}. Give the positive number that the loss was multiplied by."
                 )
-            check = own_loop.LoopCheck(
-                self._source,
-                self._task,
-                model,
-                dtype,
-                Rule(rtol, atol, exact, strict),
-                step,
-                self._shares.get(step),
-            )
+            check = self._start_check(model, dtype, Rule(rtol, atol, exact, strict), step)
             given = check.given(loss, loss_sum, logits, positions, input_grads, mapping, loss_scale)
             return check, given, Parameters(model, self._manifest, mapping)
 
@@ -230,25 +221,19 @@ class Golden:
                 raise InputError(
                     "check_update needs a golden recorded with --steps, and a call of check before the step."
                 )
-            check = own_loop.LoopCheck(
-                self._source,
-                self._task,
-                model,
-                before.dtype,
-                before.rule,
-                before.step,
-                self._shares.get(before.step),
-            )
+            check = self._start_check(model, before.dtype, before.rule, before.step)
             snapshot = Snapshot()
             norm = own_loop.number("grad_norm", grad_norm)
             own_loop.add_scalar(snapshot, key_of("grad_norm", step=before.step), norm)
-            Parameters(model, self._manifest, before.mapping).add_updates(
-                snapshot, before.step, before.weights
-            )
+            parameters = Parameters(model, self._manifest, before.mapping)
+            parameters.add_updates(snapshot, before.step, before.weights)
             return check, snapshot
 
         check, snapshot = collective.fail_together(prepare)
         return check.update(snapshot)
+
+    def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
+        return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))
 
     def _require_step(self, step: int) -> None:
         if not 1 <= step <= self.steps:

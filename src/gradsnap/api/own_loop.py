@@ -69,10 +69,8 @@ class LoopCheck:
         dp_size = share[1] if share else 1
         numbers: dict[str, float] = {"the data-parallel size": dp_size}
         if size != dp_size:
-            numbers |= {
-                "the world size": size,
-                "the model-parallel size": size / dp_size if dp_size > 1 else 1,
-            }
+            numbers["the world size"] = size
+            numbers["the model-parallel size"] = size / dp_size if dp_size > 1 else 1
         self._facts = RunFacts(numbers, own_loop=True)
         self._comparison = Comparison(task.reader, rule, dtype, device)
 
@@ -114,9 +112,8 @@ class LoopCheck:
                     f"The golden has no gradient for the input '{name}'. Drop it from input_grads."
                 )
             if gradient is not None:
-                outputs.add(
-                    "input_grad", name, gradient, layout.place(gradient, positions, own_rows), loss_scale
-                )
+                places = layout.place(gradient, positions, own_rows)
+                outputs.add("input_grad", name, gradient, places, loss_scale)
         if loss_scale != 1:
             self._facts.numbers["the loss scale"] = loss_scale
         return snapshot

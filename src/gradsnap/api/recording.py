@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradsnap.api.devices import choose_device, require_device
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
@@ -14,6 +13,7 @@ from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.recording.changes import what_moved
 from gradsnap.recording.request import Request
+from gradsnap.run.environment import choose_device, require_device
 
 if TYPE_CHECKING:
     from gradsnap.api.golden import Golden
@@ -82,9 +82,8 @@ def record_golden(
                 require_device(device, ranks.gpu_count())
                 placement = Ranks(request.nproc, device, request.dtype == "tf32")
                 function = "gradsnap.recording.recorder:record_on_rank"
-                if failure := ranks.run(
-                    Job(placement, function, (request, folder, device), reports_progress=True), progress
-                ):
+                job = Job(placement, function, (request, folder, device), reports_progress=True)
+                if failure := ranks.run(job, progress):
                     raise failure
         else:
             _record_here(request, folder, progress)

@@ -1,6 +1,7 @@
 """Verify a matrix of runs against goldens. Imports no torch."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradsnap.api.devices import choose_device, require_device
 from gradsnap.api.expectations import ExpectedFailure, apply_expectations
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import CouldNotRun, InputError, Unavailable, require_choice
@@ -18,16 +18,8 @@ from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.reports.matrix import Reports
 from gradsnap.reports.report import Report
-from gradsnap.run.matrix import (
-    AXES,
-    SETTINGS,
-    RunSpec,
-    changed_options,
-    expand,
-    parse_strategy,
-    rerun_command,
-    run_id,
-)
+from gradsnap.run.environment import choose_device, require_device
+from gradsnap.run.matrix import AXES, SETTINGS, RunSpec, describe_run, expand, parse_strategy, run_id
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS
 from gradsnap.tasks.huggingface.config import refuse_code
@@ -117,9 +109,8 @@ def verify_matrices(matrices: list[Matrix], settings: Settings, observer: Observ
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
         for item in planned:
-            item.run = dataclasses.replace(
-                item.run, device=choose_device(item.matrix.options.get("device"), gpus)
-            )
+            device = choose_device(item.matrix.options.get("device"), gpus)
+            item.run = dataclasses.replace(item.run, device=device)
         reports: dict[int, Report] = {}
         order = list(dict.fromkeys(item.ranks for item in planned))
         # Runs that can share ranks go together.
@@ -132,15 +123,13 @@ def verify_matrices(matrices: list[Matrix], settings: Settings, observer: Observ
 
 def _plan(matrices: list[Matrix], observer: Observer) -> list[_Planned]:
     """Everything that can be refused before a rank starts is refused here."""
-    planned, notes, opened = [], [], {}
+    planned, notes, locate_once = [], [], functools.cache(locate)
     world_size = (outer_job() or {}).get("size")
     for matrix in matrices:
-        if matrix.golden not in opened:
-            opened[matrix.golden] = locate(matrix.golden)
-        folder, manifest = opened[matrix.golden]
-        options = matrix.options | (
-            {"nproc": world_size} if world_size and not matrix.options.get("nproc") else {}
-        )
+        folder, manifest = locate_once(matrix.golden)
+        options = matrix.options
+        if world_size and not options.get("nproc"):
+            options = options | {"nproc": world_size}
         runs, left_out = expand(matrix.golden, manifest.task.default_backend, options)
         if world_size and (other := [run for run in runs if run.nproc != world_size]):
             left_out.append(
@@ -182,20 +171,14 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
 
 def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     run, rule = item.run, item.matrix.rule
-    fields: dict[str, Any] = {
-        name: getattr(run, name)
-        for name in ("golden", "strategy", "nproc", "backend", "dtype", "layout", "device")
-    }
-    fields |= {"id": run_id(run), "options": dict(changed_options(run)), "rule": rule.name}
-    fields["rerun"] = rerun_command(run, [*rule.flags(), *item.matrix.rerun_flags])
+    fields = describe_run(run, [*rule.flags(), *item.matrix.rerun_flags]) | {"rule": rule.name}
     name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
+    job = Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout)
     try:
         require_device(run.device, ranks.gpu_count())
-        report = ranks.run(
-            Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout), print
-        )
+        report = ranks.run(job, print)
     except CouldNotRun as error:
         skipped = isinstance(error, Unavailable) and settings.allow_skip
         report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)

@@ -4,16 +4,14 @@ from typing import Any
 
 import click
 
-from gradsnap.cli.options import report_options, rule_options, take_report_files, take_rule
+from gradsnap.cli.options import DEVICE, report_options, rule_options, take_report_files, take_rule
 
 
 @click.command()
 @click.argument("golden")
 @click.argument("other")
 @click.option("--dtype", help="The precision that made OTHER. Default: what it notes itself, or fp32.")
-@click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="The kind of device that made OTHER, if you know."
-)
+@click.option("--device", type=DEVICE, help="The kind of device that made OTHER, if you know.")
 @rule_options
 @report_options
 def diff(golden: str, other: str, dtype: str | None, device: str | None, **options: Any) -> int:
@@ -26,5 +24,5 @@ def diff(golden: str, other: str, dtype: str | None, device: str | None, **optio
 
     with Output(take_report_files(options)) as output:
         report = diff_against(golden, other, dtype, device, take_rule(options))
-        output.terminal.report(report)
+        output.report(report)
         return output.finish([report])

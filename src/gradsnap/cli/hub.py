@@ -4,7 +4,11 @@ from pathlib import Path
 
 import click
 
+from gradsnap.cli.options import PATH
 from gradsnap.errors import InputError
+from gradsnap.hub.locate import locate
+from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
+from gradsnap.hub.uri import parse_uri
 
 _lock_option = click.option(
     "--lock", is_flag=True, help="Pin the commit and digest in goldens/gradsnap.lock."
@@ -25,10 +29,7 @@ def push(golden: str, uri: str, private: bool, lock: bool, name: str | None) -> 
 
     URI is hf://[datasets/]ORG/REPO[@BRANCH]/PATH. The repository is created if it does not exist.
     """
-    from gradsnap.hub.locate import locate
-    from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
     from gradsnap.hub.push import push_golden
-    from gradsnap.hub.uri import parse_uri
 
     if name and not lock:
         raise click.UsageError("--name names an entry of the lock file. Add --lock.")
@@ -51,7 +52,7 @@ def push(golden: str, uri: str, private: bool, lock: bool, name: str | None) -> 
 @_name_option
 @click.option(
     "--out",
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="DIR",
     help="The golden's folder; with no URI, the folder that holds them all. Default: goldens/NAME.",
 )
@@ -70,9 +71,7 @@ def pull(uri: str | None, lock: bool, name: str | None, out: Path | None, force:
 
 
 def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: bool) -> None:
-    from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
     from gradsnap.hub.pull import pull_golden
-    from gradsnap.hub.uri import parse_uri
 
     source = parse_uri(uri)
     read_lock()  # a bad lock file is refused before the download
@@ -87,7 +86,6 @@ def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: b
 
 
 def _pull_locked(out: Path | None, force: bool) -> None:
-    from gradsnap.hub.lock import LOCK_PATH, read_lock
     from gradsnap.hub.pull import pull_golden
 
     if not LOCK_PATH.exists():

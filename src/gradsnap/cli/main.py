@@ -11,18 +11,9 @@ import click
 
 from gradsnap.errors import CouldNotRun, InputError
 
-# Each command is the function of its name in this module. Only the one in use is imported.
-_COMMANDS = {
-    "record": "record",
-    "verify": "verify",
-    "diff": "diff",
-    "show": "show",
-    "selftest": "selftest",
-    "doctor": "doctor",
-    "te-layers": "te_layers",
-    "push": "hub",
-    "pull": "hub",
-}
+# Each command is the function of its name, in a module of that name or in hub. Only the one in use is imported.
+_HUB_COMMANDS = ("push", "pull")
+_COMMANDS = ("record", "verify", "diff", "show", "selftest", "doctor", "te-layers", *_HUB_COMMANDS)
 
 
 class _Commands(click.Group):
@@ -32,7 +23,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _COMMANDS:
             return None
-        return getattr(importlib.import_module(f"gradsnap.cli.{_COMMANDS[name]}"), name.replace("-", "_"))
+        function = name.replace("-", "_")
+        module = "hub" if name in _HUB_COMMANDS else function
+        return getattr(importlib.import_module(f"gradsnap.cli.{module}"), function)
 
 
 @click.group(

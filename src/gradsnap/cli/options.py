@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import click
 
-from gradsnap.compare.rules import Override, Rule
-from gradsnap.run.registry import OPTIONS
+from gradsnap.compare.rules import Rule
+from gradsnap.run.registry import OPTIONS, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
+PATH, _FILE = click.Path(path_type=Path), click.Path(dir_okay=False, path_type=Path)
+DEVICE = click.Choice(["cpu", "cuda"])
 REPORT_FORMATS = {
     "json": "JSON",
     "junit": "JUnit XML",
@@ -20,9 +22,7 @@ REPORT_FORMATS = {
 trust_option = click.option(
     "--trust-remote-code", is_flag=True, help="Run the code that the model's config names."
 )
-device_option = click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="Default: cuda, if there is one."
-)
+device_option = click.option("--device", type=DEVICE, help="Default: cuda, if there is one.")
 
 
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -34,41 +34,25 @@ def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def rule_options(function: F) -> F:
-    return _all(
-        click.option(
-            "--rtol", type=float, help="Judge element by element, in place of the measured budgets."
-        ),
-        click.option("--atol", type=float, help="Likewise. Both suit a golden made with `record --dtype`."),
-        click.option("--exact", is_flag=True, help="Ask for bit equality."),
-        click.option("--strict", is_flag=True, help="Fail on tensors that are weak or not given."),
-    )(function)
+def _variant_option(option: Option) -> Callable[[F], F]:
+    text = f"{option.help}: {option.choices[0]} (default) {' '.join(option.choices[1:])}."
+    return click.option(f"--{option.name.replace('_', '-')}", metavar="V,..", help=text)
 
 
-def variant_options(function: F) -> F:
-    options = [
-        click.option(
-            f"--{name.replace('_', '-')}",
-            metavar="V,..",
-            help=f"{o.help}: {o.choices[0]} (default) {' '.join(o.choices[1:])}.",
-        )
-        for name, o in OPTIONS.items()
-    ]
-    return _all(*options)(function)
+rule_options = _all(
+    click.option("--rtol", type=float, help="Judge element by element, in place of the measured budgets."),
+    click.option("--atol", type=float, help="Likewise. Both suit a golden made with `record --dtype`."),
+    click.option("--exact", is_flag=True, help="Ask for bit equality."),
+    click.option("--strict", is_flag=True, help="Fail on tensors that are weak or not given."),
+)
+variant_options = _all(*map(_variant_option, OPTIONS.values()))
+report_options = _all(
+    *(click.option(f"--{name}", type=_FILE, help=f"Write {what}.") for name, what in REPORT_FORMATS.items())
+)
 
 
-def report_options(function: F) -> F:
-    kind = click.Path(dir_okay=False, path_type=Path)
-    options = [
-        click.option(f"--{name}", type=kind, help=f"Write {what}.") for name, what in REPORT_FORMATS.items()
-    ]
-    return _all(*options)(function)
-
-
-def take_rule(options: dict[str, Any], overrides: tuple[Override, ...] = ()) -> Rule:
-    return Rule(
-        options.pop("rtol"), options.pop("atol"), options.pop("exact"), options.pop("strict"), overrides
-    )
+def take_rule(options: dict[str, Any]) -> Rule:
+    return Rule(options.pop("rtol"), options.pop("atol"), options.pop("exact"), options.pop("strict"))
 
 
 def take_report_files(options: dict[str, Any]) -> dict[str, Path]:

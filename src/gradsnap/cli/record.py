@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gradsnap.cli.options import device_option, trust_option
+from gradsnap.cli.options import PATH, device_option, trust_option
 from gradsnap.errors import InputError
 
 
@@ -18,9 +18,7 @@ from gradsnap.errors import InputError
 )
 @click.option("--case", metavar="FILE.py:NAME", help="Your own model, batch and loss: a gradsnap.Case.")
 @click.option("--from", "from_golden", metavar="GOLDEN", help="Record again from a golden's stored inputs.")
-@click.option(
-    "--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The golden's folder."
-)
+@click.option("--out", required=True, type=PATH, metavar="DIR", help="The golden's folder.")
 @click.option("--force", is_flag=True, help="Replace the golden there, and print what moved.")
 @click.option("--revision", help="The Hub model's branch, tag or commit.")
 @click.option(

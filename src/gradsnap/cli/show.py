@@ -2,6 +2,7 @@
 
 import click
 
+from gradsnap.golden.shards import check_content
 from gradsnap.golden.summary import describe_golden, describe_tensors, printable
 from gradsnap.hub.locate import locate
 
@@ -14,12 +15,7 @@ def show(golden: str, tensors: bool, check: bool) -> None:
     """Say what a golden holds and where it came from."""
     folder, manifest = locate(golden)
     if check:
-        from gradsnap.golden.shards import check_content
-
         check_content(folder, manifest)
-    for line in [
-        golden,
-        *(f"  {line}" for line in describe_golden(manifest)),
-        *(describe_tensors(manifest) if tensors else ()),
-    ]:
+    facts = [f"  {line}" for line in describe_golden(manifest)]
+    for line in [golden, *facts, *(describe_tensors(manifest) if tensors else ())]:
         click.echo(printable(line))

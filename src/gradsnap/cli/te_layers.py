@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gradsnap.cli.options import report_options, take_report_files
+from gradsnap.cli.options import PATH, report_options, take_report_files
 
 _MATRIX_LAYERS = ("linear", "layer_norm_linear", "layer_norm_mlp", "transformer_layer")
 _NORMS = ("layer_norm", "rms_norm")
@@ -15,9 +15,7 @@ _NORMS = ("layer_norm", "rms_norm")
 @click.option("--nproc", default="1", metavar="N,..", help="Tensor-parallel ranks: 1, 2, 4 or 8. Default: 1.")
 @click.option("--dtype", default="fp32,bf16,fp8", metavar="D,..", help="Default: fp32,bf16,fp8.")
 @click.option("--fp8-recipe", default="current", metavar="R,..", help="Default: current.")
-@click.option(
-    "--goldens", type=click.Path(path_type=Path), metavar="DIR", help="Where to keep them. Default: a cache."
-)
+@click.option("--goldens", type=PATH, metavar="DIR", help="Where to keep them. Default: a cache.")
 @report_options
 def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **options: Any) -> int:
     """Check Transformer Engine's layers against plain PyTorch. Prints only what does not pass.
@@ -42,19 +40,13 @@ def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **o
         for name in (*_NORMS, *(layer + bias for layer in _MATRIX_LAYERS for bias in ("", "_no_bias"))):
             case = f"gradsnap.backends.te.twins:{name}"
             if not (folder / name).exists():
-                record_golden(
-                    Request(case=case, device="cpu"), folder / name, False, output.terminal.progress
-                )
+                record_golden(Request(case=case, device="cpu"), folder / name, False, output.progress)
             for split in ("column", "row") if name.startswith("linear") else ("column",):
                 for suffix, accumulate in (("", 1), ("_main_grad", 2))[: 1 if name in _NORMS else 2]:
-                    own = {
-                        "case": case,
-                        "backend": f"gradsnap.backends.te.modules:{split}{suffix}",
-                        "accumulate": accumulate,
-                    }
+                    backend = f"gradsnap.backends.te.modules:{split}{suffix}"
+                    own = {"case": case, "backend": backend, "accumulate": accumulate}
                     matrices.append(Matrix(str(folder / name), shared | own))
-        terminal = output.terminal
         observer = Observer(
-            on_start=terminal.progress, on_report=lambda r: None if r.passed else terminal.report(r)
+            on_start=output.progress, on_report=lambda r: None if r.passed else output.report(r)
         )
         return output.finish(verify_matrices(matrices, Settings(), observer))

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gradsnap.cli.options import (
+    PATH,
     device_option,
     report_options,
     rule_options,
@@ -45,9 +46,7 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
     help="For each run. Default: 600.",
 )
 @rule_options
-@click.option(
-    "--config", type=click.Path(path_type=Path), metavar="FILE", help="Default: snap.toml, if it is there."
-)
+@click.option("--config", type=PATH, metavar="FILE", help="Default: snap.toml, if it is there.")
 @click.option(
     "--save",
     type=click.Path(file_okay=False, path_type=Path),
@@ -70,5 +69,5 @@ def verify(goldens: tuple[str, ...], config: Path | None, **options: Any) -> int
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     with Output(files) as output:
         matrices = read_config(config).matrices(goldens, given, rule)
-        verify_observer = Observer(output.terminal.note, output.terminal.progress, output.terminal.report)
-        return output.finish(verify_matrices(matrices, settings, verify_observer))
+        observer = Observer(output.note, output.progress, output.report)
+        return output.finish(verify_matrices(matrices, settings, observer))

@@ -17,6 +17,7 @@ from pathlib import Path
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME
 
+# The writer's names. Any other file, a model's own weights included, is never deleted.
 OWN_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import RESULT_KINDS, key_of, parse_key
-from gradsnap.golden.schema import SchemaError, decode
+from gradsnap.golden.schema import SchemaError, check_version, decode, read_limited
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -126,6 +126,10 @@ class Manifest:
     def steps(self) -> int:
         return len(self.task.num_targets)
 
+    @property
+    def stored_files(self) -> dict[str, FileEntry]:
+        return {name: entry for name, entry in self.files.items() if not entry.linked}
+
     def keys(self, *kinds: str, step: int | None = None) -> list[str]:
         parsed = ((key, parse_key(key)) for key in self.tensors)
         return [key for key, parts in parsed if parts.kind in kinds and step in (None, parts.step)]
@@ -178,13 +182,9 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise InputError(f"{path} is missing, so {folder} is not a golden. {RESTORE_HINT}")
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_MANIFEST_BYTES + 1)
+        return _parse(path, read_limited(path, MAX_MANIFEST_BYTES))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    refuse_lfs_pointer(path, data)
-    try:
-        return _parse(path, data)
     except (ValueError, OverflowError) as error:  # SchemaError, or a number too long for Python
         cause = str(error).rstrip(".")
         cause += "" if cause.endswith("?") else "."
@@ -192,8 +192,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _parse(path: Path, data: bytes) -> Manifest:
-    if len(data) > MAX_MANIFEST_BYTES:
-        raise SchemaError(f"it is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MiB.")
+    refuse_lfs_pointer(path, data)
     if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
         raise SchemaError(f"it holds more than the limit of {MAX_CONTAINERS:,} lists and tables.")
     try:
@@ -205,14 +204,7 @@ def _parse(path: Path, data: bytes) -> Manifest:
         raise SchemaError(f"it is not JSON ({error}).") from None
     if too_deep:
         raise SchemaError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
-        raise SchemaError("it has no valid format_version.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this gradsnap reads up to version "
-            f"{FORMAT_VERSION}. Upgrade gradsnap."
-        )
+    check_version(path, fields, "format", FORMAT_VERSION)
     if isinstance(fields.get("tensors"), dict) and len(fields["tensors"]) > MAX_TENSORS:
         raise SchemaError(f"it lists more than the limit of {MAX_TENSORS:,} tensors.")
     manifest = decode(Manifest, {name: value for name, value in fields.items() if name != "format_version"})

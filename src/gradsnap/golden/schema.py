@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import types
 import typing
+from pathlib import Path
 from typing import Any, TypeVar
 
-from gradsnap.errors import suggest
+from gradsnap.errors import InputError, suggest
 
 T = TypeVar("T")
 
@@ -16,6 +17,24 @@ _type_hints = functools.cache(typing.get_type_hints)
 
 class SchemaError(ValueError):
     pass
+
+
+def read_limited(path: Path, most_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise SchemaError(f"it is larger than the limit of {most_bytes // 2**20} MiB.")
+    return data
+
+
+def check_version(path: Path, fields: Any, kind: str, newest: int) -> None:
+    version = fields.get(f"{kind}_version") if isinstance(fields, dict) else None
+    if type(version) is not int or version < 1:
+        raise SchemaError(f"it has no valid {kind}_version.")
+    if version > newest:
+        raise InputError(
+            f"{path} has {kind} version {version}, and this gradsnap reads up to version {newest}. Upgrade gradsnap."
+        )
 
 
 def decode(kind: type[T], value: Any, path: str = "") -> T:

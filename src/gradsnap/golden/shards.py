@@ -37,9 +37,8 @@ def check_file(path: Path, entry: FileEntry) -> None:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    for name, entry in manifest.files.items():
-        if not entry.linked:
-            check_file(folder / name, entry)
+    for name, entry in manifest.stored_files.items():
+        check_file(folder / name, entry)
 
 
 class Shard(NamedTuple):

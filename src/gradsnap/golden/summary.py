@@ -1,5 +1,7 @@
 """What a golden holds, in a few lines. Imports no torch."""
 
+from typing import Any
+
 from gradsnap.golden.manifest import Manifest
 
 
@@ -16,41 +18,29 @@ def describe_golden(manifest: Manifest) -> list[str]:
     batch = ", ".join(
         f"{key.removeprefix('batch/')} {tensors[key].shape}" for key in manifest.keys("batch", step=1)[:1]
     )
-    linked = any(entry.linked for entry in manifest.files.values())
-    stored = sum(entry.size for entry in manifest.files.values() if not entry.linked)
-    rows = [
-        (
-            "model",
-            (task.model or "a case") + (f"@{task.revision}" if task.revision else "") + f" ({task.kind})",
-        ),
-        (
-            "parameters",
-            f"{manifest.parameter_count():,} in {len(states)} tensors: {states.count('recorded')} gradients"
-            + "".join(f", {count} {label}" for label, count in extras.items() if count),
-        ),
-        ("batch", f"{batch}, {task.num_targets[0]:g} targets"),
-        ("loss", ", ".join(f"{loss:.7g}" for loss in manifest.losses)),
-        (
-            "steps",
-            manifest.optimizer
-            and f"{manifest.steps}; " + ", ".join(f"{k} {v}" for k, v in vars(manifest.optimizer).items()),
-        ),
-        (
-            "reference",
-            ", ".join(f"{name} {value}" for name, value in reference.items() if value or name == "seed"),
-        ),
-        ("environment", ", ".join(f"{name} {value}" for name, value in manifest.environment.items())),
-        (
-            "noise",
-            ", ".join(
-                f"{name} {entry.typical:.2g}" for name, entry in manifest.noise.items() if "@" not in name
-            ),
-        ),
-        ("size", f"{stored / 1e6:,.1f} MB" + (", with the weights linked" if linked else "")),
-        ("digest", manifest.digest),
-        *(("note", warning) for warning in manifest.warnings),
-    ]
-    return [f"{label:<12} {text}" for label, text in rows if text]
+    stored, optimizer = manifest.stored_files, manifest.optimizer
+    linked = ", with the weights linked" if len(stored) < len(manifest.files) else ""
+    revision = f"@{task.revision}" if task.revision else ""
+    others = "".join(f", {count} {label}" for label, count in extras.items() if count)
+    gradients = f"{states.count('recorded')} gradients{others}"
+    rows = {
+        "model": f"{task.model or 'a case'}{revision} ({task.kind})",
+        "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
+        "batch": f"{batch}, {task.num_targets[0]:g} targets",
+        "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),
+        "steps": optimizer and f"{manifest.steps}; {_listed(vars(optimizer))}",
+        "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),
+        "environment": _listed(manifest.environment),
+        "noise": _listed({name: f"{e.typical:.2g}" for name, e in manifest.noise.items() if "@" not in name}),
+        "size": f"{sum(entry.size for entry in stored.values()) / 1e6:,.1f} MB{linked}",
+        "digest": manifest.digest,
+    }
+    notes = [("note", warning) for warning in manifest.warnings]
+    return [f"{label:<12} {text}" for label, text in (*rows.items(), *notes) if text]
+
+
+def _listed(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
 def describe_tensors(manifest: Manifest) -> list[str]:

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import (
     constants,
@@ -28,14 +28,8 @@ T = TypeVar("T")
 FULL_CHECK_BYTES = 512 * 2**20
 
 
-class Fetched(NamedTuple):
-    folder: Path
-    manifest: Manifest
-    uri: Uri  # with its commit
-
-
-def fetch(uri: Uri, pin: Pin | None, repair: bool = False) -> Fetched:
-    """With `repair`, check every byte and download a damaged file again.
+def fetch(uri: Uri, pin: Pin | None, repair: bool = False) -> tuple[Path, Manifest, Uri]:
+    """The folder, its manifest, and `uri` at its commit. `repair` checks every byte and replaces damaged files.
 
     Ranks need no leader: the client locks each file, so one downloads it while the others wait.
     """
@@ -51,29 +45,19 @@ def fetch(uri: Uri, pin: Pin | None, repair: bool = False) -> Fetched:
             "Restore the lock file from version control. If you trust this golden instead, remove the "
             f"entry and run `snap pull {pin.uri} --lock`."
         )
-    stored = stored_files(manifest)
-    small = sum(manifest.files[name].size for name in stored) <= FULL_CHECK_BYTES
+    small = sum(entry.size for entry in manifest.stored_files.values()) <= FULL_CHECK_BYTES
     check = check_content if repair or small else check_files
-    for name in stored:
+    for name in manifest.stored_files:
         _download(uri, name)
         _checked(uri, name, functools.partial(check, folder, _only(manifest, name)), repair)
-    return Fetched(folder, manifest, uri)
-
-
-def stored_files(manifest: Manifest) -> list[str]:
-    return [name for name, entry in manifest.files.items() if not entry.linked]
+    return folder, manifest, uri
 
 
 def _download(uri: Uri, name: str, force: bool = False) -> Path:
     with explained(uri, name):
         return Path(
             hf_hub_download(
-                uri.repo_id,
-                uri.file(name),
-                repo_type=uri.repo_type,
-                revision=uri.revision,
-                force_download=force,
-                library_name="gradsnap",
+                filename=uri.file(name), force_download=force, library_name="gradsnap", **uri.repo
             )
         )
 
@@ -84,12 +68,10 @@ def _download_manifest(uri: Uri) -> Path:
         return _download(uri, MANIFEST_NAME)
     file = uri.file(MANIFEST_NAME)
     with explained(uri, MANIFEST_NAME):
-        cached = try_to_load_from_cache(uri.repo_id, file, repo_type=uri.repo_type, revision=uri.revision)
+        cached = try_to_load_from_cache(filename=file, **uri.repo)
     if isinstance(cached, str):
         try:
-            get_hf_file_metadata(
-                hf_hub_url(uri.repo_id, file, repo_type=uri.repo_type, revision=uri.revision)
-            )
+            get_hf_file_metadata(hf_hub_url(filename=file, **uri.repo))
         except HUB_FAILURES:
             path = _download(uri, MANIFEST_NAME)  # raises if the golden or the branch is gone
             logging.getLogger("gradsnap").warning(

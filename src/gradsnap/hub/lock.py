@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import locked, sync
-from gradsnap.golden.schema import SchemaError, decode
+from gradsnap.golden.schema import SchemaError, check_version, decode, read_limited
 from gradsnap.hub.uri import COMMIT, Uri, parse_uri
 
 LOCK_VERSION = 1
@@ -42,8 +42,7 @@ class _LockFile:
 def read_lock() -> list[Pin]:
     """No lock file pins nothing."""
     try:
-        with LOCK_PATH.open("rb") as file:
-            return _parse(file.read(MAX_LOCK_BYTES + 1))
+        return _parse(read_limited(LOCK_PATH, MAX_LOCK_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -121,21 +120,12 @@ def _is_name(name: str) -> bool:
 
 
 def _parse(data: bytes) -> list[Pin]:
-    if len(data) > MAX_LOCK_BYTES:
-        raise SchemaError(f"it is larger than the limit of {MAX_LOCK_BYTES // 2**20} MiB.")
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
         cause = "it holds a merge conflict" if b"<<<<<<< " in data else f"it is not JSON ({error})"
         raise SchemaError(f"{cause}.") from None
-    version = fields.get("lock_version") if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
-        raise SchemaError("it has no valid lock_version.")
-    if version > LOCK_VERSION:
-        raise InputError(
-            f"{LOCK_PATH} has lock version {version}, and this gradsnap reads up to version "
-            f"{LOCK_VERSION}. Upgrade gradsnap."
-        )
+    check_version(LOCK_PATH, fields, "lock", LOCK_VERSION)
     pins, names = decode(_LockFile, fields).goldens, set()
     for pin in pins:
         if pin.name in names:

@@ -9,7 +9,7 @@ from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import MANIFEST_NAME, read_manifest
 from gradsnap.golden.shards import check_content
-from gradsnap.hub.fetch import fetch, stored_files
+from gradsnap.hub.fetch import fetch
 from gradsnap.hub.lock import Pin
 from gradsnap.hub.uri import Uri
 
@@ -32,7 +32,7 @@ def pull_golden(uri: Uri, pin: Pin | None, destination: Path, force: bool) -> tu
         )
     with staging(destination) as staged:
         # Copies, not links: the folder must outlive the cache.
-        for name in (*stored_files(manifest), MANIFEST_NAME):
+        for name in (*manifest.stored_files, MANIFEST_NAME):
             shutil.copyfile(folder / name, staged / name)
         publish(staged, destination, force or same)
     return pinned, manifest.digest, True

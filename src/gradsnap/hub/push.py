@@ -10,12 +10,9 @@ from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.card import CARD_NAME, golden_card, is_generated, repository_card
 from gradsnap.hub.errors import LOG_IN, explained
-from gradsnap.hub.fetch import stored_files
 from gradsnap.hub.uri import DEFAULT_REVISION, Uri
 
 COMMIT_ATTEMPTS = 3
-
-# The writer's names. Any other file, a model's own weights included, is never deleted.
 
 
 def push_golden(folder: Path, manifest: Manifest, uri: Uri, private: bool) -> Uri:
@@ -35,7 +32,7 @@ def push_golden(folder: Path, manifest: Manifest, uri: Uri, private: bool) -> Ur
                 # 412: another commit landed first, so what to delete must be worked out again.
                 if error.response.status_code != 412 or not attempts_left:
                     raise
-        missing = {MANIFEST_NAME, *stored_files(manifest)} - _names(api, pinned)
+        missing = {MANIFEST_NAME, *manifest.stored_files} - _names(api, pinned)
     if missing:
         raise InputError(
             f"The Hub left {', '.join(sorted(missing))} out of {pinned}, so the golden there is incomplete. "
@@ -47,12 +44,12 @@ def push_golden(folder: Path, manifest: Manifest, uri: Uri, private: bool) -> Ur
 def _head(api: HfApi, uri: Uri, private: bool) -> Uri:
     """The branch's current commit, in a repository that is made if need be."""
     try:
-        info = api.repo_info(uri.repo_id, repo_type=uri.repo_type, revision=uri.revision)
+        info = api.repo_info(**uri.repo)
     except errors.RepositoryNotFoundError:
         if uri.revision != DEFAULT_REVISION:
             raise  # a new repository would not have the branch either
         api.create_repo(uri.repo_id, repo_type=uri.repo_type, private=private or None, exist_ok=True)
-        info = api.repo_info(uri.repo_id, repo_type=uri.repo_type, revision=uri.revision)
+        info = api.repo_info(**uri.repo)
     if private and not info.private:
         raise InputError(
             f"{uri.repo_id} exists and is public, so nothing was uploaded. Make it private in its settings, "
@@ -62,7 +59,7 @@ def _head(api: HfApi, uri: Uri, private: bool) -> Uri:
 
 
 def _commit(api: HfApi, folder: Path, manifest: Manifest, uri: Uri, head: Uri) -> Uri:
-    present, files = _names(api, head), [*stored_files(manifest), MANIFEST_NAME]
+    present, files = _names(api, head), [*manifest.stored_files, MANIFEST_NAME]
     shards = set(filter(OWN_SHARD.fullmatch, present))
     if MANIFEST_NAME in present and not shards:
         raise InputError(f"{uri} holds a {MANIFEST_NAME} and no golden. Name another path for this one.")
@@ -75,10 +72,8 @@ def _commit(api: HfApi, folder: Path, manifest: Manifest, uri: Uri, head: Uri) -
     if uri.path and CARD_NAME not in _names(api, Uri(head.repo_type, head.repo_id, head.revision, "")):
         operations.append(CommitOperationAdd(CARD_NAME, repository_card(uri).encode()))
     commit = api.create_commit(
-        uri.repo_id,
-        operations,
-        repo_type=uri.repo_type,
-        revision=uri.revision,
+        **uri.repo,
+        operations=operations,
         parent_commit=head.revision,
         commit_message=f"Push the golden {uri.name}",
         commit_description=f"Digest {manifest.digest}",
@@ -87,9 +82,7 @@ def _commit(api: HfApi, folder: Path, manifest: Manifest, uri: Uri, head: Uri) -
 
 
 def _names(api: HfApi, uri: Uri) -> set[str]:
-    entries = api.list_repo_tree(
-        uri.repo_id, uri.path or None, repo_type=uri.repo_type, revision=uri.revision
-    )
+    entries = api.list_repo_tree(path_in_repo=uri.path or None, **uri.repo)
     try:
         return {entry.path.rpartition("/")[2] for entry in entries}
     except errors.RemoteEntryNotFoundError:
@@ -97,7 +90,5 @@ def _names(api: HfApi, uri: Uri) -> set[str]:
 
 
 def _read_card(api: HfApi, uri: Uri) -> str:
-    path = api.hf_hub_download(
-        uri.repo_id, uri.file(CARD_NAME), repo_type=uri.repo_type, revision=uri.revision
-    )
+    path = api.hf_hub_download(filename=uri.file(CARD_NAME), **uri.repo)
     return Path(path).read_text(encoding="utf-8", errors="replace")

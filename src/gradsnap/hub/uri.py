@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from gradsnap.errors import InputError
@@ -33,6 +34,11 @@ class Uri:
     @property
     def name(self) -> str:
         return (self.path or self.repo_id).rpartition("/")[2]
+
+    @property
+    def repo(self) -> dict[str, Any]:
+        """The arguments by which huggingface_hub's functions name the repository at this revision."""
+        return {"repo_id": self.repo_id, "repo_type": self.repo_type, "revision": self.revision}
 
     def at(self, revision: str) -> "Uri":
         return dataclasses.replace(self, revision=revision)

@@ -1,8 +1,8 @@
 """Check one step of a Hugging Face Trainer."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,8 @@ def check_trainer(
         return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
 
     try:
-        with _replaced(trainer, training_step=training_step, get_train_dataloader=get_train_dataloader):
+        # On the instance, so that a subclass's own `training_step` runs inside, and is checked.
+        with patch.multiple(trainer, training_step=training_step, get_train_dataloader=get_train_dataloader):
             trainer.train()
     except _Captured as captured:
         for callback in trainer.callback_handler.callbacks:
@@ -84,20 +85,6 @@ def check_trainer(
         "The Trainer stopped before it finished a step, so nothing was compared. "
         "Check num_train_epochs, and any callback that stops training."
     )
-
-
-@contextlib.contextmanager
-def _replaced(trainer: "Trainer", **methods: Any) -> Iterator[None]:
-    """On the instance, so that a subclass's own `training_step` runs inside, and is checked."""
-    attributes = vars(trainer)
-    before = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(before)
 
 
 def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -> Any:

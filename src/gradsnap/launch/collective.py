@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from gradsnap.errors import CouldNotRun, InputError, Unavailable
+from gradsnap.errors import CouldNotRun, InputError
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def fail_together(work: Callable[[], T]) -> T:
     failure: tuple[type[Exception], str] | None = None
     try:
         result = work()
-    except (InputError, Unavailable, CouldNotRun) as error:
+    except (InputError, CouldNotRun) as error:
         failure = (type(error), str(error))
     except OSError as error:
         failure = (OSError, str(error))

@@ -25,8 +25,6 @@ _job_numbers = itertools.count()
 
 class JoinedRanks:
     def __init__(self, rank: int, size: int, local_rank: int, local_size: int) -> None:
-        self.world_size: int | None = size
-        self.is_first = rank == 0
         self._rank, self._size, self._local = rank, size, (local_rank, local_size)
 
     def gpu_count(self) -> int:
@@ -72,9 +70,8 @@ class JoinedRanks:
         try:
             store.wait(keys, _GRACE if failure else timedelta(days=1))
         except dist.DistError:
-            self._give_up(
-                f"failed, and the others did not: {failure.message if failure else 'the store was lost'}"
-            )
+            why = failure.message if failure else "the store was lost"
+            self._give_up(f"failed, and the others did not: {why}")
         return next(filter(None, map(pickle.loads, store.multi_get(keys))), None)
 
     def _give_up(self, why: str) -> NoReturn:

@@ -17,9 +17,6 @@ from gradsnap.launch.protocol import Failure, Job
 
 
 class Launcher(Protocol):
-    world_size: int | None  # fixed, when the ranks are somebody else's
-    is_first: bool  # whether this process reports
-
     def gpu_count(self) -> int: ...
 
     def run(self, job: Job, progress: Callable[[str], None]) -> Any:
@@ -30,9 +27,6 @@ class Launcher(Protocol):
 
 
 class OwnRanks:
-    world_size: int | None = None
-    is_first = True
-
     def __init__(self) -> None:
         self._scratch = tempfile.mkdtemp(prefix="gradsnap-")
         self._pipe, theirs = multiprocessing.Pipe()
@@ -102,19 +96,14 @@ _own: OwnRanks | None = None
 def outer_job() -> dict[str, int] | None:
     """This process's place in a torchrun or Slurm job, if it is in one."""
     if "MASTER_ADDR" in os.environ and {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
-        names = {
-            "rank": "RANK",
-            "size": "WORLD_SIZE",
-            "local_rank": "LOCAL_RANK",
-            "local_size": "LOCAL_WORLD_SIZE",
-        }
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # under srun, and not merely in an allocation
-        names = {"rank": "SLURM_PROCID", "size": "SLURM_STEP_NUM_TASKS", "local_rank": "SLURM_LOCALID"}
-        names["local_size"] = "SLURM_STEP_TASKS_PER_NODE"
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
     else:
         return None
     # Slurm writes counts like "4(x2),3".
-    return {key: int(os.environ.get(name, "1").split("(")[0].split(",")[0]) for key, name in names.items()}
+    counts = [int(os.environ.get(name, "1").split("(")[0].split(",")[0]) for name in names]
+    return dict(zip(("rank", "size", "local_rank", "local_size"), counts, strict=True))
 
 
 @contextlib.contextmanager
@@ -123,7 +112,7 @@ def launcher() -> Iterator[Launcher]:
     if (place := outer_job()) is not None:
         from gradsnap.launch.joined import JoinedRanks
 
-        yield JoinedRanks(place["rank"], place["size"], place["local_rank"], place["local_size"])
+        yield JoinedRanks(**place)
         return
     if _own is None or _own.closed:
         _own = OwnRanks()

@@ -15,7 +15,7 @@ import torch.multiprocessing
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.launch.protocol import Failure, Job, Ranks
-from gradsnap.launch.rank import log_path, rank_main, stack_path
+from gradsnap.launch.rank import output_path, rank_main
 
 # After one rank fails, how long the others get to fail too, before they count as stuck.
 _GRACE_SECONDS = 2.0
@@ -78,8 +78,8 @@ class Pool:
             rank = (died or list(failures))[0]
             result = failures[rank]
             if not result.expected:
-                result.message = (
-                    f"Rank {rank} failed: {result.message}{self._tail('Its output', log_path, rank)}"
+                result.message = f"Rank {rank} failed: {result.message}" + self._tail(
+                    "Its output", "log", rank
                 )
         if len(failures) < self.ranks.count or not all(failure.expected for failure in failures.values()):
             self.close()
@@ -90,20 +90,19 @@ class Pool:
         code = self._processes[rank].exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-        return Failure(
-            CouldNotRun, f"it {how}{hint}.{self._tail('Its stack', stack_path, rank)}", expected=False
-        )
+        stack = self._tail("Its stack", "stack", rank)
+        return Failure(CouldNotRun, f"it {how}{hint}.{stack}", expected=False)
 
     def _stacks(self, job: Job, stuck: list[int]) -> Failure:
         for rank in stuck:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._processes[rank].pid, signal.SIGUSR1)
         time.sleep(0.5)
-        stacks = "".join(self._tail(f"Rank {rank} is at", stack_path, rank, limit=200) for rank in stuck)
+        stacks = "".join(self._tail(f"Rank {rank} is at", "stack", rank, limit=200) for rank in stuck)
         return Failure(CouldNotRun, f"Timed out after {job.timeout:g} s (--timeout).{stacks}", expected=False)
 
-    def _tail(self, title: str, path_of: Any, rank: int, limit: int = _TAIL_LINES) -> str:
-        path = path_of(self._folder, rank)
+    def _tail(self, title: str, kind: str, rank: int, limit: int = _TAIL_LINES) -> str:
+        path = output_path(self._folder, rank, kind)
         lines = path.read_text(errors="replace").splitlines() if path.exists() else []
         noise = ("[Gloo]", "Extension modules", "/multiprocessing/", "/gradsnap/launch/", "<frozen runpy>")
         lines = [line for line in lines if line.strip() and not any(text in line for text in noise)]

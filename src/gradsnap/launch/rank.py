@@ -20,12 +20,8 @@ from gradsnap.launch.protocol import Failure, Ranks, run_job
 _GROUP_TIMEOUT = timedelta(days=1)
 
 
-def log_path(folder: Path, rank: int) -> Path:
-    return folder / f"rank{rank}.log"
-
-
-def stack_path(folder: Path, rank: int) -> Path:
-    return folder / f"rank{rank}.stack"
+def output_path(folder: Path, rank: int, kind: str) -> Path:
+    return folder / f"rank{rank}.{kind}"
 
 
 def backend_for(device: str) -> str:
@@ -44,11 +40,11 @@ def rank_main(
     for other in (*inherited, *pipes[:rank], *pipes[rank + 1 :]):
         other.close()
     if not os.environ.get("GRADSNAP_VERBOSE"):
-        log = os.open(log_path(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        log = os.open(output_path(folder, rank, "log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         quiet_libraries()
-    stacks = os.open(stack_path(folder, rank), os.O_WRONLY | os.O_CREAT)
+    stacks = os.open(output_path(folder, rank, "stack"), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     problem = None

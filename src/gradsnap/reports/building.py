@@ -23,12 +23,8 @@ def build_report(
     **fields: Any,
 ) -> Report:
     """`fields` are those of the report that no comparison knows, such as its `id`."""
-    reader, rule, phase, tensors = (
-        comparison.reader,
-        comparison.rule,
-        comparison.first_failure,
-        comparison.tensors,
-    )
+    reader, rule = comparison.reader, comparison.rule
+    phase, tensors = comparison.first_failure, comparison.tensors
     verdict, reason = comparison.verdict()
     causes: list[Cause] = []
     if phase is not None:
@@ -48,12 +44,9 @@ def build_report(
     if verdict == "fail":
         # Wrong weights explain everything after them.
         causes = _wrong_weights(comparison) or causes or [_without_a_failing_phase(comparison, reason)]
-        blunt = comparison.precision.noise != "fp32" and reason is None
-        notes = [
-            *notes,
-            *["Run the same layout in fp32, which is thousands of times sharper."] * blunt,
-            *failure_notes,
-        ]
+        if comparison.precision.noise != "fp32" and reason is None:
+            notes = [*notes, "Run the same layout in fp32, which is thousands of times sharper."]
+        notes = [*notes, *failure_notes]
     if "environment" in fields:
         fields["environment_changes"] = environment_changes(
             reader.manifest.environment, fields["environment"]
@@ -73,14 +66,11 @@ def _wrong_weights(comparison: Comparison) -> list[Cause]:
     wrong = [
         t.name for t in comparison.tensors if t.name.startswith("weight/") and t.checks[0].name != "missing"
     ]
+    if not wrong:
+        return []
+    found = f"the model's weights are not the golden's ({len(wrong)} differ, first {wrong[0]})"
     advice = "Load them with golden.load_weights, and check before the optimizer steps"
-    return [
-        Cause(
-            "weights",
-            f"the model's weights are not the golden's ({len(wrong)} differ, first {first}). {advice}",
-        )
-        for first in wrong[:1]
-    ]
+    return [Cause("weights", f"{found}. {advice}")]
 
 
 def _without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:

@@ -1,12 +1,10 @@
 """The GitHub Actions job summary and annotations."""
 
-import dataclasses
 import os
 import sys
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports import markdown_report
-from gradsnap.reports.matrix import exit_code
 from gradsnap.reports.report import Report, details, summary
 
 # GitHub drops a step's whole summary past 1 MiB. This leaves room for other commands in the step.
@@ -42,10 +40,10 @@ def annotations(reports: list[Report]) -> list[str]:
     found = [_command("warning", "gradsnap: tolerance override", [override]) for override in overrides]
     for verdict, level in _LEVELS.items():
         for report in (report for report in reports if report.verdict == verdict):
-            explained = dataclasses.replace(report, verdict="fail") if verdict == "xfail" else report
-            lines = [summary(report), *(line.removeprefix("  ") for line in details(explained))]
+            explanation = details(report, explain_xfail=True)
+            lines = [summary(report), *(line.removeprefix("  ") for line in explanation)]
             found.append(_command(level, f"{verdict.upper()} {report.id}", lines))
-    if exit_code(reports) == 3 and all(report.verdict == "skip" for report in reports):
+    if all(report.verdict == "skip" for report in reports):
         found.append(_command("error", "gradsnap", ["Every run was skipped."]))
     return found
 

@@ -9,6 +9,7 @@ from gradsnap.golden.summary import printable
 from gradsnap.reports import html_charts
 from gradsnap.reports.matrix import exit_code, tally
 from gradsnap.reports.report import Report, describe_check, failures, summary
+from gradsnap.run.matrix import option_words
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
 
@@ -56,13 +57,8 @@ def _grid(golden: str, numbered: list[tuple[int, Report]]) -> dict[str, Any]:
 
 
 def _row_label(report: Report) -> str:
-    options = [
-        name.replace("_", "-") + ("" if value is True else f"={value}")
-        for name, value in report.options.items()
-        if name not in ("case", "trust_remote_code")
-    ]
     ranks = f"{report.nproc} rank{'s' * (report.nproc > 1)}" if report.strategy else None
-    words = [report.strategy, ranks, report.layout, report.device, *options]
+    words = [report.strategy, ranks, report.layout, report.device, *option_words(report.options)]
     return " · ".join(word for word in words if word)
 
 

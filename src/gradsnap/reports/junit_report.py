@@ -1,12 +1,10 @@
 """The JUnit XML report: a suite for each golden, and a case for each run."""
 
-import dataclasses
 from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.matrix import exit_code
 from gradsnap.reports.report import Report, details, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
@@ -15,7 +13,7 @@ _MOST_TENSORS = 20
 
 
 def render(reports: list[Report]) -> str:
-    if exit_code(reports) == 3 and all(report.verdict == "skip" for report in reports):
+    if all(report.verdict == "skip" for report in reports):
         # Viewers show a file of skips as a success.
         reports = [*reports, Report("any run", "gradsnap", reason="Every run was skipped.")]
     root = Element("testsuites", name="gradsnap")
@@ -44,15 +42,13 @@ def _case(report: Report, name: str) -> Element:
     properties = SubElement(case, "properties")
     for key, value in _properties(report):
         SubElement(properties, "property", name=key, value=printable(value))
-    explained = dataclasses.replace(report, verdict="fail") if report.verdict == "xfail" else report
-    lines = [f"{report.verdict.upper()} {report.id}: {summary(report)}", *details(explained, _MOST_TENSORS)]
+    explanation = details(report, _MOST_TENSORS, explain_xfail=True)
+    lines = [f"{report.verdict.upper()} {report.id}: {summary(report)}", *explanation]
     text = "\n".join(map(printable, lines))
     if report.verdict in _OUTCOMES:
         causes = [cause.evidence for cause in report.diagnosis]
-        message = (report.reason or "; ".join(causes) or summary(report)).splitlines()[0]
-        SubElement(
-            case, _OUTCOMES[report.verdict], type=report.verdict, message=printable(message)
-        ).text = text
+        message = printable((report.reason or "; ".join(causes) or summary(report)).splitlines()[0])
+        SubElement(case, _OUTCOMES[report.verdict], type=report.verdict, message=message).text = text
     if report.verdict not in ("fail", "error"):
         SubElement(case, "system-out").text = text
     return case

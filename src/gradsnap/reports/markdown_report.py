@@ -3,7 +3,6 @@
 Whatever comes from a golden or from the user's code goes in a code span or block, where it stays text.
 """
 
-import dataclasses
 import re
 
 from gradsnap.golden.summary import printable
@@ -25,10 +24,8 @@ def render(reports: list[Report], most_runs: int | None = None) -> str:
     if len(shown) < len(reports):
         lines += [f"{len(reports) - len(shown)} more runs did not fit here.", ""]
     for report in shown:
-        if not report.passed:
-            explained = dataclasses.replace(report, verdict="fail") if report.verdict == "xfail" else report
-            if found := details(explained):
-                lines += [f"### {_VERDICTS[report.verdict]} {_code(report.id)}", "", *_block(found), ""]
+        if not report.passed and (found := details(report, explain_xfail=True)):
+            lines += [f"### {_VERDICTS[report.verdict]} {_code(report.id)}", "", *_block(found), ""]
     if notes := dict.fromkeys(note for report in shown if report.passed for note in report.notes):
         lines += ["Notes on the runs that passed:", "", *(f"- {_code(note)}" for note in notes), ""]
     return "\n".join(lines)

@@ -3,7 +3,6 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Self
 
 from gradsnap.errors import InputError
 from gradsnap.launch.launcher import outer_job
@@ -13,13 +12,13 @@ from gradsnap.reports.report import Report
 from gradsnap.reports.terminal import Terminal
 
 
-class Output:
+class Output(Terminal):
     """`files` maps a format to a path. In a torchrun or Slurm job, only rank 0 says or writes anything."""
 
     def __init__(self, files: dict[str, Path]) -> None:
         self._reports_here = (outer_job() or {}).get("rank", 0) == 0
         self._files = files if self._reports_here else {}
-        self.terminal = Terminal(quiet=not self._reports_here)
+        super().__init__(quiet=not self._reports_here)
         for name, path in self._files.items():  # now, and not after an hour of runs
             existing = next(folder for folder in path.absolute().parents if folder.exists())
             if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -29,17 +28,11 @@ class Output:
             if path.is_file():  # an old pass must not outlive a command that stops early
                 path.unlink()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.terminal.stop_progress()
-
     def finish(self, reports: list[Report]) -> int:
         """Returns the exit code."""
-        self.terminal.stop_progress()
+        self.stop_progress()
         code = exit_code(reports)
-        self.terminal.say(tally(reports), "bold red" if code else "bold green")
+        self.say(tally(reports), "bold red" if code else "bold green")
         for name, path in self._files.items():
             text = importlib.import_module(f"gradsnap.reports.{name}_report").render(reports)
             try:

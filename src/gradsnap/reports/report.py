@@ -105,10 +105,11 @@ def describe_check(check: Check) -> str:
     return f"{check.name} {check.value:.3g}, limit {check.limit:.3g}{where}"
 
 
-def details(report: Report, most_tensors: int = 6) -> list[str]:
+def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) -> list[str]:
     """The lines under the verdict line."""
+    differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
     lines = (report.reason or "").splitlines()[0 if report.tensors else 1 :]
-    if report.verdict == "fail":
+    if differs:
         lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
         if report.first_module:
             lines.append(f"first module that departs: {report.first_module}")
@@ -121,6 +122,6 @@ def details(report: Report, most_tensors: int = 6) -> list[str]:
             lines.append(f"changed since the recording: {'; '.join(report.environment_changes)}")
     lines += [f"override: {override}" for override in report.overrides]
     lines += [f"note: {note}" for note in report.notes]
-    if report.rerun and report.verdict in ("fail", "error"):
+    if report.rerun and (differs or report.verdict == "error"):
         lines.append(f"rerun: {report.rerun}")
     return [f"  {line}" for line in lines]

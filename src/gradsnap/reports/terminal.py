@@ -11,13 +11,7 @@ from rich.text import Text
 from gradsnap.golden.summary import printable
 from gradsnap.reports.report import Report, details, summary
 
-_STYLES = {
-    "pass": "bold green",
-    "fail": "bold red",
-    "error": "bold magenta",
-    "skip": "yellow",
-    "xfail": "yellow",
-}
+_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold magenta"}
 
 
 class _Console(Console):
@@ -57,7 +51,7 @@ class Terminal:
         self.say(f"note: {text}", "dim")
 
     def report(self, report: Report) -> None:
-        verdict = (f"{report.verdict.upper():<5}", _STYLES[report.verdict])
+        verdict = (f"{report.verdict.upper():<5}", _STYLES.get(report.verdict, "yellow"))
         self._console.print(Text.assemble(verdict, printable(f" {report.id}: {summary(report)}")))
         for line in details(report):
             # A passing run takes one line, so what it shares with earlier ones is not repeated.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from gradsnap.errors import Unavailable
+from gradsnap.errors import Unavailable, require_choice
 
 NO_GPU = "needs an NVIDIA GPU, its driver and a CUDA build of torch"
 _PACKAGES = ("gradsnap", "torch", "transformers", "transformer-engine", "megatron-fsdp", "flash-attn")
@@ -20,6 +20,15 @@ def package_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def choose_device(named: str | None, gpus: int) -> str:
+    return require_choice("device", named, ("cpu", "cuda")) if named else "cuda" if gpus else "cpu"
+
+
+def require_device(device: str, gpus: int) -> None:
+    if device == "cuda" and not gpus:
+        raise Unavailable("torch sees no CUDA GPU. Check the driver with `snap doctor`, or use --device cpu.")
 
 
 def missing_for_gpu(device: str, load: Callable[[], object]) -> str | None:

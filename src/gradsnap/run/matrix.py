@@ -176,7 +176,7 @@ def _settle(run: RunSpec) -> RunSpec:
     return dataclasses.replace(run, pack_tokens=None, pack_multiple=1) if run.layout == "padded" else run
 
 
-def changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
+def _changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
     """The options beyond the main axes that are not at their default."""
     for option in dataclasses.fields(run):
         if option.name == "variants":
@@ -185,22 +185,22 @@ def changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
             yield option.name, getattr(run, option.name)
 
 
+def option_words(options: dict[str, Any]) -> list[str]:
+    """Those of a run's changed options that belong in its name."""
+    shown = {flag(k)[2:]: value for k, value in options.items() if k not in ("case", "trust_remote_code")}
+    return [name if value is True else f"{name}={value}" for name, value in shown.items()]
+
+
 def run_id(run: RunSpec) -> str:
-    words = [
-        run.golden.rstrip("/"),
-        run.strategy,
-        f"nproc={run.nproc}",
-        *(getattr(run, n) for n in _MAIN[2:]),
-    ]
-    for name, value in changed_options(run):
-        if name not in ("case", "trust_remote_code"):
-            words.append(flag(name)[2:] + ("" if value is True else f"={value}"))
-    return " ".join(words)
+    main = [run.strategy, f"nproc={run.nproc}", run.backend, run.dtype, run.layout, run.device]
+    return " ".join([run.golden.rstrip("/"), *main, *option_words(dict(_changed_options(run)))])
 
 
-def rerun_command(run: RunSpec, extra: list[str]) -> str:
+def describe_run(run: RunSpec, rerun_flags: list[str]) -> dict[str, Any]:
+    """The fields of a report that say which run it is, and how to make it again."""
+    main, options = {name: getattr(run, name) for name in _MAIN}, dict(_changed_options(run))
     words = ["snap", "verify", run.golden]
-    main = [(name, getattr(run, name)) for name in _MAIN]
-    for name, value in (*main, *changed_options(run)):
+    for name, value in (main | options).items():
         words += [flag(name)] if value is True else [flag(name), str(value)]
-    return shlex.join([*words, *extra])
+    rerun = shlex.join([*words, *rerun_flags])
+    return main | {"id": run_id(run), "golden": run.golden, "options": options, "rerun": rerun}

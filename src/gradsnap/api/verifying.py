@@ -171,7 +171,8 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
 
 def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     run, rule = item.run, item.matrix.rule
-    fields = describe_run(run, [*rule.flags(), *item.matrix.rerun_flags]) | {"rule": rule.name}
+    fields = describe_run(run, [*rule.flags(), *item.matrix.rerun_flags])
+    fields["rule"] = rule.name
     name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)

@@ -121,6 +121,7 @@ def test_damage_found_on_several_ranks_is_still_bad_input(golden):
         (lambda path: path.write_text("[" * 33 + "]" * 33), f"limit of {MAX_NESTING} levels"),
         (lambda path: path.write_text("[" * 200_000), f"limit of {MAX_NESTING} levels"),
         (lambda path: path.write_text("[" + "[]," * MAX_CONTAINERS + "0]"), "limit of 5,000,000 lists"),
+        (lambda path: path.write_text("[" + "0," * 11_000_000 + "0]"), "limit of 10,000,000 values"),
     ],
 )  # fmt: skip
 def test_an_unreadable_manifest_is_refused(golden, damage, message):

@@ -166,6 +166,8 @@ XFAIL = '[[xfail]]\nreason = "r"\n'
         ("[[tolerance]]\ntensor = 'loss'\nfactor = 2\nreason = ' '", "'reason' is empty"),
         ("[[matrix]]\ndtype = bf16", "line 4"),
         ("deep = " + "[" * 5000, "not TOML"),
+        ("a." * 200_000 + "a = 1", "limit of 32 parts"),
+        ("x = {" + '"a\\"" . ' * 50_000 + "a = 1}", "limit of 32 parts"),
         ("#" * 2**20, "limit of 1 MiB"),
     ],
     ids=lambda value: value[:40],

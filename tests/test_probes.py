@@ -7,8 +7,9 @@ from support import LLAMA
 
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.recording import emulation
-from gradsnap.recording.calibration import Noise, plan
+from gradsnap.recording.calibration import plan
 from gradsnap.recording.changes import input_changes
+from gradsnap.recording.noise import Noise
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_random_rounding_lands_on_a_neighbour_without_bias(dtype):
 def test_fp8_keeps_three_bits_at_any_scale():
     values = torch.randn(4096, generator=torch.Generator().manual_seed(0))
     for scale in (1e-6, 1, 1e6):
-        error = emulation._quantize(values * scale, torch.float8_e4m3fn, 1.0) / scale - values
+        error = emulation.quantize(values * scale, torch.float8_e4m3fn, 1.0) / scale - values
         assert 2**-6 < error.norm() / values.norm() < 2**-4
 
 

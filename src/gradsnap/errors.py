@@ -22,7 +22,7 @@ class Mismatch(AssertionError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the closest of `known`, or nothing."""
-    known = list(known)
+    name, known = name[:200], list(known)  # matching takes quadratic time
     closest = difflib.get_close_matches(
         name, [k for k in known if k.startswith(name)] or known, n=1, cutoff=0.4
     )

@@ -4,13 +4,14 @@ import dataclasses
 import json
 import math
 import os
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gradsnap.api.asking import Matrix
 from gradsnap.api.expectations import ExpectedFailure, check_conditions
-from gradsnap.api.verifying import Matrix
 from gradsnap.compare.rules import Override, Rule
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import MANIFEST_NAME
@@ -20,6 +21,8 @@ from gradsnap.run.matrix import AXES, check_options, flag, split_list
 
 DEFAULT_PATH = Path("snap.toml")
 _MAX_BYTES = 2**20
+# tomllib takes quadratic time in the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _NAMES = list[str]  # in the file, a lone name needs no brackets
 _RULE_TYPES = {"rtol": float, "atol": float, "exact": bool, "strict": bool}
 _SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool}
@@ -147,7 +150,9 @@ def read_config(path: Path | None) -> Project:
 def _read_toml(path: Path) -> dict[str, Any]:
     data = read_limited(path, _MAX_BYTES)
     try:
-        return tomllib.loads(data.decode(json.detect_encoding(data)))
+        if _DEEP_KEY.search(text := data.decode(json.detect_encoding(data))):
+            raise ValueError("a key has more than the limit of 32 parts")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SchemaError(f"line {line} is not UTF-8 text. Save it as UTF-8.") from None

@@ -45,6 +45,9 @@ def record(
     calibrate: str | Sequence[str] | None = None,
     link_weights: bool = False,
     trust_remote_code: bool = False,
+    column: str | None = None,
+    position_offset: int | None = None,
+    shrink: bool = False,
 ) -> "Golden":
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
@@ -59,6 +62,7 @@ def record(
     request = Request(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
+        column, position_offset, shrink,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)

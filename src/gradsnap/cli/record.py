@@ -20,17 +20,22 @@ from gradsnap.errors import InputError
 @click.option("--from", "from_golden", metavar="GOLDEN", help="Record again from a golden's stored inputs.")
 @click.option("--out", required=True, type=PATH, metavar="DIR", help="The golden's folder.")
 @click.option("--force", is_flag=True, help="Replace the golden there, and print what moved.")
+@click.option("--shrink", is_flag=True, help="Make a small model with random weights from the config alone.")
 @click.option("--revision", help="The Hub model's branch, tag or commit.")
 @click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config value. Repeatable."
 )
 @click.option(
-    "--data", metavar="FILE", help="Text, FASTA, JSON Lines or .safetensors. Default: a built-in batch."
+    "--data", metavar="FILE", help="Text, chat, JSON, a table, FASTA or tensors. Default: a built-in batch."
 )
+@click.option("--column", metavar="NAME", help="The column or key of --data that holds the rows.")
 @click.option(
     "--rows", type=int, help="Rows in each batch. Default: 19 built in, or up to 32 of a text file."
 )
 @click.option("--max-length", type=int, help="Tokens in the longest row.")
+@click.option(
+    "--position-offset", type=int, metavar="N", help="Number each row's positions from N, to reach long ones."
+)
 @click.option(
     "--seed",
     default=0,

@@ -22,8 +22,9 @@ def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **o
 
     Column and row parallel, with and without sequence parallelism, bias and main_grad.
     """
+    from gradsnap.api.asking import Matrix, Observer, Settings
     from gradsnap.api.recording import record_golden
-    from gradsnap.api.verifying import Matrix, Observer, Settings, verify_matrices
+    from gradsnap.api.verifying import verify_matrices
     from gradsnap.launch.launcher import launcher
     from gradsnap.launch.protocol import Job, Ranks
     from gradsnap.recording.request import Request

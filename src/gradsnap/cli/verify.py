@@ -60,8 +60,9 @@ def verify(goldens: tuple[str, ...], config: Path | None, **options: Any) -> int
     GOLDEN is a folder or hf://[datasets/]ORG/REPO[@REVISION]/PATH. With none, snap.toml says what
     to run. --strategy, --backend and --layout also take FILE.py:NAME and package.module:NAME.
     """
+    from gradsnap.api.asking import Observer, Settings
     from gradsnap.api.config import read_config
-    from gradsnap.api.verifying import Observer, Settings, verify_matrices
+    from gradsnap.api.verifying import verify_matrices
     from gradsnap.reports.output import Output
 
     files, rule = take_report_files(options), take_rule(options)

@@ -13,12 +13,11 @@ from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import ERROR, GOLDEN
 from gradsnap.compare.verdict import judge, pooled_scale_error, structural_result
-from gradsnap.golden.keys import DIAGNOSTIC_KINDS, OPTIMIZER_KINDS, key_of, parse_key
+from gradsnap.golden.keys import BACKWARD_KINDS, DIAGNOSTIC_KINDS, OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.run.precision import ROUNDOFF, precision_named
 from gradsnap.snapshot.pieces import Snapshot, assemble
 
-BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad")
 _HEAT_MAPS = 3
 
 
@@ -69,9 +68,9 @@ class Comparison:
     def add_update(self, snapshot: Snapshot, step: int) -> None:
         self._add(snapshot, step, OPTIMIZER_KINDS)
 
-    def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
+    def judge(self, measurement: Measurement, step: int, kinds: tuple[str, ...]) -> Phase:
+        """Take in one phase that has been measured. Not collective."""
         manifest = self.reader.manifest
-        measurement = measure(snapshot, self.measurer, self.rule.elementwise)
         unknown = (key for key in measurement.problems if key not in manifest.tensors)
         extra = [key for key in unknown if parse_key(key).kind not in DIAGNOSTIC_KINDS]
         results = {
@@ -82,9 +81,16 @@ class Comparison:
         pooled = self._pooled_check(measurement, results, step) if "grad" in kinds else None
         self.tensors += results.values()
         self.checks += [pooled] if pooled else []
-        failing = [result for result in results.values() if result.status == "fail"]
-        if self.first_failure is None and (failing or (pooled and not pooled.passed)):
-            self.first_failure = Phase(step, measurement, results)
+        phase = Phase(step, measurement, results)
+        if any(result.status == "fail" for result in results.values()) or (pooled and not pooled.passed):
+            self.first_failure = self.first_failure or phase
+        return phase
+
+    def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
+        phase = self.judge(measure(snapshot, self.measurer, self.rule.elementwise), step, kinds)
+        _, measurement, results = phase
+        if self.first_failure is phase:
+            failing = [result for result in results.values() if result.status == "fail"]
             measured = [r for r in failing if structural_result(r.name, measurement) is None]
             shaped = [r for r in measured if math.prod(measurement.stats[r.name].shape) > 1]
             for result in sorted(shaped, key=lambda result: -result.usage)[:_HEAT_MAPS]:

@@ -24,7 +24,13 @@ def step_spans(data: str, count: int, most: int, steps: int, notes: list[str]) -
 
 
 def read_rows(
-    data: str, tokenizer: Any | None, steps: int, most: int | None, length: int, notes: list[str]
+    data: str,
+    tokenizer: Any | None,
+    steps: int,
+    most: int | None,
+    length: int,
+    notes: list[str],
+    column: str | None = None,
 ) -> list[list[Row]]:
     texts = read_texts(Path(data))
     if tokenizer is None:

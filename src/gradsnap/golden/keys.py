@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 # Results of these kinds locate a failure and never cause one.
 DIAGNOSTIC_KINDS = ("activation", "activation_grad")
-RESULT_KINDS = ("loss", "logits", "grad", "input_grad", "grad_norm", "update", *DIAGNOSTIC_KINDS)
+# These exist once the backward pass has run.
+BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad", "new_buffer")
 # These exist only once the optimizer has stepped.
 OPTIMIZER_KINDS = ("grad_norm", "update")
+RESULT_KINDS = (*BACKWARD_KINDS, *OPTIMIZER_KINDS, *DIAGNOSTIC_KINDS)
 
 _STEP_PREFIX = re.compile(r"step([1-9]\d*)/")
 

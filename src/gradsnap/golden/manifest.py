@@ -14,7 +14,7 @@ from gradsnap.errors import InputError
 from gradsnap.golden.keys import RESULT_KINDS, key_of, parse_key
 from gradsnap.golden.schema import SchemaError, check_version, decode, read_limited
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to version 1, whose goldens take the defaults
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 128 * 2**20
 MAX_NESTING = 32
@@ -22,6 +22,7 @@ MAX_TENSORS = 500_000
 MAX_DIMENSIONS = 64
 # Parsed, an empty list or table takes thirty times the bytes that it has in the file.
 MAX_CONTAINERS = 10 * MAX_TENSORS
+MAX_VALUES = 20 * MAX_TENSORS
 RESTORE_HINT = "Fetch the golden again (`snap pull`), restore it from version control, or record it again."
 ELEMENT_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
@@ -106,6 +107,18 @@ class NoiseEntry:
 
 
 @dataclass
+class CommandEntry:
+    """What a watched command did besides its results. It only explains, and `text` is never run."""
+
+    text: str
+    feedable: bool = False
+    # For each step:
+    learning_rates: list[list[float]] = field(default_factory=list)
+    scheduler_steps: list[int] = field(default_factory=list)  # since the step before
+    even_tokens: list[bool] = field(default_factory=list)  # whether every target had one weight in the loss
+
+
+@dataclass
 class Manifest:
     task: TaskEntry
     reference: dict[str, Any] = field(default_factory=dict)
@@ -113,6 +126,8 @@ class Manifest:
     optimizer: OptimizerSettings | None = None
     losses: list[float] = field(default_factory=list)  # for people: the checks read the tensors
     warnings: list[str] = field(default_factory=list)
+    unexercised: list[str] = field(default_factory=list)  # each says how to exercise it
+    command: CommandEntry | None = None
     noise: dict[str, NoiseEntry] = field(default_factory=dict)
     boundaries: list[str] = field(default_factory=list)
     prologue: list[str] = field(default_factory=list)  # the modules that run before the first block
@@ -195,6 +210,8 @@ def _parse(path: Path, data: bytes) -> Manifest:
     refuse_lfs_pointer(path, data)
     if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
         raise SchemaError(f"it holds more than the limit of {MAX_CONTAINERS:,} lists and tables.")
+    if data.count(b",") > MAX_VALUES:
+        raise SchemaError(f"it holds more than the limit of {MAX_VALUES:,} values.")
     try:
         fields = json.loads(data)
         too_deep = _nests_too_deep(fields)
@@ -207,6 +224,8 @@ def _parse(path: Path, data: bytes) -> Manifest:
     check_version(path, fields, "format", FORMAT_VERSION)
     if isinstance(fields.get("tensors"), dict) and len(fields["tensors"]) > MAX_TENSORS:
         raise SchemaError(f"it lists more than the limit of {MAX_TENSORS:,} tensors.")
+    if any(isinstance(table, dict) and len(table) > MAX_TENSORS for table in (fields, *fields.values())):
+        raise SchemaError(f"a table has more than the limit of {MAX_TENSORS:,} entries.")
     manifest = decode(Manifest, {name: value for name, value in fields.items() if name != "format_version"})
     for name in (*manifest.files, *(entry.file for entry in manifest.tensors.values())):
         if not _SHARD_NAME.fullmatch(name):
@@ -258,6 +277,7 @@ def _needed_keys(manifest: Manifest) -> Iterator[str]:
     yield from (key_of("buffer", name) for name in manifest.buffers)
     yield from (key_of("weight", name) for name in manifest.parameters)
     trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
-    for step in range(1, manifest.steps + 1):
+    # A command's loss may be unknown, and its steps need not reach the same parameters.
+    for step in range(1, manifest.steps + 1) if manifest.command is None else ():
         yield key_of("loss", step=step)
         yield from (key_of("grad", name, step) for name in trained)

@@ -52,6 +52,8 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
         return None if value is None else _decode(arguments[0], value, path)
     if origin is list:
         _expect(isinstance(value, list), path, "a list")
+        if set(map(type, value)) == {arguments[0]}:  # plain values, of which there may be millions
+            return value
         return [_decode(arguments[0], item, f"{path}[{index}]") for index, item in enumerate(value)]
     _expect(isinstance(value, dict), path, "a table")
     prefix = f"{path}." if path else ""

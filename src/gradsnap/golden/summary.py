@@ -35,7 +35,12 @@ def describe_golden(manifest: Manifest) -> list[str]:
         "size": f"{sum(entry.size for entry in stored.values()) / 1e6:,.1f} MB{linked}",
         "digest": manifest.digest,
     }
+    if manifest.command is not None:
+        rows = {"command": manifest.command.text} | rows
+        rows |= {"model": None, "steps": str(manifest.steps)}
+        rows["batch"] = f"{task.num_targets[0]:g} of the command's own training rows, which the golden holds"
     notes = [("note", warning) for warning in manifest.warnings]
+    notes += [("unexercised", entry) for entry in manifest.unexercised]
     return [f"{label:<12} {text}" for label, text in (*rows.items(), *notes) if text]
 
 

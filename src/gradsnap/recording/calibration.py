@@ -3,19 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from gradsnap.compare.budgets import noise_length
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import measure
-from gradsnap.compare.statistics import ERROR, Floats
-from gradsnap.compare.verdict import pooled_scale_error
+from gradsnap.compare.statistics import Floats
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import OPTIMIZER_KINDS, RESULT_KINDS, Key, parse_key
+from gradsnap.golden.keys import OPTIMIZER_KINDS, Key
 from gradsnap.recording.emulation import Emulation, Probe
+from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
@@ -35,20 +33,6 @@ _OUTLIER_CAP = 3.0
 _DISAGREEMENT = 5.0
 _KINKED = 1.5
 _NOT_REPEATABLE = 0.01
-
-
-@dataclass
-class Noise:
-    """Each result's noise, one after another, and then each step's pooled scale's."""
-
-    values: Floats
-    probes: int
-
-    def at_least(self, *others: "Noise | None") -> "Noise":
-        return Noise(np.max([self.values, *(other.values for other in others if other)], axis=0), self.probes)
-
-    def times(self, factor: float | Floats) -> "Noise":
-        return Noise(self.values * factor, self.probes)
 
 
 def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
@@ -81,19 +65,12 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
 
 
 class Calibration:
-    """Collective. Every rank ends with the same noise, and the manifest with each result's place in it."""
+    """Collective. Every rank ends with the same noise."""
 
     def __init__(self, task: Task, run: RunSpec, device: torch.device) -> None:
         self._task, self._run, self._device = task, run, device
-        self._manifest = manifest = task.reader.manifest
-        self._spans: dict[str, slice] = {}
-        self._length = 0
-        for key in manifest.keys(*RESULT_KINDS):
-            entry = manifest.tensors[key]
-            entry.noise_at = self._length
-            self._length += noise_length(entry.shape)
-            self._spans[key] = slice(entry.noise_at, self._length)
-        self._gradients = [key for key in manifest.keys("grad", step=1) if manifest.tensors[key].norm]
+        self._manifest = task.reader.manifest
+        self.table = NoiseTable(self._manifest)
 
     def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
         probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
@@ -126,29 +103,18 @@ class Calibration:
             fused = self._manifest.task.default_backend
             run = dataclasses.replace(run, backend=fused if probe.fused_attention else "eager")
         context = Context(run, precision, self._task.reader, self._device)
-        errors = np.zeros(self._length + self._manifest.steps)
+        errors = self.table.zeros()
         torch.manual_seed(probe.seed + 1)  # randomness left in the model then shows
         with numerics(precision, self._device, deterministic=True), context.cleanup:
             replay = Replay(self._task, context)
             replay.loss_scale = min(replay.loss_scale, _PROBE_LOSS_SCALE)
             Emulation(probe, replay.model, self._task, context)
-            for step, is_update, snapshot in replay.phases():
-                found = measure(snapshot, FullMeasurer(self._task.reader)).stats
-                for key, stats in found.items():
-                    along, blocks = abs(stats.scale_error) * stats.norm, np.sqrt(stats.block_sums(ERROR))
-                    errors[self._spans[key]] = np.append([stats.error, along], blocks)
-                if not is_update:
-                    gradients = [stats for key, stats in found.items() if parse_key(key).kind == "grad"]
-                    errors[self._length + step - 1] = abs(pooled_scale_error(gradients))
+            for _, _, snapshot in replay.phases():
+                self.table.fill(errors, measure(snapshot, FullMeasurer(self._task.reader)).stats)
         return errors
 
-    def level(self, errors: Floats) -> float:
-        """The median gradient's relative error."""
-        norms = {key: self._manifest.tensors[key].norm or 1 for key in self._gradients}
-        return float(np.median([errors[self._spans[key].start] / norm for key, norm in norms.items()]))
-
     def _require_repeatable(self, errors: list[Floats]) -> None:
-        level = min(map(self.level, errors))
+        level = min(map(self.table.level, errors))
         if level > _NOT_REPEATABLE and self._manifest.reference["dtype"] in ("fp64", "fp32"):
             raise InputError(
                 f"Repeating the step in fp32 moves its gradients by {level:.0%}, so it is random or unstable, and "
@@ -156,7 +122,7 @@ class Calibration:
             )
 
     def _pool(self, name: str, errors: list[Floats]) -> Noise:
-        levels = np.array([self.level(found) for found in errors]) + 1e-30
+        levels = np.array([self.table.level(found) for found in errors]) + 1e-30
         if name != "fp32" and levels.max() > _DISAGREEMENT * levels.min():
             self._manifest.warnings.append(
                 f"The {name} probes disagree (median error {levels.min():.2g} to {levels.max():.2g}), so that "
@@ -170,17 +136,19 @@ class Calibration:
 
     def _derive(self, pooled: dict[str, Noise], wanted: set[str]) -> dict[str, Noise]:
         """Rounding noise is linear in the rounding unit, so bf16's many probes also serve fp16 and TF32."""
-        later = self._mask(lambda key: key.step > 1 or key.kind == "update")
+        later = self.table.mask(lambda key: key.step > 1 or key.kind == "update")
         fp32 = pooled["fp32"].at_least(pooled["amplified"].times(later) if "amplified" in pooled else None)
         noise = {"fp32": fp32}
         if "bf16" in pooled:
             ratio = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
             if "fp16" in pooled:
                 # In a ReLU network, noise falls only with the unit's square root. The fp16 probe tells which holds.
-                measured = self.level(pooled["fp16"].values) / (self.level(pooled["bf16"].values) or 1.0)
+                measured = self.table.level(pooled["fp16"].values) / (
+                    self.table.level(pooled["bf16"].values) or 1.0
+                )
                 ratio = math.sqrt(ratio) if measured > _KINKED * ratio else ratio
             bf16, fp16, cpu = pooled["bf16"].at_least(fp32), pooled.get("fp16"), pooled.get("bf16@cpu")
-            cpu = cpu and cpu.times(self._mask(self._sums_over_tokens))
+            cpu = cpu and cpu.times(self.table.mask(self._sums_over_tokens))
             scaled = pooled["bf16"].times(ratio).at_least(fp32)
             noise |= {"bf16": bf16, "tf32": scaled.at_least(fp16 and fp16.times(later))}
             if fp16:
@@ -198,11 +166,3 @@ class Calibration:
         if key.step == 1 and key.kind == "grad":
             return self._task.sums_over_rows(key.name)
         return key.step > 1 or key.kind in OPTIMIZER_KINDS
-
-    def _mask(self, wanted: Callable[[Key], bool]) -> Floats:
-        """One for the values of the results that are wanted, and for the pooled scale of every later step."""
-        mask = np.ones(self._length + self._manifest.steps)
-        mask[self._length] = 0
-        for key, span in self._spans.items():
-            mask[span] = wanted(parse_key(key))
-        return mask

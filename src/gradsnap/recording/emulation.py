@@ -17,16 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradsnap.frameworks.dtensor import to_local
+from gradsnap.recording.kinks import FlippedKinks
 from gradsnap.run.context import Context
 from gradsnap.tasks.task import Task
 
 aten = torch.ops.aten
-_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
 # On a CPU these sum over tokens in the low dtype itself.
-_TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
+TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
 _LOW = (torch.bfloat16, torch.float16)
-# In units of the input's typical size: as far as fp32 rounding can move a pre-activation.
-_KINK_WIDTH = 4e-6
 # What a tensor core's truncating sum loses of an fp32 attention result, for each key.
 _LOSS_PER_KEY = 2.0**-28
 
@@ -53,15 +52,15 @@ class _WideAccumulation(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         kwargs, family = kwargs or {}, func.overloadpacket
-        accumulates = family in _PRODUCTS or family in _TOKEN_SUMS
+        accumulates = family in PRODUCTS or family in TOKEN_SUMS
         if not accumulates or args[0].dtype not in _LOW or "out" in kwargs:
             return func(*args, **kwargs)
         dtype, device = args[0].dtype, args[0].device
-        if family in _TOKEN_SUMS and self._like_cpu:
+        if family in TOKEN_SUMS and self._like_cpu:
             args = tree_map_only(
                 Tensor, lambda a: a.to("cpu", dtype if a.is_floating_point() else None), args
             )
-            with _one_thread():  # each thread has a sum of its own, so one is the worst case
+            with one_thread():  # each thread has a sum of its own, so one is the worst case
                 result = func(*args, **kwargs)
             return tree_map_only(Tensor, lambda a: a.to(device), result)
         widened = (a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args)
@@ -72,7 +71,7 @@ class _WideAccumulation(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -81,24 +80,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class _FlippedKinks(TorchDispatchMode):
-    """Opens each ReLU that is within rounding of shut, and shuts each that is barely open.
-
-    An honest fp32 run may land on either side, and the gradient jumps there.
-    """
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
-            return NotImplemented
-        if func.overloadpacket not in (aten.relu, aten.relu_):
-            return func(*args, **(kwargs or {}))
-        values = args[0]
-        near = values.abs() < _KINK_WIDTH * values.square().mean().sqrt()
-        result = torch.where(near, -values, values).relu_()
-        return values.copy_(result) if func.overloadpacket is aten.relu_ else result
-
-
-class _TruncatedAttention(TorchDispatchMode):
+class TruncatedAttention(TorchDispatchMode):
     """Shrinks fused attention's results, as a GPU's fp32 kernel does by rounding its sums towards zero.
 
     The backward pass starts from the shrunken output. So the bias adds up over tokens where the true
@@ -124,7 +106,7 @@ def _round_at_random(weights: Tensor, dtype: torch.dtype, generator: torch.Gener
     return bits.add_(weights.view(torch.int32)).bitwise_and_(-(2**dropped_bits)).view(torch.float32)
 
 
-def _quantize(values: Tensor, dtype: torch.dtype, headroom: float) -> Tensor:
+def quantize(values: Tensor, dtype: torch.dtype, headroom: float) -> Tensor:
     """Through FP8 and back, with one scale for the tensor. `headroom` moves the grid between probes."""
     if not values.numel():
         return values
@@ -139,12 +121,12 @@ class _ThroughFp8(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, headroom: float, on_gradient: bool) -> Tensor:
         ctx.headroom, ctx.on_gradient = headroom, on_gradient
-        return values.clone() if on_gradient else _quantize(values, torch.float8_e4m3fn, headroom)
+        return values.clone() if on_gradient else quantize(values, torch.float8_e4m3fn, headroom)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if ctx.on_gradient:
-            gradient = _quantize(gradient, torch.float8_e5m2, ctx.headroom)
+            gradient = quantize(gradient, torch.float8_e5m2, ctx.headroom)
         return gradient, None, None
 
 
@@ -206,13 +188,13 @@ class Emulation:
         if self._dtype in _LOW:
             self._modes.enter_context(_WideAccumulation(self._probe))
         elif self._probe.flip_kinks:
-            self._modes.enter_context(_FlippedKinks())
+            self._modes.enter_context(FlippedKinks())
         elif self._probe.truncate_attention and self._generator.device.type == "cpu":
-            self._modes.enter_context(_TruncatedAttention())
+            self._modes.enter_context(TruncatedAttention())
 
-    def _perturb(self, weights: Tensor, quantize: bool) -> Tensor:
-        if quantize:
-            return _quantize(weights, torch.float8_e4m3fn, self._headroom)
+    def _perturb(self, weights: Tensor, in_fp8: bool) -> Tensor:
+        if in_fp8:
+            return quantize(weights, torch.float8_e4m3fn, self._headroom)
         if jitter := self._probe.jitter:
             noise = torch.empty_like(weights).uniform_(-jitter, jitter, generator=self._generator)
             return noise.mul_(weights).add_(weights)

@@ -56,13 +56,27 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
 
 
 def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:
-    entry = TaskEntry("case", [])
+    entry, notes = TaskEntry("case", []), list[str]()
     if request.model is not None:
         entry = hf_source.describe_model(
-            request.model, request.revision, request.overrides, request.trust_remote_code
+            request.model,
+            request.revision,
+            request.overrides,
+            request.trust_remote_code,
+            request.shrink,
+            notes,
         )
-    task = open_task(Reader(folder, Manifest(entry)), request.case, request.trust_remote_code)
-    options = BatchOptions(request.steps or 1, request.seed, request.data, request.rows, request.max_length)
+    task = open_task(Reader(folder, Manifest(entry, warnings=notes)), request.case, request.trust_remote_code)
+    options = BatchOptions(
+        request.steps or 1,
+        request.seed,
+        request.data,
+        request.rows,
+        request.max_length,
+        request.column,
+        request.position_offset or 0,
+        request.shrink,
+    )
     return task, *task.first_inputs(options)
 
 

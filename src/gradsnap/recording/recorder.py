@@ -12,8 +12,7 @@ import torch
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, NoiseEntry, dump_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, dump_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
@@ -53,19 +52,7 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     calibration = Calibration(task, run, device)
     dtypes = [*split_list("dtype", request.calibrate or CHOICES["dtype"]), request.dtype or "fp32"]
     noise = calibration.measure(dtypes, progress)
-
-    def write_noise() -> Manifest:
-        writer = Writer(folder, manifest)
-        for name, found in noise.items():
-            values, pooled = found.values[: -manifest.steps], found.values[-manifest.steps :]
-            manifest.noise[name] = NoiseEntry(
-                found.probes, float(f"{calibration.level(values):.3g}"), [float(f"{v:.4g}") for v in pooled]
-            )
-            writer.add("noise", key_of("noise", name), torch.from_numpy(values).float())
-        writer.flush()
-        return manifest
-
-    manifest = collective.on_first(write_noise)
+    manifest = collective.on_first(lambda: calibration.table.write(folder, noise))
     task.reader = Reader(folder, manifest)
     release_model(manifest)
     if TASKS[manifest.task.kind].from_case:

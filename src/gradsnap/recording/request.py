@@ -30,22 +30,27 @@ class Request:
     calibrate: Any = None
     link_weights: bool = False
     trust_remote_code: bool = False
+    column: str | None = None
+    position_offset: int | None = None
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.case is None and self.from_golden is None):
             raise InputError(
                 "Give one of --model, --case and --from. A golden made from a case needs --case with --from."
             )
-        data_options = (self.data, self.rows, self.max_length)
+        data_options = (self.data, self.rows, self.max_length, self.column, self.position_offset)
         if self.case is not None and (self.overrides or any(value is not None for value in data_options)):
             raise InputError(
                 "A case brings its own model and batch. Drop --set, --data, --rows and --max-length."
             )
         if self.from_golden is not None and any(value is not None for value in data_options):
             raise InputError("--from uses the golden's stored batch. For other data, record with --model.")
-        if self.model is None and self.revision:
-            raise InputError("--revision goes with --model. Drop it.")
-        for name in ("rows", "max_length", "steps", "nproc"):
+        if self.column is not None and self.data is None:
+            raise InputError("--column names a column of --data. Add the file, or drop it.")
+        if self.model is None and (self.revision or self.shrink):
+            raise InputError(f"{'--shrink' if self.shrink else '--revision'} goes with --model. Drop it.")
+        for name in ("rows", "max_length", "position_offset", "steps", "nproc"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give 1 or more.")
         if self.optimizer and self.steps is None and self.from_golden is None:

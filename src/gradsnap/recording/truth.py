@@ -45,7 +45,7 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
         for step, _, snapshot in replay.phases():
             for key in _keys(snapshot, writer, step):
                 whole = assemble(snapshot.pieces.get(key, []))
-                collective.fail_together(functools.partial(_write_result, writer, key, whole))
+                collective.fail_together(functools.partial(write_result, writer, key, whole))
             everyone = collective.gather_to_first(routing.drain())
             for name in everyone[0] if everyone else ():
                 choices = torch.cat([seen[name] for seen in everyone])
@@ -77,7 +77,7 @@ def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:
     )
 
 
-def _write_result(writer: Writer, key: str, values: Tensor | None) -> None:
+def write_result(writer: Writer, key: str, values: Tensor | None) -> None:
     if values is None:
         return
     squares = _dot(values, values)

@@ -20,9 +20,14 @@ def build_report(
     layout_of: Callable[[int], RowLayout],
     notes: Sequence[str] = (),
     failure_notes: Sequence[str] = (),
+    unexercised: Sequence[str] = (),
+    observed_causes: Sequence[Cause] = (),
     **fields: Any,
 ) -> Report:
-    """`fields` are those of the report that no comparison knows, such as its `id`."""
+    """`fields` are those of the report that no comparison knows, such as its `id`.
+
+    `observed_causes` were seen to happen, so they take the place of what the errors' patterns suggest.
+    """
     reader, rule = comparison.reader, comparison.rule
     phase, tensors = comparison.first_failure, comparison.tensors
     verdict, reason = comparison.verdict()
@@ -43,7 +48,8 @@ def build_report(
         fields |= {"first_step": phase.step, "token_errors": _token_errors(evidence)}
     if verdict == "fail":
         # Wrong weights explain everything after them.
-        causes = _wrong_weights(comparison) or causes or [_without_a_failing_phase(comparison, reason)]
+        causes = list(observed_causes) or _wrong_weights(comparison) or causes
+        causes = causes or [_without_a_failing_phase(comparison, reason)]
         if comparison.precision.noise != "fp32" and reason is None:
             notes = [*notes, "Run the same layout in fp32, which is thousands of times sharper."]
         notes = [*notes, *failure_notes]
@@ -55,6 +61,7 @@ def build_report(
         str(override) + ("" if any(override.matches(t.name) for t in tensors) else " (matches no tensor)")
         for override in rule.overrides
     ]
+    fields["unexercised"] = [*reader.manifest.unexercised, *unexercised]
     fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
     return Report(
         verdict=verdict, reason=reason, diagnosis=causes, detectable_scale_error=comparison.detectable_scale_error,

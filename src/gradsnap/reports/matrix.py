@@ -1,11 +1,17 @@
 """What several reports come to."""
 
+from collections.abc import Iterable
+
 from gradsnap.errors import CouldNotRun, Mismatch
 from gradsnap.reports.report import Report
 
 
 class Reports(list[Report]):
-    """A report for each run of a matrix."""
+    """A report for each run of a matrix. `left_out` names each combination that was not run, and why."""
+
+    def __init__(self, reports: Iterable[Report] = (), left_out: Iterable[str] = ()) -> None:
+        super().__init__(reports)
+        self.left_out = list(left_out)
 
     @property
     def passed(self) -> bool:

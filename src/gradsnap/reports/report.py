@@ -47,6 +47,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     performance: Performance | None = None
     rerun: str | None = None
+    unexercised: list[str] = field(default_factory=list)  # what the run could not have found wrong
 
     @property
     def passed(self) -> bool:

@@ -84,6 +84,7 @@ TASKS = {
     "causal_lm": TaskKind("gradsnap.tasks.causal_lm:CausalLM", tokens=True, causal=True, stored=_TOKENS),
     "masked_lm": TaskKind("gradsnap.tasks.masked_lm:MaskedLM", tokens=True, stored=_TOKENS),
     "case": TaskKind("gradsnap.tasks.user_case:UserCase", from_case=True),
+    "command": TaskKind("gradsnap.tasks.command:Command", from_case=True),
 }
 
 _DECLARED = [entry.options for entry in STRATEGIES.values()] + [entry.options for entry in BACKENDS.values()]

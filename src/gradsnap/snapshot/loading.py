@@ -6,9 +6,9 @@ from torch import nn
 from gradsnap.errors import InputError
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.registry import FRAMEWORKS
-from gradsnap.frameworks.walking import join, named_modules
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
+from gradsnap.snapshot.buffers import named_buffers
 from gradsnap.snapshot.mapping import Mapping, ShapeMismatch
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Piece, Snapshot
@@ -53,14 +53,15 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
             targets.add(key_of("weight", name), piece)
         if placed.padding is not None:
             placed.padding.fill_(placed.fill)
-    _copy(targets.pieces, reader)
+    overwrite(targets.pieces, reader)
     _load_buffers(model, reader)
     for module in model.modules():
         for framework in FRAMEWORKS:
             framework.after_loading(module)
 
 
-def _copy(targets: dict[str, list[Piece]], reader: Reader) -> None:
+def overwrite(targets: dict[str, list[Piece]], reader: Reader) -> None:
+    """Fill each piece with the golden's values for its key."""
     windows = [w for key, pieces in targets.items() for w in reader.windows(key, (p.rows for p in pieces))]
     devices = (piece.values.device for pieces in targets.values() for piece in pieces)
     for window, values in reader.stream(windows, next(devices, torch.device("cpu"))):
@@ -72,12 +73,7 @@ def _copy(targets: dict[str, list[Piece]], reader: Reader) -> None:
 def _load_buffers(model: nn.Module, reader: Reader) -> None:
     """Load the buffers that a checkpoint would hold. The model's own code computes the rest."""
     recorded = reader.manifest.buffers
-    own = {
-        join(prefix, name): buffer
-        for prefix, module in named_modules(model)
-        for name, buffer in module._buffers.items()
-        if buffer is not None
-    }
+    own = named_buffers(model)
     for name in (name for name, entry in recorded.items() if entry.persistent):
         values = reader.tensor(key_of("buffer", name))
         matches = [name]

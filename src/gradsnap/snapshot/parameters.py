@@ -62,14 +62,14 @@ class Parameters:
         return self.manifest.parameter_shape(self._canonical[name])
 
     def add_weights(self, snapshot: Snapshot) -> None:
-        self._add(snapshot, "weight", 1, [bound.storage.weight() for bound in self.bound], 1.0)
+        self.add(snapshot, "weight", 1, [bound.storage.weight() for bound in self.bound], 1.0)
 
     def add_gradients(self, snapshot: Snapshot, step: int, divisor: float = 1.0) -> None:
         """Collective, for a gradient may still be a partial sum."""
         found = [(bound.storage, bound.storage.gradient_tensor()) for bound in self.bound]
         settled = [(storage, None if g is None else storage.settle(g)) for storage, g in found]
         held = (None if gradient is None else storage.locate(gradient) for storage, gradient in settled)
-        collective.fail_together(lambda: self._add(snapshot, "grad", step, held, divisor))
+        collective.fail_together(lambda: self.add(snapshot, "grad", step, held, divisor))
 
     def copy_weights(self) -> list[Held]:
         weights = (bound.storage.weight() for bound in self.bound)
@@ -79,11 +79,12 @@ class Parameters:
         """`before`, from `copy_weights`, is turned into the updates in place."""
         for bound, copy in zip(self.bound, before, strict=True):
             copy.values.neg_().add_(bound.storage.weight().values)
-        self._add(snapshot, "update", step, before, 1.0)
+        self.add(snapshot, "update", step, before, 1.0)
 
-    def _add(
+    def add(
         self, snapshot: Snapshot, kind: str, step: int, tensors: Iterable[Held | None], divisor: float
     ) -> None:
+        """`tensors` has one entry for each of `bound`. Not collective."""
         for name in self.manifest.parameters:
             if is_absent(self.mapping, name):
                 snapshot.not_given.add(key_of(kind, name, step))

@@ -27,6 +27,9 @@ class BatchOptions:
     data: str | None
     rows: int | None
     max_length: int | None
+    column: str | None
+    position_offset: int
+    shrink: bool
 
 
 class Task(ABC):

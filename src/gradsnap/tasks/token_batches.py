@@ -56,7 +56,9 @@ class BatchMaker:
             return [{name: values[span] for name, values in tensors.items()} for span in spans]
         if data is None:
             return [self._padded(label(self._mask_prompts(self._built_in()), self)) for _ in range(steps)]
-        by_step = read_rows(data, self.tokenizer, steps, most, self._length(DATA_LENGTH), self._notes)
+        by_step = read_rows(
+            data, self.tokenizer, steps, most, self._length(DATA_LENGTH), self._notes, self._options.column
+        )
         return [self._padded(label(rows, self)) for rows in by_step]
 
     def _length(self, default: int) -> int:

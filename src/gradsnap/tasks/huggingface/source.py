@@ -22,7 +22,9 @@ _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*")
 _NOT_STORED = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
 
-def describe_model(model: str, revision: str | None, overrides: dict[str, Any], trusted: bool) -> TaskEntry:
+def describe_model(
+    model: str, revision: str | None, overrides: dict[str, Any], trusted: bool, shrink: bool, notes: list[str]
+) -> TaskEntry:
     if Path(model).is_dir():
         if revision:
             raise InputError(f"--revision is for Hub models, and {model} is a folder. Drop it.")

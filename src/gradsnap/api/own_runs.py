@@ -1,0 +1,138 @@
+"""Plan and make the runs that replay a golden on our own ranks. Imports no torch."""
+
+import dataclasses
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradsnap.api.asking import Matrix, Observer, Settings
+from gradsnap.api.expectations import apply_expectations
+from gradsnap.compare.rules import Rule
+from gradsnap.errors import CouldNotRun, InputError, Unavailable
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
+from gradsnap.hub.locate import locate
+from gradsnap.launch.launcher import Launcher, launcher, outer_job
+from gradsnap.launch.protocol import Job, Ranks
+from gradsnap.reports.report import Report
+from gradsnap.run.environment import choose_device, require_device
+from gradsnap.run.matrix import RunSpec, describe_run, expand, parse_strategy, run_id
+from gradsnap.run.precision import PRECISIONS
+from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS
+from gradsnap.tasks.huggingface.config import refuse_code
+
+
+@dataclass
+class _Planned:
+    run: RunSpec
+    matrix: Matrix
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.run.nproc, self.run.device, self.run.dtype == "tf32")
+
+
+def make_runs(planned: list[_Planned], settings: Settings, observer: Observer) -> list[Report]:
+    with launcher() as ranks:
+        observer.on_start("Importing torch and transformers")
+        gpus = ranks.gpu_count()
+        if gpus < settings.require_gpus:
+            raise CouldNotRun(
+                f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
+            )
+        for item in planned:
+            device = choose_device(item.matrix.options.get("device"), gpus)
+            item.run = dataclasses.replace(item.run, device=device)
+        reports: dict[int, Report] = {}
+        order = list(dict.fromkeys(item.ranks for item in planned))
+        # Runs that can share ranks go together.
+        for index, item in sorted(enumerate(planned), key=lambda pair: order.index(pair[1].ranks)):
+            observer.on_start(f"[{len(reports) + 1}/{len(planned)}] {run_id(item.run)}")
+            reports[index] = _execute(item, ranks, settings)
+            observer.on_report(reports[index])
+    return [reports[index] for index in range(len(planned))]
+
+
+def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned], list[str]]:
+    """Everything that can be refused before a rank starts is refused here. Also returns what was left out."""
+    planned, notes, locate_once = [], [], functools.cache(locate)
+    world_size = (outer_job() or {}).get("size")
+    for matrix in matrices:
+        folder, manifest = locate_once(matrix.golden)
+        options = matrix.options
+        if world_size and not options.get("nproc"):
+            options = options | {"nproc": world_size}
+        runs, left_out = expand(matrix.golden, manifest.task.default_backend, options)
+        if world_size and (other := [run for run in runs if run.nproc != world_size]):
+            left_out.append(
+                f"Left out {len(other)} runs: this job has {world_size} ranks, and they need another count."
+            )
+            runs = [run for run in runs if run.nproc == world_size]
+        notes += left_out
+        for run in runs:
+            _check_fit(run, matrix.rule, folder, manifest)
+            planned.append(_Planned(run, matrix, folder, manifest))
+    if not planned:
+        raise InputError(
+            f"No run is left to make. {' '.join(dict.fromkeys(notes))} Change --strategy or --nproc."
+        )
+    for note in dict.fromkeys(notes):
+        observer.on_note(note)
+    return planned, [note for note in dict.fromkeys(notes) if note.startswith("Left out")]
+
+
+def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> None:
+    refuse_code(manifest.task.config or {}, str(folder / MANIFEST_NAME), run.trust_remote_code)
+    if not isinstance(run.case, str | None):
+        raise InputError("Other processes cannot be given a Case object. Name it as 'FILE.py:NAME'.")
+    if manifest.command is not None:
+        raise InputError(
+            f"{run.golden} was recorded from a command, and a golden never runs one. Give the command to check: "
+            f"snap verify {run.golden} -- COMMAND"
+        )
+    kind = TASKS[manifest.task.kind]
+    if run.case and not kind.from_case:
+        raise InputError(f"{run.golden} was not recorded from a case. Drop --case.")
+    if kind.from_case and not run.case:
+        raise InputError(
+            f"{run.golden} was recorded from a case, and a golden never names code to run. Add --case FILE.py:NAME."
+        )
+    if not kind.tokens and run.layout != "padded":
+        raise InputError(f"Layouts are for language models, and {run.golden} is a case. Drop --layout.")
+    if rule.elementwise is None and PRECISIONS[run.dtype].noise not in manifest.noise:
+        raise InputError(
+            f"{run.golden} has no noise measured for {run.dtype}. Record it again with --from, and with "
+            f"{run.dtype} in --calibrate. `snap show` says if the step cannot run in it."
+        )
+
+
+def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
+    run, rule = item.run, item.matrix.rule
+    fields = describe_run(run, [*rule.flags(), *item.matrix.rerun_flags])
+    fields["rule"] = rule.name
+    name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
+    save = settings.save and settings.save / f"{name}.safetensors"
+    arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
+    job = Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout)
+    try:
+        require_device(run.device, ranks.gpu_count())
+        report = ranks.run(job, print)
+    except CouldNotRun as error:
+        skipped = isinstance(error, Unavailable) and settings.allow_skip
+        report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)
+    if _runs_foreign_code(run):
+        ranks.release()  # it may have changed anything
+    if rule.elementwise is not None and (recorded := item.manifest.reference.get("dtype")) != run.dtype:
+        note = f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
+        report = dataclasses.replace(report, notes=[*report.notes, note])
+    return apply_expectations(report, item.matrix.expected_failures)
+
+
+def _runs_foreign_code(run: RunSpec) -> bool:
+    names = [*parse_strategy(run.strategy), run.backend, run.layout, *([run.case] if run.case else [])]
+    built_in = (*STRATEGIES, *BACKEND_NAMES, *LAYOUTS)
+    return run.trust_remote_code or any(
+        name not in built_in and not name.startswith("gradsnap.") for name in names
+    )

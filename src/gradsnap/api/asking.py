@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradsnap.api.expectations import ExpectedFailure
 from gradsnap.compare.rules import Rule
 from gradsnap.reports.report import Report
+
+if TYPE_CHECKING:  # `snap --help` imports this module, and needs no `packaging`
+    from gradsnap.api.expectations import ExpectedFailure
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -17,7 +19,7 @@ class Matrix:
     golden: str
     options: dict[str, Any]
     rule: Rule = field(default_factory=Rule)
-    expected_failures: Sequence[ExpectedFailure] = ()
+    expected_failures: "Sequence[ExpectedFailure]" = ()
     rerun_flags: Sequence[str] = ()
 
 

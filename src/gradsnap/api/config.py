@@ -12,6 +12,7 @@ from typing import Any
 
 from gradsnap.api.asking import Matrix
 from gradsnap.api.expectations import ExpectedFailure, check_conditions
+from gradsnap.capture.command import Command
 from gradsnap.compare.rules import Override, Rule
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import MANIFEST_NAME
@@ -26,10 +27,16 @@ _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 _NAMES = list[str]  # in the file, a lone name needs no brackets
 _RULE_TYPES = {"rtol": float, "atol": float, "exact": bool, "strict": bool}
 _SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool}
-_SETTING_TYPES = _SWITCH_TYPES | {"case": str, "pack_tokens": int, "pack_multiple": int}
+_SETTING_TYPES = _SWITCH_TYPES | {
+    "case": str,
+    "pack_tokens": int,
+    "pack_multiple": int,
+    "feed": bool,
+    "mapping": str,
+}
 _AXIS_TYPES = dict.fromkeys(AXES, Any)
 _TABLES: dict[str, dict[str, Any]] = {
-    "matrix": {"goldens": _NAMES, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
+    "matrix": {"goldens": _NAMES, "command": Any, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
     "xfail": {
         "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES,
         **_AXIS_TYPES, **_SWITCH_TYPES,
@@ -90,8 +97,10 @@ class Project:
 
     def _options(self, entry: dict[str, Any]) -> dict[str, Any]:
         options = {name: entry[name] for name in _SETTING_TYPES if name in entry}
-        if "case" in entry:
-            options["case"] = self._rebase_code(entry["case"])
+        options |= {name: self._rebase_code(entry[name]) for name in ("case", "mapping") if name in entry}
+        if "command" in entry:
+            folder = self._rebase(".")
+            options["command"] = Command(entry["command"], None if folder == "." else folder)
         for name in (name for name in AXES if name in entry):
             options[name] = [
                 "+".join(map(self._rebase_code, value.split("+")))
@@ -211,6 +220,8 @@ def _check_values(table: str, entry: dict[str, Any], config: Config) -> None:
             raise SchemaError(f"the key '{name}' is missing.")
     if table == "matrix":
         _merge_rule(entry, Rule())
+        if not isinstance(command := entry.get("command", ""), str):
+            decode(_NAMES, command, "command")
         if not entry.get("goldens", config.goldens):
             raise SchemaError("it has no goldens. Name some there, or in [goldens].")
     elif table == "xfail":

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gradsnap.api.asking import DEFAULT_TIMEOUT
+from gradsnap.capture.command import Command
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
@@ -14,12 +16,14 @@ from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.recording.changes import what_moved
 from gradsnap.recording.request import Request
 from gradsnap.run.environment import choose_device, require_device
+from gradsnap.run.matrix import split_list
 
 if TYPE_CHECKING:
     from gradsnap.api.golden import Golden
     from gradsnap.tasks.case import CaseSource
 
 PathLike = str | os.PathLike[str]
+_COMMAND_STEPS = 3
 
 
 def record(
@@ -48,11 +52,14 @@ def record(
     column: str | None = None,
     position_offset: int | None = None,
     shrink: bool = False,
+    command: str | Sequence[PathLike] | None = None,
+    timeout: float | None = None,
 ) -> "Golden":
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
     `overrides` is `--set`, and `optimizer` holds any of `name`, `lr`, `weight_decay`, `clip`,
-    `beta1`, `beta2` and `eps`. A `case` given as an object is recorded in this process.
+    `beta1`, `beta2` and `eps`. A `case` given as an object is recorded in this process. A `command` is
+    a text for the shell, or a list of words.
     """
     from gradsnap.api.golden import load
 
@@ -62,7 +69,7 @@ def record(
     request = Request(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
-        column, position_offset, shrink,
+        column, position_offset, shrink, command, timeout,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)
@@ -80,7 +87,9 @@ def record_golden(
         )
     check_destination(out, force)
     with staging(out) as folder:
-        if isinstance(request.case, str | None):
+        if request.command is not None:
+            _record_command(request, folder, progress)
+        elif isinstance(request.case, str | None):
             with launcher() as ranks:
                 device = choose_device(request.device, ranks.gpu_count())
                 require_device(device, ranks.gpu_count())
@@ -95,6 +104,15 @@ def record_golden(
         moved = what_moved(out, manifest)
         publish(folder, out, force)
     return manifest, moved
+
+
+def _record_command(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
+    command = Command(request.command)
+    from gradsnap.capture.recording import CommandRecorder
+
+    dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
+    recorder = CommandRecorder(command, folder, request.timeout or DEFAULT_TIMEOUT, progress)
+    recorder.record(request.steps or _COMMAND_STEPS, dtypes)
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.api.asking import DEFAULT_TIMEOUT, Matrix, Observer, Settings
+from gradsnap.api.commands import COMMAND_OPTIONS, check_command_options, plan_commands, run_commands
 from gradsnap.api.own_runs import make_runs, plan_runs
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import require_choice
@@ -38,10 +39,11 @@ def verify(
 
     Each axis takes one value, a sequence or a comma list. `options` are the command's other flags,
     with underscores: `device`, `case`, `compile`, `fp8_recipe` and so on. Code is named as
-    `FILE.py:NAME`, since it runs in other processes.
+    `FILE.py:NAME`, since it runs in other processes. With `command`, a text or a list of words, that
+    command is watched and judged in place of a replay.
     """
     for name in options:
-        require_choice("option", name, (*AXES, *SETTINGS))
+        require_choice("option", name, (*AXES, *SETTINGS, *COMMAND_OPTIONS))
     axes = {"strategy": strategy, "nproc": nproc, "backend": backend, "dtype": dtype, "layout": layout}
     matrix = Matrix(
         os.fspath(golden), {**axes, "accumulate": accumulate, **options}, Rule(rtol, atol, exact, strict)
@@ -51,5 +53,11 @@ def verify(
 
 
 def verify_matrices(matrices: list[Matrix], settings: Settings, observer: Observer) -> Reports:
-    planned, left_out = plan_runs(matrices, observer)
-    return Reports(make_runs(planned, settings, observer), left_out)
+    for matrix in matrices:
+        check_command_options(matrix.options)
+    watched = [matrix for matrix in matrices if matrix.options.get("command") is not None]
+    replayed = [matrix for matrix in matrices if matrix not in watched]
+    commands = plan_commands(watched, settings)
+    runs, left_out = plan_runs(replayed, observer) if replayed else ([], [])
+    reports = make_runs(runs, settings, observer) if runs else []
+    return Reports([*reports, *run_commands(commands, settings, observer)], left_out)

@@ -7,10 +7,13 @@ from typing import Any, TypeVar
 import click
 
 from gradsnap.compare.rules import Rule
+from gradsnap.golden.manifest import MANIFEST_NAME
+from gradsnap.hub.uri import is_uri
 from gradsnap.run.registry import OPTIONS, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH, _FILE = click.Path(path_type=Path), click.Path(dir_okay=False, path_type=Path)
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
 DEVICE = click.Choice(["cpu", "cuda"])
 REPORT_FORMATS = {
     "json": "JSON",
@@ -23,6 +26,22 @@ trust_option = click.option(
     "--trust-remote-code", is_flag=True, help="Run the code that the model's config names."
 )
 device_option = click.option("--device", type=DEVICE, help="Default: cuda, if there is one.")
+
+
+class TakesCommand(click.Command):
+    """Whatever follows `--` is the user's own command, and reaches the callback as `command`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        if args[at + 1 :] and (is_uri(args[at + 1]) or Path(args[at + 1], MANIFEST_NAME).is_file()):
+            at = len(args)  # goldens may follow it too, as any argument may
+        ctx.meta["arguments"] = list(args)
+        left = super().parse_args(ctx, args[:at])
+        ctx.params["command"] = args[at + 1 :] if at < len(args) else None
+        return left
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
-from gradsnap.cli.options import PATH, device_option, trust_option
+from gradsnap.cli.options import PATH, SECONDS, TakesCommand, device_option, trust_option
 from gradsnap.errors import InputError
+from gradsnap.recording.request import Request
 
 
-@click.command()
+@click.command(cls=TakesCommand)
 @click.option(
     "--model",
     metavar="ID_OR_FOLDER",
@@ -42,7 +43,11 @@ from gradsnap.errors import InputError
     type=click.IntRange(0, 2**32),
     help="For random weights, masking and the built-in batch.",
 )
-@click.option("--steps", type=int, help="Record this many optimizer steps, each on its own batch.")
+@click.option(
+    "--steps",
+    type=int,
+    help="Record this many optimizer steps, each on its own batch. A command's default: 3.",
+)
 @click.option(
     "--optimizer", "name", type=click.Choice(["adamw", "sgd"]), help="With --steps. Default: adamw."
 )
@@ -58,27 +63,37 @@ from gradsnap.errors import InputError
 @click.option("--strategy", default="single", help="single, or fsdp2 for a model too large for one device.")
 @click.option("--nproc", default=1, help="Ranks, with --strategy fsdp2.")
 @click.option(
-    "--calibrate", metavar="D,..", help="Measure noise for only these dtypes, and fp32. Default: all."
+    "--calibrate",
+    metavar="D,..",
+    help="Measure noise for only these dtypes, and fp32. Default: all; for a command, bf16 and its own.",
 )
 @click.option(
     "--link-weights", is_flag=True, help="Store the Hub revision and checksums in place of the weights."
 )
+@click.option(
+    "--timeout", type=SECONDS, metavar="SECONDS", help="For each launch of a command. Default: 600."
+)
 @trust_option
-def record(out: Path, force: bool, overrides: tuple[str, ...], **options: Any) -> None:
-    """Record a golden from a configuration that you trust."""
+def record(out: Path, force: bool, **options: Any) -> None:
+    """Record a golden from a configuration that you trust: a training command, a model or a case."""
     from gradsnap.api.recording import record_golden
     from gradsnap.golden.summary import describe_golden
-    from gradsnap.recording.request import Request
     from gradsnap.reports.terminal import Terminal
 
-    settings = {name: options.pop(name) for name in ("name", "lr", "weight_decay", "clip", "eps")}
-    optimizer = {name: value for name, value in settings.items() if value is not None}
-    request = Request(overrides=dict(map(_parse_override, overrides)), optimizer=optimizer, **options)
+    request = make_request(options)
     with Terminal() as terminal:
         manifest, moved = record_golden(request, out, force, terminal.progress)
         terminal.say(f"Recorded {out}", "bold green")
         for line in [*describe_golden(manifest), *(f"replaced     {change}" for change in moved)]:
             terminal.say(f"  {line}")
+
+
+def make_request(options: dict[str, Any]) -> Request:
+    settings = {name: options.pop(name) for name in ("name", "lr", "weight_decay", "clip", "eps")}
+    optimizer = {name: value for name, value in settings.items() if value is not None}
+    return Request(
+        overrides=dict(map(_parse_override, options.pop("overrides"))), optimizer=optimizer, **options
+    )
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

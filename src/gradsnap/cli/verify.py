@@ -5,8 +5,11 @@ from typing import Any
 
 import click
 
+from gradsnap.api.asking import Observer, Settings
 from gradsnap.cli.options import (
     PATH,
+    SECONDS,
+    TakesCommand,
     device_option,
     report_options,
     rule_options,
@@ -15,15 +18,21 @@ from gradsnap.cli.options import (
     trust_option,
     variant_options,
 )
+from gradsnap.reports.matrix import Reports
 from gradsnap.run.registry import BACKENDS, STRATEGIES
 
 
-@click.command()
+@click.command(cls=TakesCommand)
 @click.argument("goldens", nargs=-1, metavar="[GOLDEN]...")
 @click.option("--strategy", metavar="S,..", help=f"{' '.join(STRATEGIES)}, as in fsdp2+tp:2.")
 @click.option("--nproc", metavar="N,..", help="Ranks. Default: 1, or what the strategy's sizes multiply to.")
 @click.option("--backend", metavar="B,..", help=f"{' '.join(BACKENDS)}, with a kernel as in te:fused.")
-@click.option("--dtype", metavar="D,..", help="fp32 (default) tf32 bf16 fp16 bf16-mixed fp16-mixed fp8.")
+@click.option(
+    "--dtype",
+    metavar="D,..",
+    help="fp32 (default) tf32 bf16 fp16 bf16-mixed fp16-mixed fp8. A command's is observed; fp32 turns its "
+    "autocast and TF32 off.",
+)
 @click.option("--layout", metavar="L,..", help="padded (default) or packed.")
 @click.option("--accumulate", metavar="N,..", help="Micro-batches on each rank.")
 @variant_options
@@ -32,6 +41,10 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 @click.option("--compile", is_flag=True, help="Run each block under torch.compile.")
 @click.option("--checkpointing", is_flag=True, help="Recompute each block during the backward pass.")
 @click.option("--case", metavar="FILE.py:NAME", help="The case that the golden was recorded from.")
+@click.option("--feed", is_flag=True, help="Put the golden's rows into the arguments of a command's model.")
+@click.option(
+    "--mapping", metavar="FILE.py:NAME", help="How a command's parameters differ from the golden's."
+)
 @trust_option
 @device_option
 @click.option(
@@ -40,7 +53,7 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 @click.option("--allow-skip", is_flag=True, help="Skip what this machine cannot run.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=SECONDS,
     default=600.0,
     metavar="SECONDS",
     help="For each run. Default: 600.",
@@ -55,20 +68,26 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 )
 @report_options
 def verify(goldens: tuple[str, ...], config: Path | None, **options: Any) -> int:
-    """Replay goldens and compare. Comma lists multiply into a matrix.
+    """Compare a command, or a matrix of layouts, with goldens. Comma lists multiply.
 
     GOLDEN is a folder or hf://[datasets/]ORG/REPO[@REVISION]/PATH. With none, snap.toml says what
     to run. --strategy, --backend and --layout also take FILE.py:NAME and package.module:NAME.
     """
-    from gradsnap.api.asking import Observer, Settings
-    from gradsnap.api.config import read_config
-    from gradsnap.api.verifying import verify_matrices
     from gradsnap.reports.output import Output
 
-    files, rule = take_report_files(options), take_rule(options)
+    with Output(take_report_files(options)) as output:
+        return output.finish(
+            verify_options(goldens, config, options, Observer(output.note, output.progress, output.report))
+        )
+
+
+def verify_options(
+    goldens: tuple[str, ...], config: Path | None, options: dict[str, Any], observer: Observer
+) -> Reports:
+    from gradsnap.api.config import read_config
+    from gradsnap.api.verifying import verify_matrices
+
+    rule = take_rule(options)
     settings = Settings(*(options.pop(name) for name in ("timeout", "allow_skip", "require_gpus", "save")))
     given = {name: value for name, value in options.items() if value is not None and value is not False}
-    with Output(files) as output:
-        matrices = read_config(config).matrices(goldens, given, rule)
-        observer = Observer(output.note, output.progress, output.report)
-        return output.finish(verify_matrices(matrices, settings, observer))
+    return verify_matrices(read_config(config).matrices(goldens, given, rule), settings, observer)

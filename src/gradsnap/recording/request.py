@@ -6,7 +6,7 @@ from typing import Any
 
 from gradsnap.errors import InputError, require_choice
 from gradsnap.golden.manifest import OptimizerSettings
-from gradsnap.run.matrix import split_list
+from gradsnap.run.matrix import flag, split_list
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,18 @@ class Request:
     column: str | None = None
     position_offset: int | None = None
     shrink: bool = False
+    command: Any = None  # text, or a list of words
+    timeout: float | None = None  # for each launch of a command
 
     def __post_init__(self) -> None:
-        if (self.model is None) == (self.case is None and self.from_golden is None):
+        if self.command is not None:
+            self._check_command()
+        elif self.timeout is not None:
+            raise InputError("--timeout is for recording a command. Drop it.")
+        elif (self.model is None) == (self.case is None and self.from_golden is None):
             raise InputError(
-                "Give one of --model, --case and --from. A golden made from a case needs --case with --from."
+                "Give one of --model, --case, --from and a command after --. A golden made from a case needs "
+                "--case with --from."
             )
         data_options = (self.data, self.rows, self.max_length, self.column, self.position_offset)
         if self.case is not None and (self.overrides or any(value is not None for value in data_options)):
@@ -64,6 +71,18 @@ class Request:
         if self.calibrate is not None:
             split_list("dtype", self.calibrate)
         self._check_optimizer()
+
+    def _check_command(self) -> None:
+        plain = Request(case="")
+        for name, value in vars(self).items():
+            if name not in ("command", "timeout", "steps", "calibrate") and value not in (
+                None,
+                getattr(plain, name),
+            ):
+                given = {"overrides": "set", "from_golden": "from"}.get(name, name)
+                raise InputError(
+                    f"A command brings its own model, data and optimizer, so {flag(given)} does not apply. Drop it."
+                )
 
     def _check_optimizer(self) -> None:
         for name, value in self.optimizer.items():

@@ -1,0 +1,157 @@
+"""Plan and make the runs that watch a user's own command. Imports no torch until one is running."""
+
+import dataclasses
+import os
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradsnap.api.asking import Matrix, Observer, Settings
+from gradsnap.api.expectations import apply_expectations
+from gradsnap.capture.command import Command
+from gradsnap.capture.plan import Plan
+from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.shards import check_content
+from gradsnap.hub.locate import locate
+from gradsnap.reports.report import Report
+from gradsnap.run.environment import cache_folder
+from gradsnap.run.matrix import flag, split_list
+from gradsnap.run.plugins import is_reference
+
+COMMAND_OPTIONS = ("command", "feed", "mapping")
+
+
+@dataclass
+class _Planned:
+    matrix: Matrix
+    command: Command
+    plan: Plan
+    manifest: Manifest
+    dtype: str | None
+
+
+def check_command_options(options: dict[str, Any]) -> None:
+    given = [name for name, value in options.items() if value is not None and value is not False]
+    if "command" not in given and (alone := [name for name in given if name in COMMAND_OPTIONS]):
+        raise InputError(f"{flag(alone[0])} is for a command. Give one after --, or drop it.")
+    if "command" in given and (other := [name for name in given if name not in (*COMMAND_OPTIONS, "dtype")]):
+        raise InputError(f"A command chooses its own layout, so {flag(other[0])} does not apply. Drop it.")
+    if (mapping := options.get("mapping")) is not None:
+        location = mapping.rpartition(":")[0] if isinstance(mapping, str) and is_reference(mapping) else None
+        if location is None or (location.endswith(".py") and not os.path.isfile(location)):
+            raise InputError(
+                f"--mapping {mapping} names no code. Write FILE.py:NAME, with the file's path from here."
+            )
+
+
+def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
+    """Everything that can be refused before a command starts is refused here."""
+    planned = []
+    for matrix in matrices:
+        options, (folder, manifest) = matrix.options, locate(matrix.golden)
+        if manifest.command is None:
+            raise InputError(
+                f"{matrix.golden} was not recorded from a command, so it cannot judge one. Record the reference's: "
+                "snap record --out DIR -- COMMAND"
+            )
+        if options.get("feed") and not manifest.command.feedable:
+            raise InputError(
+                f"--feed cannot be used with {matrix.golden}: its reference uses the rows outside the model's "
+                "arguments too, as for labels or counts of them, and those would stay behind. Give both "
+                "commands the same rows."
+            )
+        if settings.save is not None:
+            raise InputError("--save does not go with a command. Record that command, and run `snap diff`.")
+        command = (
+            options["command"] if isinstance(options["command"], Command) else Command(options["command"])
+        )
+        plan = Plan(
+            manifest.steps,
+            str(folder.resolve()),
+            feed=bool(options.get("feed")),
+            mapping=options.get("mapping"),
+        )
+        plan = dataclasses.replace(plan, elementwise=matrix.rule.elementwise, working_folder=os.getcwd())
+        for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
+            planned.append(
+                _Planned(
+                    matrix,
+                    command,
+                    dataclasses.replace(plan, full_precision=dtype == "fp32"),
+                    manifest,
+                    dtype,
+                )
+            )
+    return planned
+
+
+def run_commands(planned: list[_Planned], settings: Settings, observer: Observer) -> list[Report]:
+    reports = []
+    for number, item in enumerate(planned, 1):
+        fields = _describe(item)
+        observer.on_start(f"[{number}/{len(planned)}] {fields['id']}")
+        try:
+            report = _run(item, settings, fields)
+        except CouldNotRun as error:
+            # Damage is bad input, though a rank met it first.
+            check_content(Path(item.plan.golden or ""), item.manifest)
+            report = Report(
+                reason=str(error), dtype=item.dtype or "fp32", rule=item.matrix.rule.name, **fields
+            )
+        reports.append(apply_expectations(report, item.matrix.expected_failures))
+        observer.on_report(reports[-1])
+    return reports
+
+
+def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
+    from gradsnap.capture.process import launch
+
+    if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
+        raise CouldNotRun(
+            f"The golden was recorded in {recorded}, which gradsnap could not turn off, so it is too blunt to "
+            "check fp32. Drop --dtype, or record a reference with fp32 weights."
+        )
+    with launch(item.command, item.plan, item.manifest, scratch_parent(), settings.timeout) as running:
+        # Imported while the command starts, for that takes as long.
+        import torch
+
+        from gradsnap.capture.judging import judge_launch
+
+        if (gpus := torch.cuda.device_count()) < settings.require_gpus:
+            raise CouldNotRun(
+                f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
+            )
+        running.wait()
+        return judge_launch(running, item.plan, item.manifest, item.matrix.rule, item.dtype, fields)
+
+
+def scratch_parent() -> Path:
+    """In the cache, since the nodes of a cluster usually share the home folder and not the temporary one."""
+    folder = cache_folder() / "launches"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.gettempdir())
+    return folder
+
+
+def _describe(item: _Planned) -> dict[str, Any]:
+    matrix, text = item.matrix, item.command.text
+    flags = ["--dtype", item.dtype] if item.dtype else []
+    flags += ["--feed"] * item.plan.feed + (["--mapping", item.plan.mapping] if item.plan.mapping else [])
+    options = {"command": text} | {
+        name: getattr(item.plan, name) for name in ("feed", "mapping") if getattr(item.plan, name)
+    }
+    words = ["snap", "verify", matrix.golden, *flags, *matrix.rule.flags(), *matrix.rerun_flags]
+    elsewhere = f"cd {shlex.quote(item.command.folder)} && " if item.command.folder else ""
+    quoted = shlex.quote(elsewhere + text) if elsewhere or item.command.words[:2] == ["sh", "-c"] else text
+    name = shlex.join([matrix.golden.rstrip("/"), *flags])
+    return {
+        "id": f"{name} -- {text}",
+        "golden": matrix.golden,
+        "options": options,
+        "rerun": f"{shlex.join(words)} -- {quoted}",
+    }

@@ -1,0 +1,84 @@
+"""Find the model that a script trains. Its optimizers' parameters say which, of all the modules that it holds."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.frameworks.dtensor import to_local
+from gradsnap.frameworks.walking import named_parameters, unwrap
+
+
+@dataclass
+class Trained:
+    model: nn.Module
+    masters: dict[int, Tensor]  # by the id of the parameter that each is the optimizer's copy of
+
+
+def find_trained(optimized: list[Tensor], called: nn.Module) -> Trained:
+    try:
+        return _find(list({id(tensor): tensor for tensor in optimized}.values()), called)
+    except InputError as error:  # a wrapper that cannot be read is a limit of ours
+        raise CouldNotRun(str(error)) from None
+
+
+def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
+    # A script may never call its root module, as Lightning does not, so every living one is considered.
+    modules = [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), nn.Module) and "_modules" in vars(found)
+    ]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    tops = [called, *(module for module in modules if id(module) not in children)]
+    owned = {id(top): _parameters(top) for top in tops}
+    loose = [tensor for tensor in optimized if not any(id(tensor) in held for held in owned.values())]
+    around_call = max((top for top in tops if called in top.modules()), key=lambda top: len(owned[id(top)]))
+    masters = _match_masters(loose, list(owned[id(around_call)].values()))
+    copied = {id(master): parameter for parameter, master in masters.items()}
+    wanted = [copied.get(id(tensor), id(tensor)) for tensor in optimized]
+    roots: list[nn.Module] = []
+    covered: set[int] = set()
+    for key in wanted:
+        if key not in covered and (holders := [top for top in tops if key in owned[id(top)]]):
+            top = max(holders, key=lambda top: len(owned[id(top)]))
+            roots.append(_innermost(top, len(owned[id(top)])))
+            covered |= owned[id(top)].keys()
+    if not roots:
+        raise CouldNotRun(
+            "The optimizer trains tensors that are no module's parameters, nor plain copies of them, so gradsnap "
+            "cannot name their gradients. Check this stack in its own loop, with a gradsnap.Mapping."
+        )
+    loose = [tensor for tensor in loose if id(tensor) not in copied]
+    if len(roots) == 1 and not loose:
+        return Trained(roots[0], masters)
+    whole = nn.ModuleDict({f"model{number}": root for number, root in enumerate(roots)})
+    whole._parameters.update({f"parameter{number}": tensor for number, tensor in enumerate(loose)})  # type: ignore[misc]
+    return Trained(whole, masters)
+
+
+def _parameters(module: nn.Module) -> dict[int, nn.Parameter]:
+    return {id(parameter): parameter for _, parameter in named_parameters(module)}
+
+
+def _innermost(module: nn.Module, count: int) -> nn.Module:
+    """Past every shell that adds no parameter, so that names are the same under any harness."""
+    module = unwrap(module)
+    inner = next((child for child in module.children() if len(_parameters(child)) == count), None)
+    return module if inner is None else _innermost(inner, count)
+
+
+def _match_masters(loose: list[Tensor], parameters: list[nn.Parameter]) -> dict[int, Tensor]:
+    """A master copy starts with its parameter's values. Among equal ones, such as biases, the order decides."""
+    masters: dict[int, Tensor] = {}
+    for tensor in loose:
+        for parameter in parameters:
+            free = (
+                parameter.requires_grad and id(parameter) not in masters and parameter.shape == tensor.shape
+            )
+            if free and torch.equal(to_local(tensor).to(to_local(parameter)), to_local(parameter)):
+                masters[id(parameter)] = tensor
+                break
+    return masters

@@ -1,0 +1,50 @@
+"""Wrap a library's functions once the script imports it, where the library offers no hook."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """From now on, `owner.name(...)` is `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    vars(wrapper)["__prepare_scriptable__"] = lambda: original  # TorchScript cannot compile the wrapper
+    setattr(owner, name, wrapper)
+
+
+class _AfterImport:
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then, self._searching = name, then, False
+
+    def find_spec(self, name: str, *ignored: object) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
+        execute(module)
+        if module.__name__ == self._name and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._then(module)
+
+
+def after_import(name: str, then: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, then))

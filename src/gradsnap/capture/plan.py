@@ -1,0 +1,75 @@
+"""What the supervisor asks of a command's processes, and how they answer. Imports no torch.
+
+They share only a folder. So watching adds no collective to the script's own, and needs no port.
+"""
+
+import dataclasses
+import json
+import os
+import pickle
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
+LOWERED_MARK = "low-precision-turned-off"  # a file there
+# The supervisor touches the plan as it waits. Past this age, it is gone.
+_ABANDONED_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    golden: str | None = None  # the folder to compare with. Without one, this launch is the truth
+    full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
+    probe: str | None = None  # the noise that this launch measures
+    seed: int = 0  # of the probe
+    feed: bool = False
+    mapping: str | None = None
+    elementwise: tuple[float, float] | None = None
+    working_folder: str = "."  # the supervisor's, where `mapping` starts from
+
+    def write(self, folder: Path) -> None:
+        (folder / "events").mkdir()
+        (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
+
+
+def read_plan(folder: Path) -> Plan:
+    return Plan(**json.loads((folder / "plan.json").read_text()))
+
+
+class Event(NamedTuple):
+    """A file that a rank has left. Step 0 is the start of training, and step -1 a refusal."""
+
+    step: int
+    rank: int
+    world: int
+    path: Path
+
+    def read(self) -> Any:
+        return pickle.loads(self.path.read_bytes())
+
+
+def send(folder: Path, step: int, rank: int, world: int, content: Any) -> None:
+    partial = folder / f"{step}_{rank}_{world}_{uuid.uuid4().hex}"
+    partial.write_bytes(pickle.dumps(content))
+    partial.rename(folder / "events" / partial.name)
+
+
+def read_events(folder: Path) -> list[Event]:
+    found = ((path.name.split("_"), path) for path in (folder / "events").iterdir())
+    return sorted(Event(int(step), int(rank), int(world), path) for (step, rank, world, _), path in found)
+
+
+def wait_to_be_stopped(folder: Path) -> NoReturn:
+    """Not an exit: a launcher would answer one by killing the ranks that have not finished."""
+    last, changed = None, time.monotonic()
+    try:
+        while time.monotonic() - changed < _ABANDONED_SECONDS:
+            time.sleep(0.2)
+            if (touched := (folder / "plan.json").stat().st_mtime) != last:
+                last, changed = touched, time.monotonic()
+    finally:
+        os._exit(3)

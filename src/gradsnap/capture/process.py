@@ -1,0 +1,188 @@
+"""Start a command under watch, wait for its steps, and stop all that it started. Imports no torch."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gradsnap.capture.command import Command
+from gradsnap.capture.overlay import remove_new_files
+from gradsnap.capture.plan import VARIABLE, Event, Plan, read_events
+from gradsnap.errors import CouldNotRun
+from gradsnap.golden.manifest import Manifest
+
+_TAIL_LINES = 30
+_TAIL_BYTES = 2**16
+_OFFLINE = {
+    "WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "NEPTUNE_MODE": "offline", "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1", "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+}  # fmt: skip
+_TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "SWANLAB_LOG_DIR", "TRACKIO_DIR")
+
+
+class Launch:
+    def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float) -> None:
+        self.folder, self._plan, self._timeout = folder, plan, timeout
+        self.problem: str | None = None  # why it did not make all its steps, with the end of its output
+        self.crashed, self.written_bytes = False, 0
+        self._deadline, self._shown = time.monotonic() + timeout, 0
+        with (folder / "output").open("wb") as output:
+            try:
+                # A session of its own, so that Ctrl-C reaches only us, and no script answers it with a checkpoint.
+                self._process = subprocess.Popen(
+                    command.words, cwd=command.folder, env=self._environment(), stdin=subprocess.DEVNULL,
+                    stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                raise CouldNotRun(
+                    f"Cannot start {command.words[0]}: {error.strerror}. Check the command."
+                ) from None
+
+    def _environment(self) -> dict[str, str]:
+        site, trackers = self.folder / "site", self.folder / "trackers"
+        site.mkdir()
+        trackers.mkdir()
+        shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), site / "sitecustomize.py")
+        ours = _OFFLINE | dict.fromkeys(_TRACKER_FOLDERS, str(trackers))
+        ours |= {VARIABLE: str(self.folder), "MLFLOW_TRACKING_URI": f"sqlite:///{trackers}/mlflow.db"}
+        ours |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
+        ours |= {"NVIDIA_TF32_OVERRIDE": "0"} if self._plan.full_precision else {}
+        return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
+
+    def wait(self) -> None:
+        """Until every rank has made the last step, or none will. The command is then stopped."""
+        try:
+            while True:
+                ended = self._has_ended()  # before looking, so that its last steps are seen
+                refusals = [event for event in read_events(self.folder) if event.step < 0]
+                if self.steps_made() == self._plan.steps:
+                    return
+                if refusals:
+                    self.problem = (
+                        refusals[0]
+                        .read()
+                        .replace("gradsnap.Mapping.", "gradsnap.Mapping, as --mapping FILE.py:NAME.")
+                    )
+                    return
+                if ended or time.monotonic() > self._deadline:
+                    self.problem, self.crashed = (
+                        self._explain(ended) + self._tail(),
+                        bool(self._process.returncode),
+                    )
+                    return
+                (self.folder / "plan.json").touch()
+                self._show_output()
+                time.sleep(0.03)
+        finally:
+            self.stop()
+            self._show_output()
+
+    def steps_made(self) -> int:
+        """By every rank."""
+        events = read_events(self.folder)
+        world = max((event.world for event in events), default=1)
+        whole = [
+            len({e.rank for e in events if e.step == step}) >= world
+            for step in range(1, self._plan.steps + 1)
+        ]
+        return [*whole, False].index(False)
+
+    def records(self, step: int) -> list[Any]:
+        """Each rank's, in order. Step 0's are of the start."""
+        return list(map(Event.read, (event for event in read_events(self.folder) if event.step == step)))
+
+    def _has_ended(self) -> bool:
+        """A script may start its training in the background, and leave."""
+        code = self._process.poll()
+        return code is not None and (code != 0 or not self._processes())
+
+    def _explain(self, ended: bool) -> str:
+        made, code, wanted = self.steps_made(), self._process.returncode, self._plan.steps
+        started = any(event.step == 0 for event in read_events(self.folder))
+        progress = f"after {made} of {wanted} optimizer steps" if made else "and never stepped an optimizer"
+        if not started and (foreign := self.folder / "foreign-python").exists():
+            return f"The command runs {foreign.read_text()}, which cannot import gradsnap. Install gradsnap in it."
+        if not ended:
+            return (
+                f"The command hangs, or is slow: it timed out at {self._timeout:g} s (--timeout), {progress}."
+            )
+        if code:
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            return f"The command crashed: it {how}, {progress}."
+        if not (self.folder / "python-started").exists():
+            return (
+                "The command ended, and started no Python that gradsnap could watch. It must not use python -I or -E, "
+                "a container or a batch queue: run snap inside those."
+            )
+        if made:
+            return f"The command ended early, {progress}. Let it train for longer, or record with --steps {made}."
+        return "The command ended, and never stepped an optimizer on every rank. It must step a torch.optim.Optimizer."
+
+    def _tail(self) -> str:
+        with (self.folder / "output").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        # A launcher's own report of a failure is long, and comes after the rank's traceback.
+        own = next(
+            (at for at, line in enumerate(lines) if "elastic/multiprocessing/api.py" in line), len(lines)
+        )
+        shown = [*lines[:own][-_TAIL_LINES:], *["..."] * (own < len(lines)), *lines[own:][-8:]]
+        return "\n".join(["\nThe end of its output:", *shown]) if lines else ""
+
+    def _show_output(self) -> None:
+        if os.environ.get("GRADSNAP_VERBOSE"):
+            with (self.folder / "output").open("rb") as file:
+                file.seek(self._shown)
+                print(file.read().decode(errors="replace"), end="", file=sys.stderr, flush=True)
+                self._shown = file.tell()
+
+    def _processes(self) -> list[psutil.Process]:
+        """Launchers give ranks sessions of their own, and a daemon leaves the tree, but all keep the environment."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                ours = os.getsid(process.pid) == self._process.pid or process.environ().get(VARIABLE) == str(
+                    self.folder
+                )
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found += [process, *process.children(recursive=True)]
+        return found
+
+    def stop(self) -> None:
+        """All are frozen first, so that none reacts to another's end by saving, restarting or going on."""
+        for _ in range(200):
+            if not (processes := self._processes()):
+                break
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in processes:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(number)
+            time.sleep(0.02)
+        self._process.wait()
+        self.written_bytes += remove_new_files(self.folder)
+
+
+@contextlib.contextmanager
+def launch(
+    command: Command, plan: Plan, golden: Manifest | None, parent: Path, timeout: float
+) -> Iterator[Launch]:
+    """The command is running on entry. `parent` must be a folder that all its ranks can reach."""
+    with tempfile.TemporaryDirectory(prefix="launch-", dir=parent, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
+        plan.write(folder)
+        (folder / "manifest.pickle").write_bytes(pickle.dumps(golden))
+        running = Launch(command, plan, folder, timeout)
+        try:
+            yield running
+        finally:
+            running.stop()

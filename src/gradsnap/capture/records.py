@@ -1,0 +1,69 @@
+"""What a watched rank tells the supervisor."""
+
+from dataclasses import dataclass, field
+
+from gradsnap.capture.rows import Call
+from gradsnap.compare.measure import RankSums
+from gradsnap.diagnosis.rows import Fingerprint
+from gradsnap.golden.manifest import Manifest
+
+
+def no_sums() -> RankSums:
+    return RankSums({}, {}, set())
+
+
+@dataclass
+class Start:
+    weights: RankSums  # before anything replaced them
+    device: str
+    environment: dict[str, str]
+    model: Manifest | None  # the truth's parameters and buffers
+
+
+@dataclass
+class Passes:
+    """Forward and backward passes, as they go by."""
+
+    loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
+    rows: list[Fingerprint] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # kept for the truth only
+    token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
+    backwards: int = 0
+    model_gave_loss: bool = False
+
+    def extend(self, later: "Passes") -> None:
+        self.loss = None if self.loss is None or later.loss is None else self.loss + later.loss
+        self.rows += later.rows
+        self.calls += later.calls
+        self.token_weights += later.token_weights
+        self.backwards += later.backwards
+        self.model_gave_loss |= later.model_gave_loss
+
+
+@dataclass
+class Step:
+    backward: RankSums = field(default_factory=no_sums)
+    update: RankSums = field(default_factory=no_sums)
+    passes: Passes = field(default_factory=Passes)
+    learning_rates: set[float] = field(default_factory=set)
+    scheduler_steps: int = 0
+    clipping_acted: bool | None = None  # None where the script does not clip by norm
+    dtype: str = "fp32"  # that it ran in
+    asked_for: set[str] = field(default_factory=set)  # the noises of the low precisions that the script chose
+    had_dropout: bool = False
+
+
+def even_tokens(ranks: list[Step]) -> bool:
+    weights = [weight for step in ranks for weight in step.passes.token_weights if weight]
+    return not weights or max(weights) < 1.01 * min(weights)
+
+
+def mean_loss(ranks: list[Step]) -> float | None:
+    """The loss whose gradient is the average of the ranks'."""
+    losses = [step.passes.loss for step in ranks if step.passes.backwards]
+    known = [loss for loss in losses if loss is not None]
+    return sum(known) / len(known) if len(known) == len(ranks) else None
+
+
+def learning_rates(ranks: list[Step]) -> list[float]:
+    return sorted({rate for step in ranks for rate in step.learning_rates})

@@ -1,0 +1,114 @@
+"""What becomes of a watched rank's snapshots: the truth's are stored, and any other's are measured."""
+
+import contextlib
+import hashlib
+import math
+import pickle
+import shutil
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradsnap.capture.plan import Plan
+from gradsnap.compare.full import FullMeasurer
+from gradsnap.compare.measure import RankSums
+from gradsnap.errors import InputError
+from gradsnap.frameworks.walking import named_parameters, storage_of
+from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
+from gradsnap.golden.reader import Reader
+from gradsnap.snapshot.buffers import named_buffers
+from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
+
+_WRITING_THREADS = 4
+
+
+class Stored(NamedTuple):
+    """A piece of the truth, in a file."""
+
+    path: Path
+    offset: tuple[int, ...]
+
+    def take(self) -> Piece:
+        values = torch.from_numpy(np.load(self.path))
+        self.path.unlink()
+        return Piece(values, self.offset)
+
+
+def require_room(folder: Path, needed: float, what: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise InputError(
+            f"{what} needs {needed / 1e9:.3g} GB, and the disk of {folder} has {free / 1e9:.3g} GB free. Free some "
+            "space, record fewer --steps, or give the command a smaller model."
+        )
+
+
+class TruthSink:
+    def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
+        self.manifest, self._folder = Manifest(TaskEntry("command", [])), folder
+        for (name, *aliases), parameter in named_parameters(model):
+            shape = list(storage_of(name, parameter).weight().shape)
+            self.manifest.parameters[name] = ParameterEntry(
+                "recorded" if id(parameter) in optimized else "frozen", aliases
+            )
+            self.manifest.tensors[key_of("weight", name)] = TensorEntry("", 0, "float32", shape, 1, [])
+        self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))
+        trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")
+        results = 2 * plan.steps * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
+        require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
+        (folder / "pieces").mkdir(exist_ok=True)
+        self._claimed: set[str] = set()
+        self._pool, self._writes = ThreadPoolExecutor(_WRITING_THREADS), list[Future[None]]()
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        self.finish()  # so that the host holds one snapshot at a time
+        parts: dict[str, list[Any]] = {
+            key: [self._store(piece) for piece in pieces if self._claim(key, piece)]
+            for key, pieces in snapshot.pieces.items()
+        }
+        return RankSums(parts, snapshot.problems, snapshot.not_given)
+
+    def _claim(self, key: str, piece: Piece) -> bool:
+        """Of replicas, only the first to ask writes."""
+        name = hashlib.sha256(repr((key, piece.box)).encode()).hexdigest()
+        with contextlib.suppress(FileExistsError):
+            (self._folder / "pieces" / name).touch(exist_ok=False)
+            self._claimed.add(name)
+        return name in self._claimed
+
+    def _store(self, piece: Piece) -> Stored:
+        values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
+        stored = Stored(self._folder / "pieces" / f"{uuid.uuid4().hex}.npy", piece.offset)
+        self._writes.append(self._pool.submit(np.save, stored.path, values.to("cpu", copy=True).numpy()))
+        return stored
+
+    def finish(self) -> None:
+        while self._writes:
+            self._writes.pop().result()
+
+
+class MeasuringSink:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        assert plan.golden is not None
+        self.manifest = pickle.loads((folder / "manifest.pickle").read_bytes())
+        self.reader, self._elementwise = Reader(Path(plan.golden), self.manifest), plan.elementwise
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        """A command's steps need not all reach the same parameters, so each step's own results say which it does."""
+        tensors, problems, not_given = self.manifest.tensors, dict(snapshot.problems), set(snapshot.not_given)
+        for key, problem in snapshot.problems.items():
+            if problem.check == "missing" and not (key in tensors and tensors[key].norm):
+                del problems[key]
+                not_given.add(key)
+        for key, pieces in snapshot.pieces.items():
+            if key not in tensors and parse_key(key).kind == "grad" and any(p.values.any() for p in pieces):
+                problems[key] = Problem("extra", "not zero, though in the golden this step does not reach it")
+        return RankSums(FullMeasurer(self.reader).parts(snapshot, self._elementwise), problems, not_given)
+
+    def finish(self) -> None:
+        pass

@@ -1,0 +1,326 @@
+"""One rank's first steps, as snapshots.
+
+Once a step's gradients have been measured, the golden's take their place. So clipping and the optimizer are
+judged on equal input, and each step starts from the golden's state. Otherwise Adam would turn the rounding
+of near-zero gradients into updates of either sign, and every later step would be blunt.
+"""
+
+import atexit
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsnap.capture.conditions import Conditions, skipped_step
+from gradsnap.capture.discovery import find_trained
+from gradsnap.capture.overlay import TRAINING_MARK
+from gradsnap.capture.plan import Plan, send, wait_to_be_stopped
+from gradsnap.capture.precision import observe_precision
+from gradsnap.capture.probes import Probe
+from gradsnap.capture.records import Passes, Start, Step
+from gradsnap.capture.rows import Feeder, call_of, fingerprints, map_tensors, stored_calls
+from gradsnap.capture.sinks import MeasuringSink, TruthSink
+from gradsnap.compare.measure import RankSums
+from gradsnap.errors import InputError
+from gradsnap.frameworks.adapter import Held
+from gradsnap.frameworks.dtensor import reduced, to_local
+from gradsnap.frameworks.walking import named_parameters, storage_of
+from gradsnap.golden.keys import key_of
+from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.run.environment import describe_environment
+from gradsnap.run.plugins import load_plugin
+from gradsnap.snapshot import mapping
+from gradsnap.snapshot.buffers import add_buffers, named_buffers
+from gradsnap.snapshot.loading import load_weights, overwrite
+from gradsnap.snapshot.parameters import Bound, Parameters
+from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
+from gradsnap.tasks.structure import disable_dropout
+
+
+class Watcher:
+    """Made at the first forward pass of training. No method is collective, except to finish a DTensor's sum."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        conditions: Conditions,
+        optimizers: Mapping[int, Any],
+        called: nn.Module,
+        place: tuple[int, int],
+    ) -> None:
+        self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
+        self._optimized = [tensor for optimizer in optimizers.values() for tensor in _tensors_of(optimizer)]
+        self._trained, self._probe = find_trained(self._optimized, called), Probe(plan)
+        self._entry: nn.Module | None = None  # the module that is given the rows
+        self.step, self.optimizer_steps, self.record, self._passes = 1, 0, Step(), Passes()
+        self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
+        self._stepped: set[int] = set()
+        self._norms: list[float] = []
+        self._before: tuple[Parameters, list[Held]] | None = None
+        self._undo: list[Callable[[], object]] = []
+        self._start()
+        atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
+
+    def _start(self) -> None:
+        plan, model, masters = self._plan, self._trained.model, self._trained.masters
+        settings = _dropout_settings(model)
+        disable_dropout(model)
+        self._conditions.had_dropout |= _dropout_settings(model) != settings
+        optimized, own_parameters = set(map(id, self._optimized)), (p for _, p in named_parameters(model))
+        ids = {id(p) for p in own_parameters if p.requires_grad and id(masters.get(id(p), p)) in optimized}
+        self._sink = (
+            MeasuringSink(plan, self._folder) if plan.golden else TruthSink(plan, self._folder, model, ids)
+        )
+        rules = _load_mapping(plan)
+        self._parameters = Parameters(model, self._sink.manifest, rules)
+        # Each tensor that the script may clip or step, with its parameter's number.
+        self._bound: dict[int, tuple[int, Bound]] = {}
+        for number, shown in enumerate(self._parameters.bound):
+            master = masters.get(id(shown.storage.parameter))
+            own = (
+                shown
+                if master is None
+                else dataclasses.replace(shown, storage=storage_of(shown.names[0], master))
+            )
+            self._parameters.bound[number] = own
+            if id(shown.storage.parameter) in ids:
+                self._bound |= {id(bound.storage.parameter): (number, bound) for bound in (shown, own)}
+        weights = Snapshot()
+        self._parameters.add_weights(weights)
+        if isinstance(self._sink, TruthSink):
+            add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
+        sums, device = self._sink.take(weights), self._optimized[0].device.type
+        if isinstance(self._sink, MeasuringSink):
+            load_weights(model, self._sink.reader, rules)
+            overwrite(weights.pieces if masters else {}, self._sink.reader)
+            self._probe.disturb_weights(_all_pieces(weights))
+        self._buffers = {name: to_local(values).clone() for name, values in self._steady_buffers().items()}
+        self._feeder = self._new_feeder()
+        (self._folder / TRAINING_MARK).touch()
+        described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
+        send(self._folder, 0, *self._place, Start(sums, device, describe_environment(device), described))
+
+    def _new_feeder(self) -> Feeder | None:
+        if not self._plan.feed or not isinstance(self._sink, MeasuringSink):
+            return None
+        # The reference's own feeding goes backwards, so that labels left outside the model do not fit by luck.
+        return Feeder(
+            stored_calls(self._sink.reader, self.step), *self._place, backwards=bool(self._plan.probe)
+        )
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        return self._probe.arithmetic()
+
+    def before_forward(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        if self._entry is None and any(parameter.requires_grad for parameter in module.parameters()):
+            self._entry = module
+        arguments = dict(enumerate(args)) | kwargs
+        if module is not self._entry or not (call := call_of(arguments)):
+            return args, kwargs
+        if self._feeder is not None:
+            arguments = self._feeder.feed(arguments, call)
+            args, kwargs = (
+                tuple(arguments[at] for at in range(len(args))),
+                {name: arguments[name] for name in kwargs},
+            )
+            call = call_of(arguments)
+        self._passes.rows += fingerprints(call)
+        if isinstance(self._sink, TruthSink):
+            self._passes.calls.append(
+                {path: values.detach().to("cpu", copy=True) for path, values in call.items()}
+            )
+        return args, kwargs
+
+    def after_forward(self, output: Any) -> None:
+        found: dict[str, Tensor] = {}
+        map_tensors(output, found.setdefault)
+        self._passes.model_gave_loss |= any(
+            not values.ndim and values.requires_grad for values in found.values()
+        )
+
+    def before_backward(self, loss: Tensor | None) -> None:
+        """A script that clips between micro-batches gets its own gradients back, clipped as it had them."""
+        for undo in self._undo:
+            undo()
+        if self._read - self._stepped:
+            self._read, self._norms = set(self._stepped), []
+        self._undo, passes = [], self._passes
+        passes.backwards += 1
+        if type(loss) is not Tensor or loss.numel() != 1 or passes.loss is None:
+            passes.loss = None
+            return
+        passes.loss += float(loss) / self._conditions.loss_scale
+        entropies = [node for node in graph_nodes(loss) if node.name().startswith("NllLoss")]
+        if len(entropies) == 1:  # its gradient at a target is that target's weight
+            entropies[0].register_hook(
+                lambda inputs, _: passes.token_weights.append(-float(to_local(inputs[0]).min()))
+            )
+
+    def on_zero_grad(self) -> None:
+        self._undo = []
+        if self._passes.backwards:  # their losses may have left no gradient
+            self._passes.loss = None
+
+    def read_gradients(
+        self, tensors: Iterable[Tensor], divisor: float = 1.0, clip: Callable[[], object] | None = None
+    ) -> bool:
+        """Take those that this step has not, and put the golden's in. Returns whether there were any."""
+        found = dict(self._bound[id(tensor)] for tensor in tensors if id(tensor) in self._bound)
+        if found.keys() & self._stepped and (clip is None or self._passes.backwards):
+            self._end_step()  # some optimizer steps less often than the others
+        fresh = self._some([bound for number, bound in found.items() if number not in self._read])
+        self._read |= found.keys()
+        snapshot = Snapshot()
+        fresh.add(snapshot, "grad", self.step, map(_settled_gradient, fresh.bound), divisor)
+        _merge(self.record.backward, self._sink.take(snapshot))
+        if isinstance(self._sink, MeasuringSink):
+            known = {
+                key: pieces for key, pieces in snapshot.pieces.items() if key in self._sink.manifest.tensors
+            }
+            pieces = [piece for held in known.values() for piece in held]
+            if clip is not None:
+                self._undo += [functools.partial(p.values.copy_, p.values.clone()) for p in pieces] + [clip]
+            overwrite(known, self._sink.reader)
+            self._probe.disturb_gradients(pieces)
+            for piece in pieces if divisor != 1 else ():
+                piece.values.mul_(divisor)
+        return bool(fresh.bound)
+
+    def after_clipping(self, norm: Tensor | None, most: float | None) -> None:
+        if norm is not None and most is not None:
+            self._norms.append(float(to_local(reduced(norm))))
+            self.record.clipping_acted = bool(self.record.clipping_acted or self._norms[-1] > most)
+
+    def before_step(self, optimizer: Any) -> None:
+        # A gradient scaler leaves unscaling and skipping to a fused optimizer.
+        if getattr(optimizer, "found_inf", None):
+            raise skipped_step(self.step)
+        scale, tensors = getattr(optimizer, "grad_scale", None), _tensors_of(optimizer)
+        self.read_gradients(tensors, float(scale) if isinstance(scale, Tensor) else 1.0)
+        found = dict(self._bound[id(tensor)] for tensor in tensors if id(tensor) in self._bound)
+        self._stepped |= found.keys()
+        self._undo, stepping = [], self._some(list(found.values()))
+        self._before = stepping, stepping.copy_weights()
+        self.record.learning_rates |= {
+            float(g["lr"]) for g in optimizer.param_groups if g["params"] and g.get("lr") is not None
+        }
+
+    def after_step(self) -> None:
+        if self._before is None:
+            return
+        (stepping, before), self._before, snapshot = self._before, None, Snapshot()
+        stepping.add_updates(snapshot, self.step, before)
+        _merge(self.record.update, self._sink.take(snapshot))
+        _merge(self.record.backward, self._sink.take(self._new_buffers()))
+        self.record.passes.extend(self._passes)
+        self._passes = Passes()
+        self.optimizer_steps += 1
+        if self._stepped >= {number for number, _ in self._bound.values()}:
+            self._end_step()
+
+    def _steady_buffers(self) -> dict[str, Tensor]:
+        """Those that the reference's steps leave alone."""
+        manifest, own = self._sink.manifest, named_buffers(self._trained.model)
+        known = (name for name in manifest.buffers if name in own and self._plan.golden)
+        return {name: own[name] for name in known if key_of("new_buffer", name) not in manifest.tensors}
+
+    def _new_buffers(self) -> Snapshot:
+        snapshot, own, manifest = Snapshot(), named_buffers(self._trained.model), self._sink.manifest
+        for name in manifest.buffers:
+            key = key_of("new_buffer", name, self.step)
+            if name not in own or list(own[name].shape) != getattr(
+                manifest.tensors.get(key), "shape", [*own[name].shape]
+            ):
+                snapshot.not_given.add(key)
+            elif name not in self._buffers:
+                add_buffers(snapshot, {name: own[name]}, "new_buffer", self.step)
+            elif not torch.equal(to_local(own[name]), self._buffers[name]):
+                snapshot.problems[key] = Problem(
+                    "extra", "it changed, though the reference's steps leave it alone"
+                )
+        return snapshot
+
+    def _end_step(self, stop: bool = True) -> None:
+        record, snapshot = self.record, Snapshot()
+        if self._feeder is not None:
+            self._feeder.finish()
+        if self._norms:
+            snapshot.add_scalar(key_of("grad_norm", step=self.step), math.hypot(*self._norms))
+        else:
+            snapshot.not_given.add(key_of("grad_norm", step=self.step))
+        _merge(record.update, self._sink.take(snapshot))
+        record.dtype, record.asked_for = observe_precision(
+            self._trained.model, self._optimized, self._conditions
+        )
+        record.had_dropout = self._conditions.had_dropout
+        self._sink.finish()
+        send(self._folder, self.step, *self._place, record)
+        if self.step == self._plan.steps and stop:
+            wait_to_be_stopped(self._folder)
+        self.step, self.record, self._read, self._stepped, self._norms = (
+            self.step + 1,
+            Step(),
+            set(),
+            set(),
+            [],
+        )
+        self._feeder = self._new_feeder()
+
+    def _some(self, bound: list[Bound]) -> Parameters:
+        some = copy.copy(self._parameters)
+        some.bound = bound
+        return some
+
+
+def _tensors_of(optimizer: Any) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _dropout_settings(model: nn.Module) -> list[float]:
+    return [value for module in model.modules() for value in vars(module).values() if type(value) is float]
+
+
+def _all_pieces(snapshot: Snapshot) -> list[Piece]:
+    return [piece for pieces in snapshot.pieces.values() for piece in pieces]
+
+
+def _settled_gradient(bound: Bound) -> Held | None:
+    storage = bound.storage
+    if (gradient := storage.gradient_tensor()) is None:
+        return None
+    settled = storage.settle(gradient)
+    if settled is not gradient and storage.parameter.grad is gradient:
+        storage.parameter.grad = settled  # so that writing to it reaches the optimizer
+    return storage.locate(settled)
+
+
+def _merge(sums: RankSums, later: RankSums) -> None:
+    for key in later.parts:
+        sums.problems.pop(key, None)
+    sums.parts.update(later.parts)
+    sums.problems.update(later.problems)
+    sums.not_given.update(later.not_given)
+
+
+def _load_mapping(plan: Plan) -> mapping.Mapping | None:
+    if plan.mapping is None:
+        return None
+    with contextlib.chdir(plan.working_folder):
+        found = load_plugin("mappings", plan.mapping)
+    found = found() if callable(found) else found
+    if not isinstance(found, mapping.Mapping):
+        raise InputError(
+            f"{plan.mapping} gave a {type(found).__name__}. Make it a gradsnap.Mapping, or a function that returns one."
+        )
+    return found

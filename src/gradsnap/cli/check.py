@@ -1,0 +1,85 @@
+"""snap check"""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradsnap.api.asking import Observer
+from gradsnap.cli.options import PATH, TakesCommand, take_report_files
+from gradsnap.cli.record import make_request, record
+from gradsnap.cli.verify import verify, verify_options
+from gradsnap.errors import InputError
+from gradsnap.recording.request import Request
+from gradsnap.reports.matrix import Reports
+from gradsnap.reports.report import Report
+from gradsnap.run.matrix import check_options
+
+# A flag that both commands have is the candidate's. Those of `_BOTH` serve the recording too.
+_VERIFYING = [parameter for parameter in verify.params if parameter.name != "goldens"]
+_TAKEN = {"out", "from_golden", *(parameter.name for parameter in _VERIFYING)}
+_RECORDING = [parameter for parameter in record.params if parameter.name not in _TAKEN]
+_NOT_LAYOUT = ("timeout", "allow_skip", "require_gpus", "save", "rtol", "atol", "exact", "strict")
+_BOTH = ("case", "device", "trust_remote_code")
+
+
+@click.command(cls=TakesCommand, params=[*_RECORDING, *_VERIFYING])
+@click.option("--reference", metavar="'COMMAND'", help="The training command that you trust.")
+@click.option("--keep", type=PATH, metavar="DIR", help="Keep the golden here.")
+@click.pass_context
+def check(context: click.Context, keep: Path | None, force: bool, config: Path | None, **options: Any) -> int:
+    """Record a golden in a scratch folder, and verify it.
+
+    \b
+    snap check --reference 'python train.py --batch 16' -- torchrun --nproc-per-node 8 train.py --batch 2
+    snap check --model MODEL --strategy fsdp2,tp --nproc 2
+    """
+    from gradsnap.api.commands import check_command_options, scratch_parent
+    from gradsnap.api.recording import record_golden
+    from gradsnap.capture.command import Command
+    from gradsnap.reports.output import Output
+
+    request, files = _take_request(options), take_report_files(options)
+    layout = {name: options[name] for name in options if name not in _NOT_LAYOUT}
+    check_options(layout)  # now, and not after the recording
+    check_command_options(layout)
+    with Output(files) as output, tempfile.TemporaryDirectory(dir=scratch_parent()) as scratch:
+        golden = str(keep or Path(scratch, "golden"))
+        manifest, _ = record_golden(request, Path(golden), force, output.progress)
+        for warning in manifest.warnings:
+            output.note(warning)
+        again = Command(["snap", "check", *context.meta["arguments"]]).text
+
+        def renamed(report: Report) -> Report:
+            """The scratch folder will be gone."""
+            name = request.model or request.case or "reference"
+            return (
+                report
+                if keep
+                else dataclasses.replace(report, id=report.id.replace(golden, name), golden=name, rerun=again)
+            )
+
+        observer = Observer(output.note, output.progress, lambda report: output.report(renamed(report)))
+        reports = verify_options((golden,), config, options, observer)
+        return output.finish(Reports(map(renamed, reports), reports.left_out))
+
+
+def _take_request(options: dict[str, Any]) -> Request:
+    reference = options.pop("reference")
+    if (reference is None) != (options["command"] is None) or not (
+        reference or options["model"] or options["case"]
+    ):
+        raise InputError(
+            "Give --reference 'COMMAND' and another command after --; or --model or --case, and none."
+        )
+    recording = {
+        parameter.name: options.pop(parameter.name) for parameter in _RECORDING if parameter.name in options
+    }
+    recording |= {name: options[name] for name in _BOTH}
+    # Only the noise that the runs need. A command's dtype is not known until it has run.
+    recording["calibrate"] = recording["calibrate"] or options["dtype"] or (None if reference else "fp32")
+    return make_request(
+        recording | ({"command": reference, "timeout": options["timeout"]} if reference else {})
+    )

@@ -1,0 +1,69 @@
+"""Say how the rows that a command trained on differ from the golden's."""
+
+import math
+import statistics
+from collections import Counter
+
+from gradsnap.diagnosis.cause import Cause
+
+# A row's tokens without its padding, or for other data a few mixtures of its values.
+Fingerprint = tuple[int, ...] | tuple[float, ...]
+
+
+def _same(one: Fingerprint, other: Fingerprint) -> bool:
+    if isinstance(one[0], float):  # it may have been cast, or computed
+        return len(one) == len(other) and math.dist(one, other) <= 0.02 * math.hypot(*one)
+    # One may keep a padding token that the other lacks, and a loop may cut a token from its longest row.
+    shorter, longer = sorted((one, other), key=len)
+    return len(longer) - len(shorter) <= 2 and longer[: len(shorter)] == shorter
+
+
+def _without(rows: list[Fingerprint], others: list[Fingerprint]) -> list[Fingerprint]:
+    """`rows`, less one for each of `others`."""
+    left = list((Counter(rows) - Counter(others)).elements())
+    for row in (Counter(others) - Counter(rows)).elements():
+        if (found := next((index for index, kept in enumerate(left) if _same(row, kept)), None)) is not None:
+            del left[found]
+    return left
+
+
+def explain_rows(
+    golden: list[Fingerprint], ranks: list[list[Fingerprint]], later: list[Fingerprint]
+) -> Cause | None:
+    """None if they are the same, or cannot be compared. `later` holds the candidate's rows of the steps after."""
+    every = [row for rows in ranks for row in rows]
+    if not golden or not every or type(golden[0][0]) is not type(every[0][0]):
+        return None
+    # Tensor-parallel ranks rightly have the same rows.
+    groups = list(dict.fromkeys(tuple(sorted(rows)) for rows in ranks if rows))
+    distinct, missing = [row for rows in groups for row in rows], _without(golden, every)
+    if not missing and len(golden) in (len(every), len(distinct)):
+        return None
+    lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
+    if len(missing) == len(golden) and max(lengths) > 1.5 * min(lengths):
+        return None  # cut or joined in some way that is not known, as context parallelism cuts them
+    if len(every) == len(golden) > len(distinct):
+        text = (
+            f"ranks had the same rows: {len(ranks)} ranks trained on only {len(distinct)} different rows, "
+            f"where the golden has {len(golden)}. Give each rank its own share, as DistributedSampler does"
+        )
+        return Cause("shared_rows", text)
+    if len(golden) in (len(every), len(distinct)):
+        text = (
+            f"the command trained on other rows: {len(missing)} of the golden's {len(golden)} are not among "
+            "its own. Where sampling or masking depends on the rank count, use --feed"
+        )
+        return Cause("other_rows", text)
+    if (
+        len(distinct) < len(golden)
+        and not _without(distinct, golden)
+        and later
+        and _without(missing, later) == missing
+    ):
+        return Cause(
+            "lost_rows",
+            f"rows were lost: {len(missing)} of the golden's {len(golden)} never reached the model",
+        )
+    lost = ", or rows were lost" * (len(distinct) < len(golden) and not later)
+    text = f"another global batch size{lost}: the step has {len(distinct)} rows, and the golden's has {len(golden)}"
+    return Cause("batch_size", f"{text}. Keep rows × ranks × accumulation the same")

@@ -1,0 +1,333 @@
+"""Unedited training commands: honest layouts pass, and bugs fail with their cause."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from support import LLAMA, ROOT, read_runs, snap
+from warm_launcher import TORCH, serve
+
+import gradsnap
+
+SCRIPTS = ROOT / "tests" / "scripts"
+LOOP = SCRIPTS / "loop.py"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+
+
+@pytest.fixture(scope="module")
+def on():
+    with serve(
+        [*TORCH, "transformers.trainer", "transformers.models.llama.modeling_llama", "lightning"]
+    ) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def loop(on):
+    return lambda ranks, flags="": on(ranks, LOOP, *flags.split())
+
+
+@pytest.fixture(scope="module")
+def golden(loop, tmp_path_factory):
+    return gradsnap.record(tmp_path_factory.mktemp("loop"), command=loop(1))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def verify(golden, command, **options):
+    (report,) = gradsnap.verify(golden, command=command, timeout=200, **options)
+    return report
+
+
+def passes(golden, command, **options):
+    report = verify(golden, command, **options)
+    assert report.passed, report
+    return report
+
+
+def fails(golden, command, cause, phrase, **options):
+    report = verify(golden, command, **options)
+    assert (report.verdict, [found.cause for found in report.diagnosis][:1]) == ("fail", [cause]), str(report)
+    assert phrase in report.diagnosis[0].evidence, str(report)
+    return report
+
+
+def statuses(report, *kinds):
+    return {tensor.status for tensor in report.tensors if set(tensor.name.split("/")) & set(kinds)}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "dtype"),
+    [
+        (1, "--batch 4 --accumulate 4 --optimizer fused", "fp32"),
+        (1, "--batch 4 --accumulate 4 --bug logs_each_norm", "fp32"),
+        (2, "--batch 4 --accumulate 2 --wrap fsdp2", "fp32"),
+        (2, "--batch 8 --precision bf16-mixed", "bf16-mixed"),
+        (2, "--batch 8 --precision bf16-mixed --wrap fsdp2", "bf16-mixed"),
+        (2, "--batch 4 --accumulate 2 --precision fp16-mixed", "fp16-mixed"),
+        (1, "--precision masters --init-seed 7", "bf16-mixed"),
+    ],
+)
+def test_an_honest_layout_passes(golden, loop, ranks, flags, dtype):
+    report = passes(golden, loop(ranks, flags))
+    assert (report.nproc, report.dtype) == (ranks, dtype)
+    assert statuses(report, "loss", "grad", "grad_norm", "new_buffer") == {"pass"}
+    # Warm-up starts at a learning rate of 0, so the updates that count come later.
+    assert {t.status for t in report.tensors if t.name.startswith("step3/update/")} == {"pass"}
+
+
+def test_the_real_command_under_torchrun(golden):
+    command = [*TORCHRUN, "--nproc-per-node", 2, LOOP, "--batch", 8]
+    result = snap("verify", os.fspath(golden), "--json", "report.json", "--", *command)
+    assert result.code == 0 and "unexercised" in result.output, result.output
+    (run,) = read_runs("report.json")
+    assert run["nproc"] == 2 and run["detectable_scale_error"] < 1e-4 and "dropout" in run["unexercised"][0]
+    assert shlex.split(run["rerun"])[3:] == ["--", *map(str, command)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "cause", "phrase", "step"),
+    [
+        (2, "--batch 8 --bug mean_of_means", "normalisation", "a mean of means", 1),
+        (1, "--batch 8 --accumulate 2 --bug mean_of_means", "normalisation", "a mean of means", 1),
+        (2, "--batch 8 --bug skipped_sync", "replicas", "replicas disagree", 1),
+        (1, "--bug doubled_loss", "scale", "2.00 × the golden", 1),
+        (2, "--batch 8 --bug same_rows", "shared_rows", "ranks had the same rows", 1),
+        (1, "--batch 8 --accumulate 2 --bug schedule_per_microbatch", "schedule", "for each micro-batch", 1),
+        (2, "--batch 8 --bug other_replicas", "replicas", "before the first step", None),
+        (2, "--batch 16", "batch_size", "the step has 32 rows, and the golden's has 16", 1),
+        (1, "--data-seed 5", "other_rows", "--feed", 1),
+        (1, "--optimizer sgd", "schedule", "the learning rate is 0.0125", 2),
+        (1, "--bug other_clipping", "optimizer", "the gradients are right", 2),
+    ],
+)
+def test_a_bug_fails_with_its_cause(golden, loop, ranks, flags, cause, phrase, step):
+    assert fails(golden, loop(ranks, flags), cause, phrase).first_step == step
+
+
+def test_low_precision_does_not_hide_a_schedule(golden, loop):
+    flags = "--batch 8 --accumulate 2 --precision bf16-mixed --bug schedule_per_microbatch"
+    fails(golden, loop(1, flags), "schedule", "learning rate")
+
+
+@pytest.mark.parametrize(
+    ("bug", "first"), [("never_zeroed", "step2/grad/"), ("spoilt_buffer", "new_buffer/age")]
+)
+def test_state_that_outlives_a_step_is_compared(golden, loop, bug, first):
+    report = verify(golden, loop(1, f"--bug {bug}"))
+    assert next(tensor.name for tensor in report.tensors if tensor.status == "fail").startswith(first)
+
+
+def test_other_starting_weights_are_replaced_and_listed(golden, loop):
+    assert "initialisation" in " ".join(
+        passes(golden, loop(2, "--batch 8 --wrap fsdp2 --init-seed 3")).unexercised
+    )
+    assert "initialisation" not in " ".join(passes(golden, loop(1)).unexercised)
+
+
+def test_fp32_turns_low_precision_off_or_cannot_run(golden, loop):
+    for flags in ("--batch 8 --precision bf16-mixed --wrap fsdp2", "--batch 8 --precision fp16-mixed"):
+        report = passes(golden, loop(2, flags), dtype="fp32")
+        assert report.dtype == "fp32" and report.detectable_scale_error < 1e-4
+    refused = verify(golden, loop(1, "--precision bf16"), dtype="fp32")
+    assert refused.verdict == "error" and "cannot turn off" in refused.reason
+
+
+def test_the_truth_is_recorded_without_autocast_and_on_several_ranks(golden, loop):
+    gradsnap.record(
+        "mixed", command=loop(2, "--batch 8 --precision bf16-mixed --wrap fsdp2"), calibrate="fp32"
+    )
+    assert snap("diff", os.fspath(golden), "mixed").code == 2  # its rows were padded otherwise
+    assert passes("mixed", loop(1)).detectable_scale_error < 1e-4
+    assert passes("mixed", loop(1, "--precision bf16-mixed")).dtype == "bf16-mixed"
+
+
+def test_a_golden_of_bf16_weights_says_how_blunt_it_is(loop):
+    result = snap("record", "--out", "blunt", "--steps", 1, "--", *loop(1, "--precision bf16"))
+    assert result.code == 0 and "this golden is blunt" in result.output, result.output
+    passes("blunt", loop(2, "--batch 8 --precision bf16"))
+    fails("blunt", loop(1, "--precision bf16 --bug doubled_loss"), "scale", "2.0")
+    assert snap("verify", "blunt", "--dtype", "fp32", "--", *loop(1)).code == 3
+
+
+def test_several_optimizers_and_no_clipping(loop):
+    gradsnap.record("two", command=loop(1, "--optimizer two --clip 0"), calibrate="fp32")
+    report = passes("two", loop(2, "--optimizer two --clip 0 --batch 8"))
+    assert sum(tensor.name.startswith("step3/update/") for tensor in report.tensors) == 19
+    assert verify("two", loop(1, "--clip 0")).verdict == "fail"
+    unmeasured = verify("two", loop(1, "--optimizer two --clip 0 --precision bf16-mixed"))
+    assert unmeasured.verdict == "error" and "--calibrate" in unmeasured.reason
+
+
+@pytest.mark.parametrize(
+    ("bug", "phrase"),
+    [
+        ("unseeded_weights", "its starting weights differ"),
+        ("unseeded_rows", "its rows differ"),
+        ("unseeded_noise", "something else"),
+    ],
+)
+def test_a_reference_that_is_not_repeatable_is_refused(loop, bug, phrase):
+    snap("record", "--out", "golden", "--", *loop(1, f"--bug {bug}")).refused("not repeatable", phrase)
+    assert not list(Path().iterdir())
+
+
+SELF_CONTAINED = """
+import os, sys, torch
+from torch import nn
+rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+class Model(nn.Sequential):
+    def forward(self, x, y):
+        return nn.functional.mse_loss(super().forward(x), y)
+torch.manual_seed(0)
+model = Model(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16))
+if "renamed" in sys.argv:
+    model._modules = {f"layer{name}": module for name, module in model._modules.items()}
+optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+if world > 1:
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(model)
+torch.manual_seed(1 + rank)
+while True:
+    loss = model(*torch.randn(2, 16 // world, 16)) * (2 if "doubled" in sys.argv else 1)
+    loss.backward()
+    if "by_hand" in sys.argv:
+        norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+        for p in model.parameters():
+            p.grad *= 0.01 / norm
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture(scope="module")
+def regression(on, tmp_path_factory):
+    script = tmp_path_factory.mktemp("regression") / "train.py"
+    script.write_text(SELF_CONTAINED)
+    return gradsnap.record(script.with_name("golden"), command=on(1, script), calibrate="fp32"), script
+
+
+def test_feeding_serves_a_sampler_that_is_seeded_by_rank(regression, on):
+    golden, script = regression
+    fails(golden, on(2, script), "other_rows", "--feed")
+    assert "the loader" in " ".join(passes(golden, on(2, script), feed=True).unexercised)
+    fails(golden, on(2, script, "doubled"), "scale", "2.00", feed=True)
+
+
+def test_feeding_is_refused_where_something_would_stay_behind(regression, on):
+    Path("outside.py").write_text(
+        SELF_CONTAINED.replace(
+            "model(*torch.randn(2, 16 // world, 16))", "(model(*torch.randn(2, 16, 16)) * torch.rand(()))"
+        )
+    )
+    gradsnap.record("outside", command=on(1, "outside.py"), calibrate="fp32")
+    snap("verify", "outside", "--feed", "--", *on(2, "outside.py")).refused("would stay behind")
+
+
+def test_a_mapping_serves_other_names(regression, on):
+    golden, script = regression
+    assert "--mapping FILE.py:NAME" in verify(golden, on(1, script, "renamed")).reason
+    Path("names.py").write_text("import gradsnap\nmapping = gradsnap.Mapping().rename('layer*', '*')")
+    passes(golden, on(1, script, "renamed"), mapping="names.py:mapping")
+
+
+def test_the_loss_shows_a_scale_that_clipping_by_hand_hides(regression, on):
+    script = regression[1]
+    gradsnap.record("golden", command=on(1, script, "by_hand"), calibrate="fp32")
+    assert "own clipping" in " ".join(passes("golden", on(1, script, "by_hand")).unexercised)
+    assert verify("golden", on(1, script, "by_hand", "doubled")).verdict == "fail"
+
+
+def test_the_trainer(on):
+    def trainer(ranks, flags):
+        return on(ranks, SCRIPTS / "with_trainer.py", "--output_dir", "out", *flags.split())
+
+    gradsnap.record("golden", command=trainer(1, "--per_device_train_batch_size 16 --bf16"))
+    split = "--per_device_train_batch_size 4 --gradient_accumulation_steps 2"
+    assert statuses(passes("golden", trainer(2, split)), "loss", "grad", "grad_norm") == {"pass"}
+    assert passes("golden", trainer(2, f"{split} --bf16 --gradient_checkpointing")).dtype == "bf16-mixed"
+    fails(
+        "golden",
+        trainer(2, f"{split} --average_tokens_across_devices false"),
+        "normalisation",
+        "mean of means",
+    )
+    fails("golden", trainer(2, f"{split} --unsharded"), "shared_rows", "ranks had the same rows")
+
+
+def test_accelerate_through_snap_check(on):
+    script, reference = SCRIPTS / "with_accelerate.py", shlex.join(on(1, SCRIPTS / "with_accelerate.py", 16))
+    flags = ["--reference", reference, "--calibrate", "fp32"]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", script, 16]
+    result = snap("check", *flags, "--keep", "kept", "--", *launch)
+    assert result.code == 0 and "1 run: 1 passed" in result.output, result.output
+    passes("kept", on(2, script, 8))
+    result = snap("check", *flags, "--steps", 1, "--", *on(2, script, 8, "mean_of_means"))
+    assert result.code == 1 and "a mean of means" in result.output and "rerun: snap check" in result.output
+
+
+def test_lightning_and_its_own_subprocesses(on):
+    script = SCRIPTS / "with_lightning.py"
+    gradsnap.record("golden", command=on(1, script, 1, 16), calibrate="fp32")
+    assert passes("golden", [sys.executable, script, "2", "8"]).nproc == 2
+    fails("golden", on(1, script, 1, 16, 2), "scale", "2.00 × the golden")
+
+
+def test_snap_toml_runs_commands_from_its_own_folder(golden, loop, monkeypatch):
+    Path("project").mkdir()
+    Path("project/train.sh").write_text(shlex.join(loop(2, "--batch 8")) + ' "$@"')
+    Path("project/snap.toml").write_text(f"""
+        [[matrix]]
+        goldens = "{os.fspath(golden)}"
+        command = "sh train.sh --bug skipped_sync"
+        [[matrix]]
+        goldens = "{os.fspath(golden)}"
+        command = ["sh", "train.sh", "--precision", "bf16-mixed"]
+        dtype = "fp32"
+    """)
+    result = snap("verify", "--config", "project/snap.toml", "--json", "report.json")
+    bad, good = read_runs("report.json")
+    assert (result.code, bad["verdict"], good["verdict"], good["dtype"]) == (1, "fail", "pass", "fp32")
+    assert snap(*shlex.split(good["rerun"])[1:]).code == 0
+
+
+def test_other_commands_read_such_a_golden(golden):
+    path = os.fspath(golden)
+    assert "own training rows" in snap("show", path, "--check").output
+    assert snap("selftest", path).code == snap("diff", path, path).code == 0
+    with pytest.raises(gradsnap.InputError, match="recorded from a command"):
+        golden.build_model()
+    assert json.loads(Path(path, "manifest.json").read_text())["command"]["text"].endswith("loop.py")
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("verify GOLDEN", "never runs one"),
+        ("verify GOLDEN --", "The command is empty"),
+        ("verify GOLDEN --strategy ddp -- true", "--strategy does not apply"),
+        ("verify GOLDEN --mapping absent.py:name -- true", "names no code"),
+        (f"verify {LLAMA} -- true", "was not recorded from a command"),
+        (f"verify {LLAMA} --feed", "--feed is for a command"),
+        ("record --out new --model some -- true", "--model does not apply"),
+        ("record --out new --from GOLDEN", "recorded from a command"),
+        ("check -- true", "Give --reference"),
+        ("check --reference true --nproc 2 -- true", "--nproc does not apply"),
+    ],
+)
+def test_bad_usage_is_refused(golden, words, phrase):
+    snap(*words.replace("GOLDEN", os.fspath(golden)).split()).refused(phrase)
+
+
+def test_a_golden_may_still_follow_two_dashes_and_check_takes_a_case():
+    assert snap("verify", "--device", "cpu", "--", LLAMA).code == 0
+    result = snap(
+        "check", "--case", ROOT / "tests/frozen/case.py:case", "--strategy", "ddp:2", "--device", "cpu"
+    )
+    assert result.code == 0 and "case.py:case ddp:2" in result.output, result.output

@@ -8,11 +8,12 @@ import lzma
 import pytest
 import torch
 from architectures import write_config
+from data_support import read_examples
 from safetensors.torch import save_file
 from support import snap
 
-from gradsnap.data import files as data_files
-from gradsnap.data.files import read_tensors, read_texts
+from gradsnap.data import streams
+from gradsnap.data.files import read_tensors
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import read_manifest
 
@@ -48,7 +49,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" 
 def test_how_a_file_was_saved_does_not_matter(tmp_path, name, saved):
     text, expected = CLEAN[name]
     (tmp_path / name).write_bytes(SAVED[saved](text))
-    assert read_texts(tmp_path / name) == expected
+    assert read_examples(tmp_path / name) == expected
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_how_a_file_was_saved_does_not_matter(tmp_path, name, saved):
 )
 def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content, encoding="utf-8")
-    assert read_texts(tmp_path / name) == expected
+    assert read_examples(tmp_path / name) == expected
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,7 @@ def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, conten
         ("a.txt", LFS_POINTER, "git lfs pull"),
         ("a.txt.gz", gzip.compress(b"some text\n" * 99, mtime=0)[:-12], "that the file is whole"),
         ("a.txt.xz", lzma.compress(b"text"), "compressed with xz"),
-        ("a.csv", b"id,sequence\n1,MKT\n", "is a table"),
         ("a.fasta", b"MKT\n>late\nMKT\n", "line 1, comes before any '>' header"),
-        ("a.fasta", b">one\n>two\nMKT\n", "line 1: the record has no sequence"),
         ("a.fasta", b">one\nMKT>two\nMKT\n", "line 2: '>' is not a residue"),
         ("a.fasta", b">one\n1 mktayiakqr\n", "line 2: '1' is not a residue"),
         ("a.fasta", b"; nothing\n", "only comments"),
@@ -95,15 +94,15 @@ def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, conten
 def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError) as refusal:
-        read_texts(tmp_path / name)
+        read_examples(tmp_path / name)
     assert str(tmp_path / name) in str(refusal.value) and message in str(refusal.value)
 
 
 def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(data_files, "MAX_TEXT_BYTES", 2**20)
-    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a\n" * 2**20))
-    with pytest.raises(InputError, match="holds over 1 MiB"):
-        read_texts(tmp_path / "a.gz")
+    monkeypatch.setattr(streams, "MAX_RECORD_CHARACTERS", 2**20)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b'{"text": "' + b"a" * 2**22 + b'"}'))
+    with pytest.raises(InputError, match="line 1, starts a record of over 1 MiB"):
+        read_examples(tmp_path / "a.gz")
 
 
 def save_batch(path, **changes):

@@ -1,0 +1,43 @@
+"""Check the value of one field."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import Any
+
+from gradsnap.errors import InputError
+
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*{\s*["'](role|content|from|value)["']\s*:""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and (not value or value.isspace()))
+
+
+def as_list(value: Any, where: str, name: str, surely_a_list: bool = True) -> Any:
+    """A list that was saved as a string, as it is in a CSV cell. pandas writes Python's notation."""
+    if not isinstance(value, str) or not (surely_a_list or _WRITTEN_TURNS.match(value)):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(parsed := parse(value.strip()), list):
+                return parsed
+    raise InputError(
+        f'{where} has {shorten(value)!r} as "{name}", which is not a list. Save it as a JSON list.'
+    )
+
+
+def as_text(value: Any, where: str, what: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(
+            f"{where} has {shorten(repr(value))} as {what}, which is not text. Correct it, or use --column."
+        )
+    if not value.isascii() and _SURROGATE.search(value):  # tokenizers raise a bare TypeError on these
+        raise InputError(f"{where} has half of a \\u surrogate pair. Remove it.")
+    return value
+
+
+def shorten(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."

@@ -287,8 +287,8 @@ def test_an_endless_pipe_reaches_a_rank(tmp_path):
     model = write_config(tmp_path / "model", "esm", num_hidden_layers=1)
     (model / "vocab.txt").write_text("\n".join(PROTEIN_TOKENS))
     with subprocess.Popen(["yes", '{"sequence": "MKTAY"}'], stdout=subprocess.PIPE) as endless:
-        with readable_by_ranks(f"/dev/fd/{endless.stdout.fileno()}") as data:
-            golden = gradsnap.record(tmp_path / "golden", model=model, data=data, calibrate="fp32")
+        data = f"/dev/fd/{endless.stdout.fileno()}"
+        golden = gradsnap.record(tmp_path / "golden", model=model, data=data, calibrate="fp32")
         endless.kill()
     assert golden.batch()["input_ids"].shape == (32, 7)
 

@@ -1,5 +1,6 @@
 """Record a golden."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsnap.api.asking import DEFAULT_TIMEOUT
 from gradsnap.capture.command import Command
+from gradsnap.data.pipes import readable_by_ranks
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
@@ -86,7 +88,8 @@ def record_golden(
             "Recording starts its own ranks. Run it outside torchrun, with --strategy fsdp2 --nproc N."
         )
     check_destination(out, force)
-    with staging(out) as folder:
+    with staging(out) as folder, readable_by_ranks(request.data) as data:
+        request = dataclasses.replace(request, data=data)
         if request.command is not None:
             _record_command(request, folder, progress)
         elif isinstance(request.case, str | None):

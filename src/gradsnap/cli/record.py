@@ -29,7 +29,9 @@ from gradsnap.recording.request import Request
 @click.option(
     "--data", metavar="FILE", help="Text, chat, JSON, a table, FASTA or tensors. Default: a built-in batch."
 )
-@click.option("--column", metavar="NAME", help="The column or key of --data that holds the rows.")
+@click.option(
+    "--column", metavar="NAME", help="The column or key of --data that holds the rows, or two: PROMPT,ANSWER."
+)
 @click.option(
     "--rows", type=int, help="Rows in each batch. Default: 19 built in, or up to 32 of a text file."
 )

@@ -31,7 +31,7 @@ _CACHE_VARIABLES = (
 )  # fmt: skip
 _CACHE_PARTS = ("/__pycache__", "/.cache/", "/.triton/", "/torchinductor_")
 # Taken before they are wrapped.
-_lstat, _mkdir, _open, _listdir = os.lstat, os.mkdir, builtins.open, os.listdir
+_mkdir, _open, _listdir = os.mkdir, builtins.open, os.listdir
 
 
 def _exists(path: str) -> bool:
@@ -54,7 +54,7 @@ class Overlay:
     def install(self) -> None:
         changes: dict[str, Callable[..., Any]] = {"open": self._open_descriptor, "mkdir": self._mkdir}
         changes |= {"listdir": self._listdir, "scandir": self._scandir, "truncate": self._change}
-        changes |= dict.fromkeys(("stat", "lstat"), self._read)
+        changes |= dict.fromkeys(("stat", "lstat", "readlink"), self._read)
         changes |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
         changes |= dict.fromkeys(("rename", "replace"), self._rename)
         changes |= dict.fromkeys(("symlink", "link"), self._link)
@@ -65,7 +65,8 @@ class Overlay:
         shutil._use_fd_functions = False  # type: ignore[attr-defined]  # so that rmtree names whole paths
         vars(shutil)["_rmtree_impl"] = vars(shutil)["_rmtree_unsafe"]  # the same, from Python 3.13 on
         # These write from compiled code.
-        after_import("torch.serialization", lambda module: wrap(module, "save", self._saver(1, "f")))
+        for name in ("torch.serialization", "torch"):
+            after_import(name, lambda module: wrap(module, "save", self._saver(1, "f")))
         after_import("safetensors", lambda module: wrap(module, "serialize_file", self._saver(1, "filename")))
         after_import("tokenizers", lambda module: wrap(module.Tokenizer, "save", self._saver(1, "path")))
         after_import("huggingface_hub.hf_api", lambda module: wrap(module.HfApi, "create_commit", _no_upload))
@@ -154,7 +155,7 @@ class Overlay:
         return shadow
 
     def _read(self, call: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        follow = call is not _lstat and kwargs.get("follow_symlinks", True)
+        follow = call.__name__ == "stat" and kwargs.get("follow_symlinks", True)
         return call(self._to_read(path, follow), *args, **kwargs)
 
     def _change(self, call: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -171,8 +172,11 @@ class Overlay:
     ) -> Any:
         if flags & os.O_EXCL:
             return call(self._to_create(path), flags, *args, **kwargs)
-        path = self._to_write(path, not flags & os.O_TRUNC) if flags & _WRITING else self._to_read(path)
-        return call(path, flags, *args, **kwargs)
+        if not flags & os.O_CREAT:
+            found = self._to_read(path)
+            if not flags & _WRITING or not os.path.isfile(found):
+                return call(found, flags, *args, **kwargs)
+        return call(self._to_write(path, not flags & os.O_TRUNC), flags | os.O_CREAT, *args, **kwargs)
 
     def _to_create(self, given: Any) -> Any:
         """For a call that fails if the path is taken."""

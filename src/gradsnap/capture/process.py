@@ -1,6 +1,7 @@
 """Start a command under watch, wait for its steps, and stop all that it started. Imports no torch."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -91,11 +93,8 @@ class Launch:
         """By every rank."""
         events = read_events(self.folder)
         world = max((event.world for event in events), default=1)
-        whole = [
-            len({e.rank for e in events if e.step == step}) >= world
-            for step in range(1, self._plan.steps + 1)
-        ]
-        return [*whole, False].index(False)
+        ranks = Counter(step for step, _ in {(event.step, event.rank) for event in events})
+        return next(step for step in itertools.count(1) if ranks[step] < world) - 1
 
     def records(self, step: int) -> list[Any]:
         """Each rank's, in order. Step 0's are of the start."""

@@ -5,9 +5,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def make_model():
+def make_model(large=False):
+    """The large one has 113 million parameters."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    width, layers, heads = (768, 12, 12) if large else (32, 2, 4)
+    sizes = {"hidden_size": width, "intermediate_size": width * (4 if large else 2)}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": heads}
     return LlamaForCausalLM(LlamaConfig(vocab_size=67, attention_dropout=0.1, use_cache=False, **sizes))
 
 

@@ -26,6 +26,7 @@ parser.add_argument("--data-seed", type=int)
 parser.add_argument("--clip", type=float, default=0.1)
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--tf32", action="store_true")
 parser.add_argument("--bug", default="")
 args = parser.parse_args()
 VOCABULARY, LENGTH = 67, 24
@@ -68,6 +69,7 @@ device = (
 )
 if args.device == "cuda":
     torch.cuda.set_device(device)
+    torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
 if world > 1:
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
 if args.bug != "unseeded_weights":

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer. It takes the flags of TrainingArguments, and `--unsharded`, which is a bug."""
+"""The Hugging Face Trainer. It takes the flags of TrainingArguments, and its own. `--unsharded` is a bug."""
 
 import os
 
@@ -16,10 +16,11 @@ class Unsharded(Trainer):
 
 parser = HfArgumentParser(TrainingArguments)
 parser.add_argument("--unsharded", action="store_true")
+parser.add_argument("--large", action="store_true")
 parser.add_argument("--resume_if_possible", action="store_true")
 parser.set_defaults(use_cpu=True, learning_rate=1e-3, warmup_steps=2, max_steps=20, disable_tqdm=True)
 parser.set_defaults(ddp_backend="gloo" if "RANK" in os.environ else None)
 arguments, own = parser.parse_args_into_dataclasses()
-trainer = (Unsharded if own.unsharded else Trainer)(make_model(), arguments, collate, make_rows())
+trainer = (Unsharded if own.unsharded else Trainer)(make_model(own.large), arguments, collate, make_rows())
 resumes = own.resume_if_possible and os.path.isdir(arguments.output_dir)
 trainer.train(get_last_checkpoint(arguments.output_dir) if resumes else None)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from gradsnap.api.asking import DEFAULT_TIMEOUT
 from gradsnap.capture.command import Command
+from gradsnap.capture.plan import LOWERED_MARK, Plan
 from gradsnap.data.pipes import readable_by_ranks
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.manifest import Manifest, read_manifest
 from gradsnap.hub.uri import is_uri
@@ -110,12 +111,28 @@ def record_golden(
 
 
 def _record_command(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
-    command = Command(request.command)
-    from gradsnap.capture.recording import CommandRecorder
+    from gradsnap.capture.process import launch
 
+    command, timeout = Command(request.command), request.timeout or DEFAULT_TIMEOUT
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
-    recorder = CommandRecorder(command, folder, request.timeout or DEFAULT_TIMEOUT, progress)
-    recorder.record(request.steps or _COMMAND_STEPS, dtypes)
+    for full_precision in (True, False):  # some kernels have no fp32
+        progress("Running the command for the truth")
+        plan = Plan(request.steps or _COMMAND_STEPS, full_precision=full_precision)
+        with launch(command, plan, None, folder, timeout) as running:
+            # Imported while the command starts, for that takes as long.
+            from gradsnap.capture.recording import CommandRecorder
+            from gradsnap.capture.sinks import require_room
+            from gradsnap.capture.truth import Truth
+
+            running.wait()
+            if running.problem is None:
+                truth = Truth(running, command.text, folder)
+                break
+            if not (full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
+                raise CouldNotRun(running.problem)
+    # Each probe writes what this launch did, such as checkpoints, before that is removed again.
+    require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
+    CommandRecorder(command, folder, timeout, progress).record(truth, plan, dtypes)
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

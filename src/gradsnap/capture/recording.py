@@ -1,4 +1,4 @@
-"""Record a command: one launch for the truth, then a few under probes for its noise."""
+"""Finish a command's golden: launch it a few times more, under probes, for its noise."""
 
 import dataclasses
 import math
@@ -9,10 +9,9 @@ import numpy as np
 
 from gradsnap.capture.command import Command
 from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights, rows_of
-from gradsnap.capture.plan import LOWERED_MARK, Plan
+from gradsnap.capture.plan import Plan
 from gradsnap.capture.process import launch
 from gradsnap.capture.records import Start, Step
-from gradsnap.capture.sinks import require_room
 from gradsnap.capture.truth import Truth
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import combine
@@ -44,8 +43,9 @@ class CommandRecorder:
             progress,
         )
 
-    def record(self, steps: int, calibrate: list[str]) -> None:
-        self._truth = truth = self._run_truth(Plan(steps, full_precision=True))
+    def record(self, truth: Truth, plan: Plan, calibrate: list[str]) -> None:
+        """`plan` is the one that gave `truth`."""
+        self._truth, self._plan = truth, dataclasses.replace(plan, golden=str(self._folder))
         self._manifest = manifest = truth.manifest
         if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):
             raise InputError(
@@ -70,22 +70,6 @@ class CommandRecorder:
             )
         self._table.write(self._folder, noise)
         (self._folder / MANIFEST_NAME).write_text(dump_manifest(manifest))
-
-    def _run_truth(self, plan: Plan) -> Truth:
-        self._progress("Running the command for the truth")
-        with launch(self._command, plan, None, self._folder, self._timeout) as running:
-            running.wait()
-            if running.problem is None:
-                self._plan = dataclasses.replace(plan, golden=str(self._folder))
-                truth = Truth(running, self._command.text, self._folder)
-                # Each probe writes what this launch did, such as checkpoints, before that is removed again.
-                require_room(
-                    Path(self._command.folder or "."), running.written_bytes, "Each launch of the command"
-                )
-                return truth
-            if not (plan.full_precision and (running.folder / LOWERED_MARK).exists() and running.crashed):
-                raise CouldNotRun(running.problem)
-        return self._run_truth(dataclasses.replace(plan, full_precision=False))  # some kernels have no fp32
 
     def _measure(self, own: str, wanted: set[str]) -> dict[str, Noise]:
         """`own` is the noise of the precision that the truth ran in."""

@@ -107,7 +107,10 @@ class Watcher:
         self._feeder = self._new_feeder()
         (self._folder / TRAINING_MARK).touch()
         described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
-        send(self._folder, 0, *self._place, Start(sums, device, describe_environment(device), described))
+        environment = describe_environment(device)
+        if plan.full_precision:
+            environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and no change of the user's
+        send(self._folder, 0, *self._place, Start(sums, device, environment, described))
 
     def _new_feeder(self) -> Feeder | None:
         if not self._plan.feed or not isinstance(self._sink, MeasuringSink):

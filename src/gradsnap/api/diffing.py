@@ -6,7 +6,8 @@ from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import OPTIMIZER_KINDS, RESULT_KINDS, parse_key
+from gradsnap.golden.keys import GRADIENT_KINDS, OPTIMIZER_KINDS, RESULT_KINDS, parse_key
+from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
@@ -17,7 +18,7 @@ from gradsnap.reports.report import Report
 from gradsnap.run.environment import environment_changes
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.snapshot.files import load_candidate
-from gradsnap.snapshot.pieces import Snapshot
+from gradsnap.snapshot.pieces import Problem, Snapshot
 from gradsnap.tasks.task import open_task
 
 
@@ -31,9 +32,7 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
                 f"{golden} and {other} have different inputs, so their results cannot be compared: "
                 f"{'; '.join(changes)}. Record the second with --from the first."
             )
-        candidate, noted = Snapshot(), second.manifest.reference
-        for key in second.manifest.keys(*RESULT_KINDS):
-            candidate.add_whole(key, second.tensor(key))
+        candidate, noted = _results_of(second, manifest), second.manifest.reference
         moved = environment_changes(manifest.environment, second.manifest.environment)
     elif Path(other).exists():
         candidate, noted = load_candidate(Path(other), manifest, layout_of)
@@ -43,6 +42,7 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
     # Of unknown origin, it may have come from a CPU, whose low-precision budgets are the wider.
     comparison = Comparison(reader, rule, dtype, device or noted.get("device") or "cpu")
     for step in range(1, manifest.steps + 1):
+        comparison.add_routing(None, step)
         comparison.add_backward(_phase(candidate, reader, step, is_update=False), step)
         if manifest.optimizer is not None:
             comparison.add_update(_phase(candidate, reader, step, is_update=True), step)
@@ -56,6 +56,29 @@ def _open(source: str) -> Reader:
     return Reader(folder, manifest)
 
 
+def _results_of(second: Reader, first: Manifest) -> Snapshot:
+    snapshot = Snapshot()
+    for key in second.manifest.keys(*RESULT_KINDS):
+        entry, known = second.manifest.tensors[key], first.tensors.get(key)
+        kind, name, _ = parse_key(key)
+        if known is not None and known.shape == entry.shape:
+            snapshot.add_whole(key, second.tensor(key))
+        elif known is not None:
+            snapshot.problems[key] = Problem(
+                "shape", f"shape {entry.shape}, and the golden's is {known.shape}"
+            )
+        elif kind in (*GRADIENT_KINDS, "update") and entry.norm:
+            snapshot.problems[key] = Problem("extra", "not zero, though the golden has none")
+        elif kind == "new_buffer" and name in first.buffers and first.buffers[name].changes is False:
+            snapshot.problems[key] = Problem("extra", "changed, though the golden's step leaves it alone")
+    # The second's step left these as they were. One of format version 1 does not say.
+    for key in first.keys("new_buffer"):
+        name = parse_key(key).name
+        if name in second.manifest.buffers and second.manifest.buffers[name].changes is False:
+            snapshot.problems[key] = Problem("missing", "unchanged, though the golden's step changes it")
+    return snapshot
+
+
 def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> Snapshot:
     def belongs(key: str) -> bool:
         parts = parse_key(key)
@@ -65,4 +88,5 @@ def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> S
     known, is_first = reader.manifest.tensors, step == 1 and not is_update
     problems = {k: p for k, p in candidate.problems.items() if (belongs(k) if k in known else is_first)}
     pieces = {key: held for key, held in candidate.pieces.items() if belongs(key)}
-    return Snapshot(pieces, problems, set(reader.manifest.keys("loss", "logits", "grad_norm", step=step)))
+    optional = reader.manifest.keys("loss", "logits", "new_buffer", "grad_norm", step=step)
+    return Snapshot(pieces, problems, set(optional))

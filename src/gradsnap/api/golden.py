@@ -14,7 +14,6 @@ from gradsnap.api import own_loop
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
 from gradsnap.frameworks.adapter import Held
-from gradsnap.frameworks.walking import unwrap
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.hub.locate import locate
@@ -49,6 +48,7 @@ class _BeforeUpdate:
     dtype: str
     mapping: Mapping | None
     rule: Rule
+    routed_freely: bool
     weights: list[Held] = field(repr=False)
 
 
@@ -62,7 +62,8 @@ class Golden:
         self._task = open_task(self._reader, case, trust_remote_code)
         self._shares: dict[int, tuple[int, int]] = {}  # for each step, the dp_rank and dp_size last asked for
         self._step = 1
-        self._routing: weakref.WeakKeyDictionary[nn.Module, RoutingReplay] = weakref.WeakKeyDictionary()
+        self._routing: weakref.WeakSet[RoutingReplay] = weakref.WeakSet()
+        self._accumulates = False  # whether a part of this rank's rows has been taken as a micro-batch
         self._before_update: _BeforeUpdate | None = None
 
     def __fspath__(self) -> str:
@@ -110,9 +111,10 @@ class Golden:
         """
         load_weights(model, self._reader, mapping)
         disable_dropout(model)
-        if unwrap(model) not in self._routing:
-            self._routing[unwrap(model)] = RoutingReplay(model, self._reader)
-        self._routing[unwrap(model)].step = self._step
+        routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader)
+        routing.follow(self._reader, self._step)
+        self._routing.add(routing)
+        self._accumulates = False
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """The recorded optimizer. Clipping, to `optimizer_settings.clip`, is left to you."""
@@ -122,6 +124,8 @@ class Golden:
 
     def batch(self, dp_rank: int = 0, dp_size: int = 1, *, step: int = 1) -> dict[str, Tensor]:
         """This rank's rows, on the CPU. Labels are unshifted, with -100 for none.
+
+        A golden recorded with a position offset adds `position_ids`.
 
         A rank beyond the last row gets a copy of row 0, so that it can still step. For a language
         model the copy has no targets; for a case, `rescale_loss` gives it no weight.
@@ -150,6 +154,7 @@ class Golden:
         rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
         batch = self._task.select(self._step, rows) if batch is None else batch
         count = self._task.count(batch, self._step)
+        self._accumulates |= any(isinstance(v, Tensor) and v.shape[:1] < (len(rows),) for v in batch.values())
         if not count or rows == [FILLER]:
             return mean_loss.nan_to_num() * 0  # a mean over no targets is NaN
         return mean_loss * (count * dp_size / self.num_targets)
@@ -202,10 +207,12 @@ class Golden:
             return check, given, Parameters(model, self._manifest, mapping)
 
         check, snapshot, parameters = collective.fail_together(prepare)
-        report = check.backward(snapshot, parameters, loss_scale)
+        report = check.backward(snapshot, parameters, loss_scale, self._accumulates)
         if self._manifest.optimizer is not None:
             weights = collective.fail_together(parameters.copy_weights)
-            self._before_update = _BeforeUpdate(step, dtype, mapping, check.rule, weights)
+            self._before_update = _BeforeUpdate(
+                step, dtype, mapping, check.rule, check.routed_freely, weights
+            )
         return report
 
     def check_update(self, model: nn.Module, *, grad_norm: Tensor | float | None = None) -> Report:
@@ -230,7 +237,7 @@ class Golden:
             return check, snapshot
 
         check, snapshot = collective.fail_together(prepare)
-        return check.update(snapshot)
+        return check.update(snapshot, before is not None and before.routed_freely)
 
     def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
         return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))
@@ -245,6 +252,6 @@ class Golden:
         self._require_step(step)
         rows = rows_of_rank(self._task.row_count(step), dp_rank, dp_size)
         self._shares[step], self._step = (dp_rank, dp_size), step
-        for routing in self._routing.values():
+        for routing in self._routing:
             routing.step = step
         return rows

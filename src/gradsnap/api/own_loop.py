@@ -1,20 +1,26 @@
 """The work behind `Golden.check`: turn what the user hands in into a snapshot, and judge it."""
 
+import functools
 from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.routing import Routing, joined
 from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.golden.keys import key_of
 from gradsnap.launch import collective
+from gradsnap.replay.observing import Observed, attention_kernel, observe_precision
+from gradsnap.replay.routing import RoutingReplay
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
 from gradsnap.run.environment import describe_environment
+from gradsnap.run.precision import PRECISIONS
+from gradsnap.snapshot.buffers import add_new_buffers
 from gradsnap.snapshot.layout import Positions
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.outputs import Outputs
@@ -60,6 +66,14 @@ class LoopCheck:
         """`share` is the dp_rank and dp_size that this rank took its rows with. Not collective."""
         if not isinstance(model, nn.Module):
             raise InputError(f"check takes the model, an nn.Module, and was given a {type(model).__name__}.")
+        if not isinstance(dtype, str):
+            raise InputError(
+                f"dtype is {dtype!r}, and must be a name, which also says whether there are master weights. "
+                f"Choose from: {', '.join(PRECISIONS)}."
+            )
+        self._model, self._observed = model, Observed()
+        self._kernel: str | None = None
+        self._routing: Routing | None = None
         self.rule, self.step, self._task, self._share = rule, step, task, share
         self._loss: float | None = None
         self._loss_sum: float | None = None
@@ -116,14 +130,38 @@ class LoopCheck:
                 outputs.add("input_grad", name, gradient, places, loss_scale)
         if loss_scale != 1:
             self._facts.numbers["the loss scale"] = loss_scale
+        add_new_buffers(snapshot, self._model, reader, mapping or Mapping(), self.step)
+        self._observe([loss, loss_sum, logits])
         return snapshot
 
-    def backward(self, snapshot: Snapshot, parameters: Parameters, loss_scale: float) -> Report:
+    def _observe(self, outputs: list[Any]) -> None:
+        self._observed = observe_precision(self._model, outputs)
+        self._kernel = next(filter(None, map(attention_kernel, outputs)), None)
+        if self._task.reader.manifest.keys("routing") and (replay := RoutingReplay.of(self._model)):
+            self._routing = replay.tally(self.step, self._comparison.precision.noise)
+
+    def _share_observations(self, accumulates: bool) -> None:
+        own = (self._observed, self._kernel, self._routing, accumulates)
+        observed, kernels, routings, accumulating = zip(*collective.gather(own), strict=True)
+        self._observed = functools.reduce(Observed.__or__, observed)
+        self._kernel = "+".join(sorted({k for found in kernels if found for k in found.split("+")})) or None
+        self._comparison.refusal = self._observed.refusal(self._comparison.precision)
+        self._comparison.splits_rows = any(accumulating) or collective.world_size() > 1
+        self._comparison.add_routing(joined(routings), self.step)
+
+    @property
+    def routed_freely(self) -> bool:
+        return self._comparison.routed_freely
+
+    def backward(
+        self, snapshot: Snapshot, parameters: Parameters, loss_scale: float, accumulates: bool = False
+    ) -> Report:
         """Collective."""
         if len(set(collective.gather((self.step, self._comparison.precision, self.rule)))) > 1:
             raise InputError(
                 "The ranks called check with different steps, dtypes or rules. Give all the same."
             )
+        self._share_observations(accumulates)
         if self.step == 1:
             weights = Snapshot()
             collective.fail_together(lambda: parameters.add_weights(weights))
@@ -131,7 +169,12 @@ class LoopCheck:
         add_scalar(snapshot, key_of("loss", step=self.step), self._global_loss())
         parameters.add_gradients(snapshot, self.step, loss_scale)
         self._comparison.add_backward(snapshot, self.step)
-        return self._report()
+        claimed = self._comparison.precision
+        return self._report(
+            kernel=self._kernel,
+            observed_dtype=self._observed.name(claimed),
+            unexercised=self._observed.unexercised(claimed),
+        )
 
     def _global_loss(self) -> float | None:
         own = None if self._loss_sum is None else (self._share, self._tokens, self._loss_sum)
@@ -139,15 +182,19 @@ class LoopCheck:
         sums = [entry[2] for entry in dict.fromkeys(collective.gather(own)) if entry is not None]
         return sum(sums) / self._task.reader.manifest.task.num_targets[self.step - 1] if sums else self._loss
 
-    def update(self, snapshot: Snapshot) -> Report:
+    def update(self, snapshot: Snapshot, routed_freely: bool = False) -> Report:
         """Collective."""
+        observed = functools.reduce(Observed.__or__, collective.gather(observe_precision(self._model)))
+        self._comparison.refusal = Observed(observed.weights).refusal(self._comparison.precision)
+        if routed_freely:
+            self._comparison.add_routing(None, self.step)
         self._comparison.add_update(snapshot, self.step)
         return self._report()
 
-    def _report(self) -> Report:
+    def _report(self, **fields: Any) -> Report:
         comparison, size = self._comparison, collective.world_size()
         name = f"{self._source} check nproc={size} {comparison.precision.name} {comparison.device}"
         name += f" step={self.step}" * (comparison.reader.manifest.steps > 1)
-        fields: dict[str, Any] = {"id": name, "golden": self._source, "nproc": size}
+        fields |= {"id": name, "golden": self._source, "nproc": size}
         environment = describe_environment(comparison.device or "cpu")
         return build_report(comparison, self._facts, self._task.layout, environment=environment, **fields)

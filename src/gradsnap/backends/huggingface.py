@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradsnap.backends.span_attention import use_span_attention
 from gradsnap.errors import CouldNotRun, Unavailable
-from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.replay.observing import attention_kernel
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Batch, Context, accepts_meta
 from gradsnap.run.environment import NO_GPU, package_version
@@ -66,7 +66,8 @@ def attention(context: Context) -> str:
 @accepts_meta
 def huggingface(model: nn.Module, context: Context) -> nn.Module:
     name, _, pinned = context.run.backend.partition(":")
-    context.shared(Loop).kernel = lambda loss: _sdpa_kernel_in(loss, pinned) if name == "sdpa" else name
+    if not context.task.from_case:  # a case's model was not built with this attention
+        context.shared(Loop).kernel = lambda loss: attention_kernel(loss, f"{name}:{pinned or 'compiled'}")
     causal = context.task.causal
     if pinned:
         # For the whole run: activation checkpointing repeats the forward pass during the backward.
@@ -106,12 +107,3 @@ def _explain_refusal(backend: str) -> Iterator[None]:
             reasons = [text for text in reasons if "not used because" not in text and "disabled" not in text]
             why = " ".join(dict.fromkeys(reasons)) or "This device has no such kernel."
             raise Unavailable(f"{backend} cannot take this input. {why}") from None
-
-
-def _sdpa_kernel_in(loss: Tensor, pinned: str) -> str | None:
-    """Read the kernel off the autograd graph. The math kernel leaves only ordinary operations there."""
-    names = {node.name().lower() for node in graph_nodes(loss)}
-    found = [kernel for kernel in SDPA_KERNELS if any(f"scaleddotproduct{kernel}" in name for name in names)]
-    if not found and any("compiledfunction" in name for name in names):
-        found = [pinned or "compiled"]
-    return "+".join(f"sdpa:{kernel}" for kernel in found or ["math"])

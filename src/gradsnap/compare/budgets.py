@@ -24,6 +24,8 @@ POOLED_SCALE_FLOOR = 0.1
 BLOCK_FLOOR = 0.15
 # fp32 error comes from the order of long sums, which differs between devices more than between probes.
 FP32_MARGIN = 2.0
+# Ends the name of the noise that was measured with no routing replayed.
+FREE_ROUTING = "@free"
 
 
 @dataclass
@@ -43,7 +45,9 @@ def noise_length(shape: list[int]) -> int:
 class Budget:
     """The limits for one dtype on one kind of device."""
 
-    def __init__(self, reader: Reader, precision: Precision, device_type: str | None) -> None:
+    def __init__(
+        self, reader: Reader, precision: Precision, device_type: str | None, free_routing: bool = False
+    ) -> None:
         self._manifest = manifest = reader.manifest
         self.precision = precision
         name = precision.noise
@@ -55,7 +59,8 @@ class Budget:
         # Under autocast the kernels that the CPU accumulates badly run in fp32, but FSDP's policy is not autocast.
         if device_type == "cpu" and f"{name}@cpu" in manifest.noise:
             name = f"{name}@cpu"
-        self._name = name
+        self.free_routing = free_routing and name + FREE_ROUTING in manifest.noise
+        self._name = name = name + FREE_ROUTING * self.free_routing
         self._noise = reader.tensor(key_of("noise", name)).double().numpy()
         self._roundoff = ROUNDOFF[precision.noise]
         self._margin = FP32_MARGIN if precision.noise == "fp32" else 1.0

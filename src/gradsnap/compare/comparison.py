@@ -10,10 +10,24 @@ from gradsnap.compare.budgets import Budget
 from gradsnap.compare.full import FullMeasurer, counted_pieces
 from gradsnap.compare.measure import Measurement, Measurer, measure
 from gradsnap.compare.results import Check, TensorResult
+from gradsnap.compare.routing import Routing, excess_replays
 from gradsnap.compare.rules import Rule
-from gradsnap.compare.statistics import ERROR, GOLDEN
-from gradsnap.compare.verdict import judge, pooled_scale_error, structural_result
-from gradsnap.golden.keys import BACKWARD_KINDS, DIAGNOSTIC_KINDS, OPTIMIZER_KINDS, key_of, parse_key
+from gradsnap.compare.statistics import ERROR, GOLDEN, Stats
+from gradsnap.compare.verdict import (
+    judge,
+    judge_zero_update,
+    pooled_scale_error,
+    structural_result,
+    zeros_would_pass,
+)
+from gradsnap.golden.keys import (
+    BACKWARD_KINDS,
+    DIAGNOSTIC_KINDS,
+    GRADIENT_KINDS,
+    OPTIMIZER_KINDS,
+    key_of,
+    parse_key,
+)
 from gradsnap.golden.reader import Reader
 from gradsnap.run.precision import ROUNDOFF, precision_named
 from gradsnap.snapshot.pieces import Snapshot, assemble
@@ -42,6 +56,27 @@ class Comparison:
         self.checks: list[Check] = []  # on a step's gradients together
         self.first_failure: Phase | None = None
         self.detectable_scale_error: float | None = None
+        self.refusal: str | None = None  # why a match would not be a pass, such as a dtype that is not true
+        self.splits_rows = False  # over ranks or micro-batches
+        self.excused_buffers: list[str] = []  # they differ, as a split may make them
+        self.replayed: int | None = None  # near-ties in routing, if it was followed
+        self.routed_freely = False
+        # For gradients and for updates, once judged: whether zeros in their place would have failed.
+        self._earned: dict[str, bool] = {}
+
+    def add_routing(self, routing: Routing | None, step: int) -> None:
+        """Before the step's results. None says that nothing followed the golden's routing. Not collective."""
+        manifest = self.reader.manifest
+        if not (keys := manifest.keys("routing", step=step)):
+            return
+        if routing is None or not routing.keys() >= set(keys):
+            if self.budget is not None and not self.routed_freely:
+                self.budget = Budget(self.reader, self.precision, self.device, free_routing=True)
+            self.routed_freely = True
+        if routing:
+            self.replayed = (self.replayed or 0) + sum(map(len, routing.values()))
+            if self.budget is None or self.budget.judges(keys[0]):
+                self.checks += excess_replays(routing, manifest.noise.get(self.precision.noise))
 
     def add_weights(self, snapshot: Snapshot) -> None:
         """Weights are listed only when they are not the golden's, to within one rounding."""
@@ -73,18 +108,61 @@ class Comparison:
         manifest = self.reader.manifest
         unknown = (key for key in measurement.problems if key not in manifest.tensors)
         extra = [key for key in unknown if parse_key(key).kind not in DIAGNOSTIC_KINDS]
+        updates = manifest.keys("update", step=step) if "update" in kinds else []
+        stands_still = bool(updates) and not any(manifest.tensors[key].norm for key in updates)
         results = {
             key: structural_result(key, measurement)
-            or judge(key, measurement.stats[key], manifest.tensors[key], self.budget, self.rule)
+            or self._result(key, measurement.stats[key], stands_still)
             for key in [*manifest.keys(*kinds, step=step), *extra]
         }
         pooled = self._pooled_check(measurement, results, step) if "grad" in kinds else None
+        if "grad" in kinds:
+            gradients = [key for key in results if parse_key(key).kind in GRADIENT_KINDS]
+            # Zeros have a fitted scale of 0, which is an error of 1.
+            together = (
+                pooled is not None and 0 < pooled.limit < 1 and self._any_nonzero(gradients, measurement)
+            )
+            self._earn("gradients", together or self._zeros_fail(gradients, measurement))
+        if "update" in kinds:
+            still = stands_still and any(results[key].status == "pass" for key in updates)
+            self._earn("updates", still or self._zeros_fail(updates, measurement))
         self.tensors += results.values()
         self.checks += [pooled] if pooled else []
         phase = Phase(step, measurement, results)
         if any(result.status == "fail" for result in results.values()) or (pooled and not pooled.passed):
             self.first_failure = self.first_failure or phase
         return phase
+
+    def _result(self, key: str, stats: Stats, stands_still: bool) -> TensorResult:
+        entry, (kind, name, _) = self.reader.manifest.tensors[key], parse_key(key)
+        # One weight's update may be zero by the luck of rounding. Then the probes have moved it.
+        if (
+            kind == "update"
+            and not entry.norm
+            and (stands_still or (self.budget and not self.budget.noise(key)))
+        ):
+            return judge_zero_update(key, stats)
+        result = judge(key, stats, entry, self.budget, self.rule)
+        buffer = self.reader.manifest.buffers.get(name) if kind == "new_buffer" else None
+        if result.status == "fail" and self.splits_rows and buffer and buffer.follows_split:
+            self.excused_buffers.append(name)
+            return TensorResult(key, "weak", [Check("non_finite", 0, 0)])
+        return result
+
+    def _any_nonzero(self, keys: list[str], measurement: Measurement) -> bool:
+        pooled = (key for key in keys if parse_key(key).kind == "grad" and self.rule.factor(key) == 1)
+        return any(measurement.stats[key].norm for key in pooled if key in measurement.stats)
+
+    def _zeros_fail(self, keys: list[str], measurement: Measurement) -> bool:
+        entries = self.reader.manifest.tensors
+        return not all(
+            zeros_would_pass(key, measurement.stats[key], entries[key], self.budget, self.rule)
+            for key in keys
+            if structural_result(key, measurement) is None
+        )
+
+    def _earn(self, what: str, earned: bool) -> None:
+        self._earned[what] = self._earned.get(what, False) or earned
 
     def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
         phase = self.judge(measure(snapshot, self.measurer, self.rule.elementwise), step, kinds)
@@ -128,9 +206,24 @@ class Comparison:
         if self.rule.strict and statuses - {"pass"}:
             return "fail", "strict: every tensor must be given, and none may be weak"
         if "pass" not in statuses:
-            reason = "Every tensor is weak or not given, so nothing was checked. Use a higher precision."
+            reason = f"Every tensor is weak or not given, so nothing was checked. {self._sharper()}"
             return "error", reason
-        return "pass", None
+        what = next((what for what in ("gradients", "updates") if what in self._earned), None)
+        if what and not self._earned[what]:
+            return "error", f"The run would also pass with all its {what} zeroed. {self._sharper()}"
+        return ("error", self.refusal) if self.refusal else ("pass", None)
+
+    def _sharper(self) -> str:
+        of_parameters = [t for t in self.tensors if parse_key(t.name).kind in ("grad", "update")]
+        if of_parameters and all(tensor.status == "not_given" for tensor in of_parameters):
+            return "Check a model that has some of the golden's parameters."
+        if self.budget is None:
+            return "Lower atol and rtol, or drop them."
+        if not self.precision.has_master_weights and all(
+            not self.budget.judges(t.name) for t in of_parameters
+        ):
+            return f"Without fp32 master weights only the first gradients count. Use {self.precision.name}-mixed."
+        return "Use a higher precision" + (", or narrow the overrides." if self.rule.overrides else ".")
 
 
 def _round_up(value: float) -> float:

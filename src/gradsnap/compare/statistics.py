@@ -113,7 +113,7 @@ def merge(shape: tuple[int, ...], parts: list[Part]) -> Stats:
     for part in parts:
         replicas.setdefault((part.offset, part.shape), []).append(part)
     stats = Stats(shape, [np.zeros((3, length)) for length in shape])
-    covered, squared_gap = np.zeros(shape[0]), 0.0
+    squared_gap = 0.0
     with np.errstate(invalid="ignore"):
         for copies in replicas.values():
             worst = max(copies, key=lambda part: (part.violations, part.squared_error))
@@ -122,13 +122,27 @@ def merge(shape: tuple[int, ...], parts: list[Part]) -> Stats:
             for axis, (at, length) in enumerate(zip(worst.offset, worst.shape, strict=True)):
                 stats.axes[axis][:, at : at + length] += worst.sums[:, start : start + length]
                 start += length
-            covered[worst.offset[0] : worst.offset[0] + worst.shape[0]] += math.prod(worst.shape[1:])
             squared_gap += max(
                 (_squared_gap(worst, other) for other in copies if other is not worst), default=0
             )
-    stats.uncovered_rows = int((covered < math.prod(shape[1:])).sum())
+    stats.uncovered_rows = _uncovered_rows(shape, stats.parts)
     stats.replica_gap = math.sqrt(squared_gap) if math.isfinite(squared_gap) else 0.0
     return stats
+
+
+def _uncovered_rows(shape: tuple[int, ...], parts: list[Part]) -> int:
+    """Rows with an element that lies in no part. Parts may overlap, so their sizes do not tell."""
+    if any(part.shape == shape for part in parts):
+        return 0
+    spans = [[(at, at + size) for at, size in zip(part.offset, part.shape, strict=True)] for part in parts]
+    # The parts' edges cut the tensor into cells, each wholly inside or outside every part.
+    edges = [
+        np.unique([0, size, *(e for span in spans for e in span[axis])]) for axis, size in enumerate(shape)
+    ]
+    covered = np.zeros([len(cuts) - 1 for cuts in edges], dtype=bool)
+    for span in spans:
+        covered[tuple(slice(*cuts.searchsorted(ends)) for cuts, ends in zip(edges, span, strict=True))] = True
+    return int(np.diff(edges[0])[~covered.reshape(len(covered), -1).all(1)].sum())
 
 
 def _squared_gap(one: Part, other: Part) -> float:

@@ -9,6 +9,7 @@ from gradsnap.compare.measure import Measurement
 from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.rules import Rule
 from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, describe_slices
+from gradsnap.golden.keys import GRADIENT_KINDS, parse_key
 from gradsnap.golden.manifest import TensorEntry
 
 
@@ -54,7 +55,19 @@ def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rul
         checks.append(Check("scale", abs(stats.scale_error), limits.scale / unit, fitted))
     if not all(check.passed for check in checks):
         return TensorResult(key, "fail", checks)
-    return TensorResult(key, "weak" if _is_weak(stats, entry, limits) else "pass", checks)
+    return TensorResult(key, "weak" if _is_weak(key, stats, entry, limits) else "pass", checks)
+
+
+def judge_zero_update(key: str, stats: Stats) -> TensorResult:
+    """A weight that must stay where it is has no rounding to allow for."""
+    check = Check("zero", stats.error, 0, "the golden's update is exactly zero")
+    return TensorResult(key, "pass" if check.passed else "fail", [check])
+
+
+def zeros_would_pass(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule) -> bool:
+    if budget is None:
+        return _zeros_are_close(entry, rule)
+    return not budget.judges(key) or _zeros_are_within(stats, budget.limits(key, stats, rule.factor(key)))
 
 
 def block_usage(stats: Stats, limits: Limits) -> Floats:
@@ -62,14 +75,26 @@ def block_usage(stats: Stats, limits: Limits) -> Floats:
     return np.divide(errors, limits.blocks, out=np.where(errors > 0, np.inf, 0.0), where=limits.blocks > 0)
 
 
-def _is_weak(stats: Stats, entry: TensorEntry, limits: Limits) -> bool:
-    """Whether the limits are so wide that zeros would pass too, or the golden rolled by one along an axis."""
-    if not stats.norm:
-        return False
-    zeros_pass = stats.norm <= min(limits.norm, limits.scale) and bool(
+def _zeros_are_within(stats: Stats, limits: Limits) -> bool:
+    return stats.norm <= min(limits.norm, limits.scale) and bool(
         (np.sqrt(stats.block_sums(GOLDEN)) <= limits.blocks).all()
     )
-    return zeros_pass or any(
+
+
+def _zeros_are_close(entry: TensorEntry, rule: Rule) -> bool:
+    return (entry.largest or 0.0) * (1 - (rule.rtol or 0.0)) <= (rule.atol or 0.0)
+
+
+def _zero_proves_nothing(key: str) -> bool:
+    """A gradient that was lost, or never reduced, is zero too. Other results are zero by computation."""
+    return parse_key(key).kind in GRADIENT_KINDS
+
+
+def _is_weak(key: str, stats: Stats, entry: TensorEntry, limits: Limits) -> bool:
+    """Whether the limits are so wide that zeros would pass too, or the golden rolled by one along an axis."""
+    if not stats.norm:
+        return _zero_proves_nothing(key)
+    return _zeros_are_within(stats, limits) or any(
         error * stats.norm <= limits.norm and abs(scale) * stats.norm <= limits.scale
         for error, scale in entry.rolled or []
     )
@@ -82,8 +107,8 @@ def _judge_elementwise(key: str, stats: Stats, entry: TensorEntry, rule: Rule) -
     checks = [Check(rule.name, outside, 0, where)]
     if outside:
         return TensorResult(key, "fail", checks)
-    zeros_pass = bool(entry.norm) and (entry.largest or 0.0) * (1 - (rule.rtol or 0.0)) <= (rule.atol or 0.0)
-    return TensorResult(key, "weak" if zeros_pass else "pass", checks)
+    weak = _zeros_are_close(entry, rule) if entry.norm else _zero_proves_nothing(key)
+    return TensorResult(key, "weak" if weak else "pass", checks)
 
 
 def pooled_scale_error(gradients: list[Stats]) -> float:

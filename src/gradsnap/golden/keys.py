@@ -7,6 +7,7 @@ from typing import NamedTuple
 DIAGNOSTIC_KINDS = ("activation", "activation_grad")
 # These exist once the backward pass has run.
 BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad", "new_buffer")
+GRADIENT_KINDS = ("grad", "input_grad")
 # These exist only once the optimizer has stepped.
 OPTIMIZER_KINDS = ("grad_norm", "update")
 RESULT_KINDS = (*BACKWARD_KINDS, *OPTIMIZER_KINDS, *DIAGNOSTIC_KINDS)

@@ -73,6 +73,9 @@ class ParameterEntry:
 @dataclass
 class BufferEntry:
     persistent: bool
+    changes: bool | None = None  # whether a step changes it; None where the recording did not look
+    # Gradients do not depend on how rows are split, yet its new value may: each rank sees only its own rows.
+    follows_split: bool = False
 
 
 @dataclass
@@ -84,6 +87,8 @@ class TaskEntry:
     config: dict[str, Any] | None = None
     default_backend: str = "eager"
     input_gradients: list[str] = field(default_factory=list)
+    position_offset: int = 0
+    dropout: dict[str, float] = field(default_factory=dict)  # the settings that recording turned off
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,20 @@ class OptimizerSettings:
 
 
 @dataclass
+class NearTies:
+    """How far one dtype's rounding can sway one router's choices in one step."""
+
+    window: float  # between the golden's scores of two experts that may change places
+    reach: float  # how far a token's sketch may lie from the golden's, relative to its norm
+    most: int  # tokens that may be replayed
+
+
+@dataclass
 class NoiseEntry:
     probes: int
     typical: float  # the median gradient's relative noise
     pooled_scale: list[float]  # for each step
+    near_ties: dict[str, NearTies] = field(default_factory=dict)  # by `routing/` key
 
 
 @dataclass

@@ -108,3 +108,5 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     properties = [pair for report in reports for pair in getattr(report, "user_properties", ())]
     for source in sorted({value for name, value in properties if name == "snap_recorded"}):
         terminalreporter.write_line(f"gradsnap recorded {source}")
+    for entry in sorted({value for name, value in properties if name == "snap_left_out"}):
+        terminalreporter.write_line(f"gradsnap: {entry}")

@@ -98,6 +98,7 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
             f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."
         )
     batch, batches = golden.batch(dp_rank, dp_size), []
+    golden._accumulates = parts > 1
     for rows in split_rows(list(range(len(next(iter(batch.values()))))), parts):
         part = {name: values.detach()[torch.tensor(rows).clamp(min=0)] for name, values in batch.items()}
         if rows == [FILLER]:

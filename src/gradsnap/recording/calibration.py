@@ -14,6 +14,7 @@ from gradsnap.errors import InputError
 from gradsnap.golden.keys import OPTIMIZER_KINDS, Key
 from gradsnap.recording.emulation import Emulation, Probe
 from gradsnap.recording.noise import Noise, NoiseTable
+from gradsnap.recording.routing_noise import Decide, RoutingNoise
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
@@ -75,11 +76,12 @@ class Calibration:
     def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
         probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
         failed: dict[str, str] = {}
+        routing = RoutingNoise(self._task.reader, self.table)
         for number, probe in enumerate(probes, 1):
             progress(f"Measuring {probe.noise} noise, probe {number} of {len(probes)}")
             release_model(self._manifest)
             try:
-                found = None if probe.noise in failed else self._probe(probe)
+                found = None if probe.noise in failed else self._probe(probe, routing.measuring(probe.noise))
             except (RuntimeError, NotImplementedError) as error:
                 if probe.dtype == "fp32" or self._run.nproc > 1 or isinstance(error, torch.OutOfMemoryError):
                     raise
@@ -95,9 +97,17 @@ class Calibration:
         self._manifest.warnings += [f"The step cannot run in {name}: {why}." for name, why in failed.items()]
         self._require_repeatable(errors["fp32"])
         pooled = {name: self._pool(name, found) for name, found in errors.items() if name not in failed}
-        return self._derive(pooled, {PRECISIONS[name].noise for name in dtypes})
+        noise = self._derive(pooled, {PRECISIONS[name].noise for name in dtypes})
 
-    def _probe(self, probe: Probe) -> Floats:
+        def with_free_routing(probe: Probe, decide: Decide) -> Floats | None:
+            progress("Measuring the noise of routing that is not replayed")
+            release_model(self._manifest)
+            found = self._probe(probe, decide)
+            return found if np.isfinite(found).all() else None
+
+        return routing.extend(noise, with_free_routing)
+
+    def _probe(self, probe: Probe, decide: Decide) -> Floats:
         precision, run = PRECISIONS[probe.dtype], dataclasses.replace(self._run, dtype=probe.dtype)
         if backend_named(run.backend).attention:
             fused = self._manifest.task.default_backend
@@ -108,6 +118,7 @@ class Calibration:
         with numerics(precision, self._device, deterministic=True), context.cleanup:
             replay = Replay(self._task, context)
             replay.loss_scale = min(replay.loss_scale, _PROBE_LOSS_SCALE)
+            replay.routing.decide = lambda match: decide(match, context)
             Emulation(probe, replay.model, self._task, context)
             for _, _, snapshot in replay.phases():
                 self.table.fill(errors, measure(snapshot, FullMeasurer(self._task.reader)).stats)

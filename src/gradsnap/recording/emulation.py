@@ -173,6 +173,11 @@ class Emulation:
         for module in model.modules() if context.task.from_case else ():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._dtype) if buffer.is_floating_point() else buffer)
+        # Far from 0, a rotary angle's own fp32 rounding outweighs all the rest, and is in the golden too.
+        if probe.jitter and context.reader.manifest.task.position_offset:
+            for name, buffer in model.named_buffers():
+                if name.endswith("inv_freq"):
+                    buffer.copy_(self._perturb(buffer, False))
 
     def _begin(self) -> None:
         for parameter in self._model.parameters():

@@ -36,6 +36,7 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
     task.describe_modules(model, batches[0])
+    manifest.unexercised += task.unexercised(model, batches)
     writer = Writer(folder, manifest)
     for (name, *aliases), parameter in named_parameters(model):
         if not parameter.is_floating_point() or not parameter.isfinite().all():

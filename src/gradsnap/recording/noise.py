@@ -1,7 +1,7 @@
 """A probe's errors as one flat vector, which is also how a golden stores each dtype's noise."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from gradsnap.compare.budgets import noise_length
 from gradsnap.compare.statistics import ERROR, Floats, Stats
 from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.golden.keys import RESULT_KINDS, Key, key_of, parse_key
-from gradsnap.golden.manifest import Manifest, NoiseEntry
+from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
 from gradsnap.golden.writer import Writer
 
 
@@ -21,6 +21,7 @@ class Noise:
 
     values: Floats
     probes: int
+    near_ties: dict[str, NearTies] = field(default_factory=dict)
 
     def at_least(self, *others: "Noise | None") -> "Noise":
         return Noise(np.max([self.values, *(other.values for other in others if other)], axis=0), self.probes)
@@ -71,7 +72,8 @@ class NoiseTable:
         for name, found in noise.items():
             values, pooled = found.values[: self._length], found.values[self._length :]
             typical = float(f"{self.level(values):.3g}")
-            self.manifest.noise[name] = NoiseEntry(found.probes, typical, [float(f"{v:.4g}") for v in pooled])
+            scales = [float(f"{value:.4g}") for value in pooled]
+            self.manifest.noise[name] = NoiseEntry(found.probes, typical, scales, found.near_ties)
             writer.add("noise", key_of("noise", name), torch.from_numpy(values).float())
         writer.flush()
         return self.manifest

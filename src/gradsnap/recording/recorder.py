@@ -14,11 +14,13 @@ from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, dump_manifest
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.unexercised import unexercised_parameters, zero_gradient_warnings
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
 from gradsnap.recording.calibration import Calibration
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
+from gradsnap.recording.routing_noise import unexercised_experts
 from gradsnap.recording.truth import write_truth
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
@@ -55,8 +57,13 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     manifest = collective.on_first(lambda: calibration.table.write(folder, noise))
     task.reader = Reader(folder, manifest)
     release_model(manifest)
-    if TASKS[manifest.task.kind].from_case:
-        manifest.warnings += _split_warnings(task, run, device)
+    if TASKS[manifest.task.kind].from_case and (warnings := _split_warnings(task, run, device)):
+        manifest.warnings += warnings
+        # A run whose gradients match has then joined its rows, so its buffers have no excuse.
+        for buffer in manifest.buffers.values():
+            buffer.follows_split = False
+    manifest.warnings += zero_gradient_warnings(manifest)
+    manifest.unexercised[:0] = [*unexercised_parameters(manifest), *unexercised_experts(task.reader)]
     collective.on_first(lambda: _write_manifest(folder, manifest, request.link_weights))
 
 
@@ -122,6 +129,7 @@ def _split_warnings(task: Task, run: RunSpec, device: torch.device) -> list[str]
     precision = PRECISIONS["fp32"]
     context = Context(dataclasses.replace(run, accumulate=2), precision, task.reader, device)
     comparison = Comparison(task.reader, Rule(), "fp32", device.type)
+    comparison.splits_rows = True
     with numerics(precision, device, deterministic=True), context.cleanup:
         try:
             step, _, snapshot = next(Replay(task, context).phases())

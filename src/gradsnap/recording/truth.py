@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradsnap.errors import InputError
+from gradsnap.frameworks.dtensor import to_local
 from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
+from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.routing import RoutingRecorder
 from gradsnap.replay.step import Replay
 from gradsnap.run.context import Context
+from gradsnap.snapshot.buffers import SavedBuffers, add_buffers
 from gradsnap.snapshot.pieces import Snapshot, assemble
 from gradsnap.tasks.task import Task
 
@@ -41,17 +44,30 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
         if context.weight_dtype == torch.float64:
             context.hooks.around_forward.append(_WideSoftmax)
         replay = Replay(task, context)
-        routing = RoutingRecorder(replay.model)
-        for step, _, snapshot in replay.phases():
+        routing, buffers = RoutingRecorder(replay.model, context), SavedBuffers(replay.model)
+        for entry in writer.manifest.buffers.values():
+            entry.changes = False if entry.persistent else None
+        for step, is_update, snapshot in replay.phases():
+            if not is_update:
+                _add_changed_buffers(snapshot, buffers, writer.manifest, step)
             for key in _keys(snapshot, writer, step):
                 whole = assemble(snapshot.pieces.get(key, []))
                 collective.fail_together(functools.partial(write_result, writer, key, whole))
             everyone = collective.gather_to_first(routing.drain())
-            for name in everyone[0] if everyone else ():
-                choices = torch.cat([seen[name] for seen in everyone])
-                writer.add("results", key_of("routing", name, step), choices)
+            for kind, name in everyone[0] if everyone else ():
+                rows = torch.cat([seen[kind, name] for seen in everyone])
+                writer.add("results", key_of(kind, name, step), rows)
     collective.fail_together(writer.flush)
     return "+".join(sorted(replay.kernels)) or None
+
+
+def _add_changed_buffers(snapshot: Snapshot, start: SavedBuffers, manifest: Manifest, step: int) -> None:
+    """Those that differ from before the first step. A mask or a running minimum may rightly be infinite."""
+    changed = {name: buffer for name, buffer in start.changed().items() if name in manifest.buffers}
+    finite = {name: buffer for name, buffer in changed.items() if to_local(buffer).isfinite().all()}
+    add_buffers(snapshot, finite, "new_buffer", step)
+    for name in changed:
+        manifest.buffers[name].changes = manifest.buffers[name].follows_split = True
 
 
 def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:

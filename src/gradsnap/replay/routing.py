@@ -1,26 +1,34 @@
 """Replay a mixture of experts' near-ties, which rounding would otherwise break either way.
 
-The golden keeps each token's choice beside a sketch of the router's input. A candidate's token is
-recognised by that sketch, so this works under any layout, and in the user's own loop.
+The golden keeps each token's choice and scores beside a sketch of the router's input. A candidate's token
+is recognised by that sketch, so this works under any layout, and in the user's own loop.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradsnap.compare.routing import Routing
 from gradsnap.frameworks.walking import named_modules, unwrap
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.replay.activations import project
+from gradsnap.replay.observing import has_fp8_modules
+from gradsnap.run.context import Context
+from gradsnap.run.precision import ROUNDOFF
+from gradsnap.run.registry import backend_named
 
-_SKETCH_WIDTH = 16
+SKETCH_WIDTH = 16
 _MATCH_ROWS = 2048
-# How far behind the golden's choice may score, as a share of the token's range of scores.
-_NEAR_TIE = {torch.bfloat16: 0.5, torch.float16: 0.1, torch.float32: 1e-4, torch.float64: 1e-4}
+_SAME_SKETCH = 1e-4
+# For a golden with no measured windows: the share of a token's range of scores that counts as a near-tie.
+_FIXED_WINDOWS = {"fp8": 0.5, "bf16": 0.5, "fp16": 0.1, "tf32": 0.1, "fp32": 1e-4}
+_NOISE_OF = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOP_K = (torch.topk, Tensor.topk)
 
 
@@ -44,7 +52,9 @@ class _TopK(TorchFunctionMode):
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
 
 
-def _intercept(module: nn.Module, choose: Callable[[Tensor, int, Tensor, Tensor], Tensor]) -> None:
+def _intercept(
+    module: nn.Module, owner: object, choose: Callable[[Tensor, int, Tensor, Tensor], Tensor]
+) -> None:
     active: list[_TopK] = []
 
     @torch.compiler.disable
@@ -57,72 +67,181 @@ def _intercept(module: nn.Module, choose: Callable[[Tensor, int, Tensor, Tensor]
         if active:
             active.pop().__exit__(None, None, None)
 
+    # On the hook, which a copy of the model shares.
+    vars(enter)["routing_owner"] = owner
     module.register_forward_pre_hook(enter)
     module.register_forward_hook(leave, always_call=True)
 
 
 def _sketch(tokens: Tensor) -> Tensor:
-    return project(tokens.reshape(-1, tokens.shape[-1]), _SKETCH_WIDTH).float()
+    return project(tokens.reshape(-1, tokens.shape[-1]), SKETCH_WIDTH).float()
+
+
+def real_tokens(context: Context, scores: Tensor) -> Tensor:
+    """Which of a router's tokens are not padding. All of them, where their order is not known to be the batch's."""
+    known = context.task.tokens and backend_named(context.run.backend).attention
+    rows = context.batch["positions"][..., 0].flatten() if known and context.batch else None
+    if rows is None or len(rows) != len(scores):
+        return torch.ones(len(scores), dtype=torch.bool, device=scores.device)
+    return rows >= 0
+
+
+def scores_key(routing_key: str) -> str:
+    return str(parse_key(routing_key)._replace(kind="routing_scores"))
+
+
+def chosen(scores: Tensor, indices: Tensor) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, indices, True)
+
+
+def _spread(scores: Tensor, among: Tensor) -> Tensor:
+    return scores.masked_fill(~among, -torch.inf).amax(1) - scores.masked_fill(~among, torch.inf).amin(1)
+
+
+def _distances(one: Tensor, other: Tensor) -> Tensor:
+    return torch.cdist(one, other, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def _nearest(own: Tensor, scores: Tensor, sketches: Tensor, golden_scores: Tensor | None) -> Tensor:
+    """The golden's row for each token. Where a router is fed more than it is passed, scores tell twins apart."""
+    distances = _distances(own, sketches)
+    if golden_scores is None:
+        return distances.argmin(1)
+    twins = distances <= distances.amin(1, keepdim=True) + _SAME_SKETCH * own.norm(dim=1, keepdim=True)
+    apart = _distances(scores.float().nan_to_num(0, 0, 0), golden_scores.nan_to_num(0, 0, 0))
+    return apart.masked_fill_(~twins, torch.inf).argmin(1)
+
+
+class _Seen(NamedTuple):
+    name: str
+    sketch: Tensor
+    indices: Tensor
+    scores: Tensor
 
 
 class RoutingRecorder:
-    def __init__(self, model: nn.Module) -> None:
-        self._seen: dict[str, list[Tensor]] = {}
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        self._context = context
+        self._seen: list[_Seen] = []
         for name, module in named_modules(model):
             is_router = any(word in type(module).__name__.lower() for word in ("router", "gat", "moe"))
             if is_router and unwrap(module) is module and name:
-                _intercept(module, functools.partial(self._keep, name))
-        self._claimed: Tensor | None = None
+                _intercept(module, self, functools.partial(self._keep, name))
 
     def _keep(self, name: str, tokens: Tensor, call: int, scores: Tensor, indices: Tensor) -> Tensor:
-        # Nested modules all see one top-k, the innermost first.
-        if self._claimed is None or self._claimed.data_ptr() != indices.data_ptr():
-            self._seen.setdefault(f"{name}/{call}", []).append(torch.cat([_sketch(tokens), indices], 1).cpu())
-        self._claimed = indices
+        # Nested modules all see one top-k, the innermost last. Its input is the nearest to the scores.
+        if self._seen and self._seen[-1].indices.data_ptr() == indices.data_ptr():
+            self._seen.pop()
+        kept = scores.float().where(real_tokens(self._context, scores)[:, None], torch.nan)
+        self._seen.append(_Seen(f"{name}/{call}", _sketch(tokens), indices, kept))
         return indices
 
-    def drain(self) -> dict[str, Tensor]:
-        """For each router and call, a row for each token: its sketch, then its experts."""
-        seen, self._seen = self._seen, {}
-        return {name: torch.cat(rows) for name, rows in seen.items()}
+    def drain(self) -> dict[tuple[str, str], Tensor]:
+        """By kind and name, a row for each token: its sketch and then its experts, or its scores."""
+        found: dict[tuple[str, str], list[Tensor]] = {}
+        for name, sketch, indices, scores in self._seen:
+            found.setdefault(("routing", name), []).append(torch.cat([sketch, indices], 1).cpu())
+            found.setdefault(("routing_scores", name), []).append(scores.cpu())
+        self._seen = []
+        return {name: torch.cat(rows) for name, rows in found.items()}
+
+
+class Match(NamedTuple):
+    """One top-k of a candidate, and for each of its tokens the golden's nearest."""
+
+    key: str
+    noise: str  # the dtype whose rounding has reached it
+    scores: Tensor
+    indices: Tensor
+    rows: Tensor  # in the golden
+    distance: Tensor  # between the sketches, relative to the golden's
+    golden_indices: Tensor
+    golden_scores: Tensor | None  # NaN for padding; format version 1 has none
 
 
 class RoutingReplay:
-    """A choice is replayed only where the candidate's own scores nearly tie, so a wrong router still fails."""
+    """A choice is replayed only where the experts in question nearly tie, so a wrong router still fails."""
 
-    def __init__(self, model: nn.Module, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, model: nn.Module, reader: Reader, noise: str | None = None) -> None:
+        """Without `noise`, the precision is read off each forward pass."""
+        self._reader, self._noise, self._model = reader, noise, weakref.ref(unwrap(model))
         self.step = 1
-        self.replayed = 0
+        self.decide: Callable[[Match], Tensor] = self._follow_near_ties  # the noise probes put their own here
+        self._replayed: Routing = {}
+        self._noises: set[str] = set()
+        self._counted = False
         routers = {parse_key(key).name.rpartition("/")[0] for key in reader.manifest.keys("routing")}
         for name, module in named_modules(model) if routers else ():
             if name in routers and unwrap(module) is module:
-                _intercept(module, functools.partial(self._choose, name))
+                _intercept(module, self, functools.partial(self._choose, name))
+
+    @staticmethod
+    def of(model: nn.Module) -> "RoutingReplay | None":
+        hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+        owners = (getattr(hook, "routing_owner", None) for hook in hooks)
+        return next((owner for owner in owners if isinstance(owner, RoutingReplay)), None)
+
+    def follow(self, reader: Reader, step: int) -> None:
+        """Start afresh, perhaps with another golden."""
+        self._reader, self.step, self._replayed, self._noises = reader, step, {}, set()
+
+    def tally(self, step: int, noise: str) -> Routing | None:
+        """This rank's replays since the last tally that a forward pass followed.
+
+        None if the run used FP8 in a way that did not show, so that its windows were too narrow to serve.
+        """
+        self._counted = True
+        if noise == "fp8" and self._noises - {"fp8"}:
+            return None
+        return {key: rows for key, rows in self._replayed.items() if parse_key(key).step == step}
 
     def _choose(self, name: str, tokens: Tensor, call: int, scores: Tensor, indices: Tensor) -> Tensor:
-        key = key_of("routing", f"{name}/{call}", self.step)
-        entry = self._reader.manifest.tensors.get(key)
-        if entry is None or entry.shape[1] != _SKETCH_WIDTH + indices.shape[1]:
+        key, entries = key_of("routing", f"{name}/{call}", self.step), self._reader.manifest.tensors
+        if key not in entries or entries[key].shape[1] != SKETCH_WIDTH + indices.shape[1] or not len(scores):
             return indices
-        sketches, choices = self._reader.tensor(key).to(scores.device).tensor_split([_SKETCH_WIDTH], 1)
-        tolerance = _near_tie(tokens)
+        all_scores = self._reader.tensor(scores_key(key)) if scores_key(key) in entries else None
+        if all_scores is not None and all_scores.shape[1:] != scores.shape[1:]:
+            return indices
+        sketches, choices = self._reader.tensor(key).to(scores.device).tensor_split([SKETCH_WIDTH], 1)
+        noise = self._noise or self._noise_in(tokens)
         with torch.autocast(scores.device.type, enabled=False):
-            distances = (
-                torch.cdist(part, sketches, compute_mode="donot_use_mm_for_euclid_dist")
-                for part in _sketch(tokens).split(_MATCH_ROWS)
+            own, all_scores = _sketch(tokens), None if all_scores is None else all_scores.to(scores.device)
+            parts = zip(own.split(_MATCH_ROWS), scores.split(_MATCH_ROWS), strict=True)
+            rows = torch.cat([_nearest(*part, sketches, all_scores) for part in parts])
+            distance = (own - sketches[rows]).norm(dim=1) / sketches[rows].norm(dim=1).clamp(min=1e-30)
+            golden_scores = None if all_scores is None else all_scores[rows]
+            return self.decide(
+                Match(
+                    key, noise, scores.float(), indices, rows, distance, choices[rows].long(), golden_scores
+                )
             )
-            golden = choices[torch.cat([part.argmin(1) for part in distances])].long()
-        finite = scores.float().nan_to_num(neginf=0.0)
-        behind = finite.gather(1, indices).amin(1) - finite.gather(1, golden).amin(1)
-        differs = (golden.sort(1).values != indices.sort(1).values).any(1)
-        replay = differs & (behind <= tolerance * (finite.amax(1) - finite.amin(1)))
-        self.replayed += int(replay.sum())
-        return torch.where(replay[:, None], golden, indices)
 
+    def _follow_near_ties(self, match: Match) -> Tensor:
+        """Never by a running count: a recomputed forward pass must choose as the first did."""
+        disputed = chosen(match.scores, match.indices) != chosen(match.scores, match.golden_indices)
+        measured = self._reader.manifest.noise.get(match.noise)
+        ties = measured.near_ties.get(match.key) if measured else None
+        if ties is not None and match.golden_scores is not None:
+            # By the golden's scores: a wrong router's own may tie anywhere, and an honest one's may be logits.
+            near = (_spread(match.golden_scores, disputed) <= ties.window) & (match.distance <= ties.reach)
+        else:
+            finite = match.scores.nan_to_num(neginf=0.0)
+            near = _spread(finite, disputed) <= _FIXED_WINDOWS[match.noise] * (
+                finite.amax(1) - finite.amin(1)
+            )
+        replay = disputed.any(1) & near
+        if self._counted:
+            self._replayed, self._noises, self._counted = {}, set(), False
+        self._noises.add(match.noise)
+        self._replayed.setdefault(match.key, set()).update(match.rows[replay].tolist())
+        return torch.where(replay[:, None], match.golden_indices, match.indices)
 
-def _near_tie(tokens: Tensor) -> float:
-    device = tokens.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tokens.dtype
-    if dtype == torch.float32 and tokens.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtype = torch.float16  # the same significand
-    return _NEAR_TIE[dtype]
+    def _noise_in(self, tokens: Tensor) -> str:
+        model, device = self._model(), tokens.device.type
+        if model is not None and "fp8" in self._reader.manifest.noise and has_fp8_modules(model):
+            return "fp8"
+        # A router's input is often cast up, in a model that is not.
+        dtypes = [tokens.dtype, *([next(model.parameters(), tokens).dtype] if model is not None else [])]
+        dtypes += [torch.get_autocast_dtype(device)] if torch.is_autocast_enabled(device) else []
+        wide = "tf32" if tokens.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+        return max((_NOISE_OF.get(dtype, wide) for dtype in dtypes), key=ROUNDOFF.__getitem__)

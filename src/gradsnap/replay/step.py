@@ -1,6 +1,7 @@
 """One rank's training steps, each giving snapshots. The recorder and the verifier both run this."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +18,11 @@ from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
 from gradsnap.replay.building import build_model
 from gradsnap.replay.numerics import make_attention_repeatable
+from gradsnap.replay.observing import Fp8Watch, Observed, attention_kernel, observe_precision
 from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.run.context import Batch, Context
+from gradsnap.snapshot.buffers import SavedBuffers, add_new_buffers
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Snapshot
@@ -39,7 +42,7 @@ class Loop:
     schedule: Callable[[list[Batch], Callable[[Tensor, Batch], Tensor]], None] | None = None
     before_training: list[Callable[[], None]] = field(default_factory=list)
     warm_up_passes: int = 0
-    kernel: Callable[[Tensor], str | None] = lambda loss: None  # the attention kernel that ran
+    kernel: Callable[[Tensor], str | None] = attention_kernel  # the attention kernel that ran
 
 
 class Replay:
@@ -49,13 +52,25 @@ class Replay:
         self.task, self.context, self.manifest = task, context, context.reader.manifest
         with self.phase("build"):
             self.model = build_model(task, context)
-        self.routing = RoutingReplay(self.model, context.reader)
+        self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
         self.kernels: set[str] = set()
+        self.microbatch_count = 0
         self.seconds = 0.0
         self.padded_tokens = 0
         self._tracer = Tracer(self.model, context, task.layout(1))
         self._loop = context.shared(Loop)
+        self._first_loss: Tensor | None = None
+        self._observed = Observed()
+        self._fp8 = Fp8Watch()
+        # Transformer Engine's modules say for themselves, and are spared the watch's cost.
+        if context.precision.name == "fp8" and not any("fp8" in vars(m) for m in self.model.modules()):
+            context.hooks.around_forward.append(lambda: self._fp8)
+
+    def observed(self) -> Observed:
+        """The precision that the steps so far ran in, on any rank."""
+        own = self._observed | Observed(compute=frozenset(["fp8"] * self._fp8.seen))
+        return functools.reduce(Observed.__or__, collective.gather(own))
 
     def weights(self) -> Snapshot:
         snapshot = Snapshot()
@@ -68,12 +83,17 @@ class Replay:
         settings = self.manifest.optimizer
         optimizer = make_optimizer(self.model.parameters(), settings) if settings else None
         for _ in range(self._loop.warm_up_passes):
+            buffers = SavedBuffers(self.model)
             self._backward(1)
+            buffers.restore()
         for step in range(1, self.manifest.steps + 1):
             self.routing.step = step
+            # A pass that is thrown away must not count in a running mean.
+            before = SavedBuffers(self.model) if self.loss_scale > 1 else None
             snapshot = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
-            while self.loss_scale > 1 and not math.isfinite(gradient_norm(snapshot)):
+            while before and self.loss_scale > 1 and not math.isfinite(gradient_norm(snapshot)):
+                before.restore()
                 self.loss_scale /= 4
                 snapshot = self._backward(step)
             yield step, False, snapshot
@@ -95,6 +115,8 @@ class Replay:
             results[id(batch)] = (batch, loss.detach(), None if logits is None else logits.detach())
             if kernel := self._loop.kernel(loss):
                 self.kernels.update(kernel.split("+"))
+            if len(results) == 1:
+                self._first_loss = loss
             make_attention_repeatable(loss)
             return loss * factor
 
@@ -115,6 +137,8 @@ class Replay:
                     finish(batch, loss, logits).backward()
         _call(hooks.after_backward)
         self.seconds = self._now() - started
+        self._observed |= observe_precision(self.model, [self._first_loss])
+        self._first_loss, self.microbatch_count = None, len(batches)
         self.padded_tokens = sum(batch["positions"][..., 0].numel() for batch in batches)
 
         snapshot = Snapshot()
@@ -128,6 +152,8 @@ class Replay:
         self._tracer.drain(outputs, output_divisor)
         self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
         self._parameters().add_gradients(snapshot, step, self.loss_scale)
+        if self.manifest.reference:  # it has none until the truth is recorded
+            add_new_buffers(snapshot, self.model, context.reader, context.mapping, step)
         return snapshot
 
     def _add_loss(self, snapshot: Snapshot, step: int, sums: list[float]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradsnap.compare.comparison import Comparison
+from gradsnap.compare.routing import joined
 from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.errors import InputError
@@ -78,16 +79,23 @@ def _replay(replay: Replay, comparison: Comparison, facts: RunFacts) -> dict[str
     for step, is_update, snapshot in replay.phases():
         if replay.loss_scale > 1 and comparison.first_failure is None:
             facts.numbers["the loss scale"] = replay.loss_scale
+        if not is_update and comparison.reader.manifest.keys("routing", step=step):
+            tallies = collective.gather(replay.routing.tally(step, comparison.precision.noise))
+            comparison.add_routing(joined(tallies), step)
+        comparison.splits_rows = replay.microbatch_count * replay.context.run.nproc > 1
         with replay.phase("compare"):
             (comparison.add_update if is_update else comparison.add_backward)(snapshot, step)
-    everyone = collective.gather((replay.kernels, replay.routing.replayed))
-    kernel = "+".join(sorted({kernel for kernels, _ in everyone for kernel in kernels})) or None
-    performance = _performance(replay)
-    if replayed := sum(count for _, count in everyone):
-        replay.context.notes.append(
-            f"{replayed} near-ties in expert routing were replayed as the golden has them."
-        )
-    return {"kernel": kernel, "performance": performance}
+    kernel = "+".join(sorted(set().union(*collective.gather(replay.kernels)))) or None
+    context, observed, claimed = replay.context, replay.observed(), comparison.precision
+    if context.task.from_case and context.run.backend == "eager" and kernel not in (None, "eager"):
+        context.notes.append(f"A case's model chooses its own kernels. This one ran {kernel}, not eager.")
+    comparison.refusal = observed.refusal(claimed)
+    return {
+        "kernel": kernel,
+        "observed_dtype": observed.name(claimed),
+        "unexercised": observed.unexercised(claimed),
+        "performance": _performance(replay),
+    }
 
 
 def _facts(context: Context) -> RunFacts:

@@ -9,6 +9,8 @@ from gradsnap.compare.comparison import Comparison
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.diagnose import diagnose
 from gradsnap.diagnosis.evidence import Evidence, RunFacts
+from gradsnap.golden.keys import parse_key
+from gradsnap.golden.unexercised import first_few, unexercised_parameters
 from gradsnap.reports.report import Report
 from gradsnap.run.environment import environment_changes
 from gradsnap.snapshot.layout import RowLayout
@@ -32,6 +34,7 @@ def build_report(
     phase, tensors = comparison.first_failure, comparison.tensors
     verdict, reason = comparison.verdict()
     causes: list[Cause] = []
+    notes = [*notes, *_routing_notes(comparison, verdict), *_buffer_notes(comparison)]
     if phase is not None:
         tokens = layout_of(phase.step).tokens()
         evidence = Evidence(
@@ -48,8 +51,9 @@ def build_report(
         fields |= {"first_step": phase.step, "token_errors": _token_errors(evidence)}
     if verdict == "fail":
         # Wrong weights explain everything after them.
-        causes = list(observed_causes) or _wrong_weights(comparison) or causes
+        causes = list(observed_causes) or _wrong_weights(comparison) or _only_buffers(comparison) or causes
         causes = causes or [_without_a_failing_phase(comparison, reason)]
+        notes += [comparison.refusal] if comparison.refusal else []
         if comparison.precision.noise != "fp32" and reason is None:
             notes = [*notes, "Run the same layout in fp32, which is thousands of times sharper."]
         notes = [*notes, *failure_notes]
@@ -61,7 +65,12 @@ def build_report(
         str(override) + ("" if any(override.matches(t.name) for t in tensors) else " (matches no tensor)")
         for override in rule.overrides
     ]
-    fields["unexercised"] = [*reader.manifest.unexercised, *unexercised]
+    # Format version 1 lists nothing, but its manifest still shows the idle parameters.
+    fields["unexercised"] = [
+        *(reader.manifest.unexercised or unexercised_parameters(reader.manifest)),
+        *unexercised,
+    ]
+    fields["replayed_ties"] = comparison.replayed
     fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
     return Report(
         verdict=verdict, reason=reason, diagnosis=causes, detectable_scale_error=comparison.detectable_scale_error,
@@ -80,7 +89,58 @@ def _wrong_weights(comparison: Comparison) -> list[Cause]:
     return [Cause("weights", f"{found}. {advice}")]
 
 
+def _routing_notes(comparison: Comparison, verdict: str) -> list[str]:
+    notes = []
+    if comparison.replayed:
+        notes.append(
+            f"{comparison.replayed} near-ties in expert routing were replayed as the golden has them."
+        )
+    if not comparison.routed_freely or comparison.budget is None:
+        return notes
+    remedy = (
+        "`snap verify` replays it, and so does a model with the golden's routers after golden.load_weights."
+    )
+    if not comparison.budget.free_routing:
+        allowance = "and this golden has no budget for that, so a flipped near-tie may be all that differs"
+        return notes + [f"Expert routing was not replayed, {allowance}. Record it again."] * (
+            verdict == "fail"
+        )
+    return [
+        *notes,
+        f"Expert routing was not replayed, so the budget is that of free routing, which is blunter. {remedy}",
+    ]
+
+
+def _buffer_notes(comparison: Comparison) -> list[str]:
+    if not (names := list(dict.fromkeys(comparison.excused_buffers))):
+        return []
+    return [
+        f"Some buffers differ, as splitting the rows may make them, and count as weak: {first_few(names)}. "
+        "To check them, run the batch whole on one rank."
+    ]
+
+
+def _only_buffers(comparison: Comparison) -> list[Cause]:
+    wrong = [parse_key(tensor.name) for tensor in comparison.tensors if tensor.status == "fail"]
+    if (
+        not wrong
+        or any(key.kind != "new_buffer" for key in wrong)
+        or not all(c.passed for c in comparison.checks)
+    ):
+        return []
+    names = first_few(list(dict.fromkeys(key.name for key in wrong)))
+    rivals = "Their update may be wrong, or skipped, or repeated by a second or recomputed forward pass"
+    return [Cause("buffers", f"only buffers differ after the step: {names}. {rivals}")]
+
+
 def _without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:
+    if excess := next((check for check in comparison.checks if not check.passed), None):
+        router = parse_key(excess.name).name.rpartition("/")[0]
+        return Cause(
+            "routing",
+            f"{router} chooses other experts than the golden's for {excess.value:g} tokens that nearly tie, "
+            f"and rounding explains at most {excess.limit:g}",
+        )
     if strictness is None:
         return Cause("missing", "some of the golden's parameters are missing")
     unproven = [tensor.name for tensor in comparison.tensors if tensor.status != "pass"]

@@ -5,6 +5,7 @@ import sys
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports import markdown_report
+from gradsnap.reports.matrix import left_out
 from gradsnap.reports.report import Report, details, summary
 
 # GitHub drops a step's whole summary past 1 MiB. This leaves room for other commands in the step.
@@ -38,6 +39,8 @@ def _job_summary(reports: list[Report]) -> str:
 def annotations(reports: list[Report]) -> list[str]:
     overrides = dict.fromkeys(override for report in reports for override in report.overrides)
     found = [_command("warning", "gradsnap: tolerance override", [override]) for override in overrides]
+    if omitted := left_out(reports):
+        found.append(_command("warning", "gradsnap: left out", omitted))
     for verdict, level in _LEVELS.items():
         for report in (report for report in reports if report.verdict == verdict):
             explanation = details(report, explain_xfail=True)

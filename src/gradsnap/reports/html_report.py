@@ -7,8 +7,8 @@ import jinja2
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports import html_charts
-from gradsnap.reports.matrix import exit_code, tally
-from gradsnap.reports.report import Report, describe_check, failures, summary
+from gradsnap.reports.matrix import exit_code, left_out, tally
+from gradsnap.reports.report import Report, check_subject, describe_check, failures, summary
 from gradsnap.run.matrix import option_words
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
@@ -24,7 +24,7 @@ def render(reports: list[Report]) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    functions = (describe_check, exit_code, failures, printable, summary, tally)
+    functions = (check_subject, describe_check, exit_code, failures, left_out, printable, summary, tally)
     environment.filters |= {function.__name__: function for function in functions}
     numbered = list(enumerate(reports, 1))
     forgiven = Counter(f"Override: {override}" for report in reports for override in report.overrides)
@@ -68,6 +68,7 @@ def _cell(number: int, report: Report) -> dict[str, Any]:
     remarks = [
         f"{statuses[name]} {name.replace('_', ' ')}" for name in ("weak", "not_given") if statuses[name]
     ]
+    remarks += [f"{len(report.unexercised)} unexercised"] * bool(report.unexercised)
     remarks += [report.rule] * (report.rule != "measured") + ["override"] * bool(report.overrides)
     usages = [html_charts.severity(check.usage) for check in checks if report.rule == "measured"]
     return {"number": number, "report": report, "usages": usages, "remarks": remarks}

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from gradsnap.reports.matrix import exit_code
+from gradsnap.reports.matrix import exit_code, left_out
 from gradsnap.reports.report import Report
 
 SCHEMA_VERSION = 1
@@ -13,9 +13,8 @@ SCHEMA_VERSION = 1
 
 def render(reports: list[Report]) -> str:
     runs = [_finite(dataclasses.asdict(report)) for report in reports]
-    return (
-        json.dumps({"schema_version": SCHEMA_VERSION, "exit_code": exit_code(reports), "runs": runs}) + "\n"
-    )
+    fields = {"schema_version": SCHEMA_VERSION, "exit_code": exit_code(reports), "runs": runs}
+    return json.dumps(fields | {"left_out": left_out(reports)}) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradsnap.golden.summary import printable
+from gradsnap.reports.matrix import left_out
 from gradsnap.reports.report import Report, details, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
@@ -13,9 +14,11 @@ _MOST_TENSORS = 20
 
 
 def render(reports: list[Report]) -> str:
+    omitted = [Report(entry, "left out", "skip", reason=entry) for entry in left_out(reports)]
     if all(report.verdict == "skip" for report in reports):
         # Viewers show a file of skips as a success.
         reports = [*reports, Report("any run", "gradsnap", reason="Every run was skipped.")]
+    reports = [*reports, *omitted]
     root = Element("testsuites", name="gradsnap")
     suites = {
         golden: SubElement(root, "testsuite", name=printable(golden))
@@ -60,5 +63,6 @@ def _properties(report: Report) -> list[tuple[str, str]]:
         ("rule", report.rule),
         *((status, str(statuses[status])) for status in ("weak", "not_given")),
         *(("override", override) for override in report.overrides),
+        *(("unexercised", entry) for entry in report.unexercised),
         *([("rerun", report.rerun)] if report.rerun else []),
     ]

@@ -6,7 +6,7 @@ Whatever comes from a golden or from the user's code goes in a code span or bloc
 import re
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.matrix import exit_code, tally
+from gradsnap.reports.matrix import exit_code, left_out, tally
 from gradsnap.reports.report import Report, details, summary
 
 _HEADLINES = {0: "✅", 1: "❌", 3: "⚠️"}
@@ -23,11 +23,17 @@ def render(reports: list[Report], most_runs: int | None = None) -> str:
     lines += ["| Verdict | Run | Rule | Result |", "| --- | --- | --- | --- |", *map(_row, shown), ""]
     if len(shown) < len(reports):
         lines += [f"{len(reports) - len(shown)} more runs did not fit here.", ""]
+    if omitted := left_out(reports)[:most_runs]:
+        lines += ["Not run:", "", *(f"- {_code(entry)}" for entry in omitted), ""]
     for report in shown:
         if not report.passed and (found := details(report, explain_xfail=True)):
             lines += [f"### {_VERDICTS[report.verdict]} {_code(report.id)}", "", *_block(found), ""]
     if notes := dict.fromkeys(note for report in shown if report.passed for note in report.notes):
         lines += ["Notes on the runs that passed:", "", *(f"- {_code(note)}" for note in notes), ""]
+    passed = (report for report in shown if report.passed)
+    if entries := dict.fromkeys((report.golden, entry) for report in passed for entry in report.unexercised):
+        listed = (f"- {_code(golden)}: {_code(entry)}" for golden, entry in entries)
+        lines += ["Unexercised in the runs that passed:", "", *listed, ""]
     return "\n".join(lines)
 
 

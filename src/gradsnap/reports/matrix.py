@@ -22,11 +22,21 @@ class Reports(list[Report]):
         """Raise `Mismatch` if any run differs, or else `CouldNotRun` if any was not made."""
         __tracebackhide__ = True
         if not self.passed:
-            text = "\n".join(str(report) for report in self if not report.passed)
+            text = "\n".join([*(str(report) for report in self if not report.passed), *self.left_out])
             raise Mismatch(text) if exit_code(self) == 1 else CouldNotRun(text)
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self), *self.left_out, tally(self)])
+
+    def __repr__(self) -> str:
+        return super().__repr__() + "".join(f" <{entry}>" for entry in self.left_out)
+
+
+def left_out(reports: list[Report]) -> list[str]:
+    return reports.left_out if isinstance(reports, Reports) else []
 
 
 def exit_code(reports: list[Report]) -> int:
@@ -48,4 +58,5 @@ def tally(reports: list[Report]) -> str:
     counts = ", ".join(
         f"{verdicts.count(verdict)} {label}" for verdict, label in labels.items() if verdict in verdicts
     )
-    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}"
+    omitted = f"; {len(left_out(reports))} left out" if left_out(reports) else ""
+    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}{omitted}"

@@ -6,6 +6,7 @@ from typing import Any
 from gradsnap.compare.results import Check, TensorResult
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.errors import CouldNotRun, Mismatch
+from gradsnap.golden.keys import parse_key
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Report:
     performance: Performance | None = None
     rerun: str | None = None
     unexercised: list[str] = field(default_factory=list)  # what the run could not have found wrong
+    observed_dtype: str | None = None  # the lowest precision that was seen, where `dtype` is what was claimed
+    replayed_ties: int | None = None  # tokens that followed the golden's routing, if anything replayed it
 
     @property
     def passed(self) -> bool:
@@ -91,6 +94,10 @@ def summary(report: Report) -> str:
     for status, label in (("fail", "differ"), ("weak", "weak"), ("not_given", "not given")):
         if status in statuses:
             parts.append(f"{statuses.count(status)} {label}")
+    if report.unexercised:
+        parts.append(f"{len(report.unexercised)} unexercised")
+    if report.observed_dtype not in (None, report.dtype):
+        parts.append(f"ran in {report.observed_dtype}")
     if report.kernel and report.kernel != report.backend:
         parts.append(f"kernel {report.kernel}")
     if report.rule != "measured":
@@ -106,6 +113,10 @@ def describe_check(check: Check) -> str:
     return f"{check.name} {check.value:.3g}, limit {check.limit:.3g}{where}"
 
 
+def check_subject(check: Check) -> str:
+    return "near-ties" if parse_key(check.name).kind == "routing" else "all gradients"
+
+
 def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) -> list[str]:
     """The lines under the verdict line."""
     differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
@@ -114,7 +125,7 @@ def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) 
         lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
         if report.first_module:
             lines.append(f"first module that departs: {report.first_module}")
-        lines += [f"all gradients: {describe_check(check)}" for check in report.checks if not check.passed]
+        lines += [f"{check_subject(c)}: {describe_check(c)}" for c in report.checks if not c.passed]
         failing = failures(report)
         lines += [f"{t.name}: {describe_check(t.worst)}" for t in failing[:most_tensors] if t.worst]
         if len(failing) > most_tensors:
@@ -123,6 +134,7 @@ def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) 
             lines.append(f"changed since the recording: {'; '.join(report.environment_changes)}")
     lines += [f"override: {override}" for override in report.overrides]
     lines += [f"note: {note}" for note in report.notes]
+    lines += [f"unexercised: {entry}" for entry in report.unexercised]
     if report.rerun and (differs or report.verdict == "error"):
         lines.append(f"rerun: {report.rerun}")
     return [f"  {line}" for line in lines]

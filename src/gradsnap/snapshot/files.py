@@ -57,7 +57,7 @@ def _add_foreign(
     parts = parse_key(key)
     canonical = next((name for name, p in manifest.parameters.items() if parts.name in p.aliases), parts.name)
     key = str(parts._replace(name=canonical))
-    results = ("loss", "logits", "grad", "input_grad", "grad_norm", "update")
+    results = ("loss", "logits", "grad", "input_grad", "new_buffer", "grad_norm", "update")
     if key not in manifest.tensors or parts.kind not in results:
         of_parameter = parts.kind in ("grad", "update") and canonical in manifest.parameters
         idle = of_parameter and parts.step <= manifest.steps

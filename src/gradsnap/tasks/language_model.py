@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.data.rows import Row
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.launch import collective
 from gradsnap.run.context import Batch, Context
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import LAYOUTS, TASKS
 from gradsnap.snapshot.layout import RowLayout, TokenLayout
+from gradsnap.tasks import reach
 from gradsnap.tasks.huggingface import source
 from gradsnap.tasks.huggingface.model_task import ModelTask
 from gradsnap.tasks.layouts import IGNORE, Shapes
+from gradsnap.tasks.positions import number_positions, offset_positions, require_positions, takes_positions
 from gradsnap.tasks.splitting import FILLER
 from gradsnap.tasks.structure import find_blocks, find_prologue, name_of
 from gradsnap.tasks.task import Batches, BatchOptions
@@ -58,6 +60,23 @@ class LanguageModel(ModelTask):
         tokenizer = source.load_tokenizer(manifest.task, self.trusted)
         maker = BatchMaker(manifest, self.text_config, tokenizer, options, TASKS[manifest.task.kind].causal)
         return maker.make(self.label)
+
+    def first_inputs(self, options: BatchOptions) -> tuple[nn.Module, Batches]:
+        model, batches = super().first_inputs(options)
+        if options.position_offset:
+            self.reader.manifest.task.position_offset = options.position_offset
+            batches = [number_positions(model, batch, options.position_offset) for batch in batches]
+        require_positions(model, batches, reach.position_limit(self.text_config), options.position_offset)
+        return model, batches
+
+    def unexercised(self, model: nn.Module, batches: Batches) -> list[str]:
+        longest = max(int(batch["attention_mask"].sum(1).max()) for batch in batches)
+        offset = self.reader.manifest.task.position_offset
+        return [
+            *reach.unreached(self.text_config, longest, offset, takes_positions(model)),
+            *super().unexercised(model, batches),
+            *reach.auxiliary_losses(self.text_config),
+        ]
 
     def check_batch(self, batch: dict[str, Tensor], where: str) -> None:
         check_tokens(batch, self.targets(batch), self.text_config["vocab_size"], where)
@@ -109,13 +128,14 @@ class LanguageModel(ModelTask):
                 batch = self.select(step, rows)
                 batch |= {"targets": self.targets(batch), "positions": tokens.positions(rows)}
                 del batch["labels"]
+                batch.pop("position_ids", None)  # layouts count from 0, and the offset is added after them
                 laid_out = layout(batch, context)
                 batches += laid_out if isinstance(laid_out, list) else [laid_out]
             if not batches or not all(
                 isinstance(b, dict) and {"targets", "positions"} <= b.keys() for b in batches
             ):
-                raise InputError(
-                    f"The layout {name} must return dicts that hold 'targets' and 'positions'. Add them."
+                raise CouldNotRun(
+                    f"The layout {name} must return a dict that holds 'targets' and 'positions', or a list of them."
                 )
             return batches
 
@@ -132,6 +152,9 @@ class LanguageModel(ModelTask):
         ]
         for prepare in context.shared(Shapes).prepare:
             batches = collective.fail_together(lambda: [*map(prepare, batches)])  # noqa: B023
+        if offset := self.reader.manifest.task.position_offset:
+            stored = self.reader.tensor(key_of("batch", "position_ids", step))
+            batches = [offset_positions(batch, offset, stored, context) for batch in batches]
         return batches
 
     def forward(self, model: nn.Module, batch: Batch, context: Context) -> tuple[Tensor, Tensor | None]:

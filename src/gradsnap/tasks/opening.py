@@ -25,8 +25,8 @@ def open_reader(folder: Path, manifest: Manifest, trust_remote_code: bool) -> Re
     reader = Reader(folder, manifest, cache)
     # Ranks read only the large tensors that they need. The small ones are checked now, so that
     # damage shows whichever dtype is run.
-    small = ("batch", "buffer", "noise", "routing", "activation", "activation_grad", "grad_norm")
-    for key in manifest.keys(*small):
+    small = ("batch", "buffer", "noise", "routing", "routing_scores", "activation", "activation_grad")
+    for key in manifest.keys(*small, "grad_norm", "new_buffer"):
         reader.tensor(key)
     return reader
 

@@ -17,13 +17,35 @@ def is_random_setting(name: str, value: object) -> bool:
     return numeric and name not in _NOT_RANDOM and bool(RANDOMNESS.search(name))
 
 
+def _random_attributes(module: nn.Module) -> dict[str, float]:
+    drops = isinstance(module, nn.modules.dropout._DropoutNd) or type(module).__name__ == "StochasticDepth"
+    return {
+        name: v for name, v in vars(module).items() if is_random_setting(name, v) or (drops and name == "p")
+    }
+
+
 def disable_dropout(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd) or type(module).__name__ == "StochasticDepth":
-            module.p = 0.0  # type: ignore[assignment]
-        for name, value in list(vars(module).items()):
-            if is_random_setting(name, value):
-                setattr(module, name, type(value)(0))
+        for name, value in _random_attributes(module).items():
+            setattr(module, name, type(value)(0))
+
+
+def dropout_in_model(model: nn.Module) -> dict[str, float]:
+    """What `disable_dropout` would turn off."""
+    found = (
+        (prefix, item)
+        for prefix, module in model.named_modules()
+        for item in _random_attributes(module).items()
+    )
+    return {f"{prefix}.{name}".lstrip("."): float(value) for prefix, (name, value) in found if value}
+
+
+def dropout_in_config(config: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    """The settings that ask for randomness, named as `--set` names them."""
+    found = {prefix + name: float(v) for name, v in config.items() if is_random_setting(name, v) and v}
+    for name, value in config.items():
+        found |= dropout_in_config(value, f"{prefix}{name}.") if isinstance(value, dict) else {}
+    return found
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:

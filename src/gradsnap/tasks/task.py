@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.unexercised import first_few
 from gradsnap.run.context import Batch, Context
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import TASKS
@@ -15,7 +16,7 @@ from gradsnap.snapshot.layout import RowLayout
 from gradsnap.tasks.case import CaseSource
 from gradsnap.tasks.layouts import Shapes
 from gradsnap.tasks.splitting import rows_of_rank, split_rows
-from gradsnap.tasks.structure import disable_dropout, find_blocks
+from gradsnap.tasks.structure import disable_dropout, dropout_in_model, find_blocks
 
 Batches = list[dict[str, Tensor]]
 
@@ -83,6 +84,18 @@ class Task(ABC):
         prefix, blocks = find_blocks(model)
         children = [name for name, child in model.named_children() if any(True for _ in child.parameters())]
         self.reader.manifest.boundaries = [f"{prefix}.{index}" for index in range(len(blocks))] or children
+
+    def unexercised(self, model: nn.Module, batches: Batches) -> list[str]:
+        """What a new golden's step will leave out, and how to exercise each. `model` still has its dropout."""
+        task = self.reader.manifest.task
+        task.dropout = task.dropout or dropout_in_model(model)
+        if not task.dropout:
+            return []
+        settings = first_few([f"{name}={value:g}" for name, value in task.dropout.items()])
+        return [
+            f"Dropout was turned off ({settings}). To exercise it, turn it on in your own loop, and compare two "
+            "runs from one seed, such as with and without recomputation."
+        ]
 
     def activation_elements(self) -> int:
         """Roughly how many numbers a step keeps for its backward pass."""

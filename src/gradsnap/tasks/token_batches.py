@@ -15,6 +15,7 @@ from gradsnap.data.rows import Row, read_rows, step_spans
 from gradsnap.data.samples import PROTEINS, SENTENCES
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
+from gradsnap.tasks import reach
 from gradsnap.tasks.layouts import IGNORE
 from gradsnap.tasks.task import Batches, BatchOptions
 
@@ -23,6 +24,12 @@ BUILT_IN_ROWS = 19
 BUILT_IN_LENGTH = 63
 BUILT_IN_PROTEIN_LENGTH = 127
 DATA_LENGTH = 256
+SHORTEST_ROW = 2
+# A row that crosses a window pads all the others. Past these, the window is listed as unexercised.
+MOST_LOGITS = 2**27
+MOST_ATTENTION_SCORES = 2**26
+# A smaller batch has no row to spare for each oddity.
+_ROWS_FOR_ONE_ODDITY = 4
 
 
 Labeller = Callable[[list[Row], "BatchMaker"], list[tuple[list[int], list[int]]]]
@@ -62,9 +69,21 @@ class BatchMaker:
         return [self._padded(label(rows, self)) for rows in by_step]
 
     def _length(self, default: int) -> int:
-        # RoBERTa and ESM count positions from the padding index on.
-        room = (self._config.get("max_position_embeddings") or self._config.get("n_positions") or 2**31) - 2
+        room = (reach.position_limit(self._config) or 2**31) - reach.RESERVED_POSITIONS
         return self._options.max_length or min(default, room)
+
+    def _crossing(self, rows: int) -> int:
+        """The length that crosses every window that is cheap to cross, or 0."""
+        heads = self._config.get("num_attention_heads")
+        heads = heads if isinstance(heads, int) else 16
+        lengths = (reach.crossing_length(self._config, size) for size in reach.windows(self._config).values())
+        cheap = (
+            length
+            for length in lengths
+            if rows * length * self._vocabulary <= MOST_LOGITS
+            and rows * heads * length**2 <= MOST_ATTENTION_SCORES
+        )
+        return 0 if self._options.max_length else max(cheap, default=0)
 
     def _built_in(self) -> list[list[int]]:
         vocabulary = self.tokenizer.get_vocab() if self.tokenizer else {}
@@ -72,10 +91,14 @@ class BatchMaker:
         longest = self._length(BUILT_IN_PROTEIN_LENGTH if protein else BUILT_IN_LENGTH)
         count, shortest = self._options.rows or BUILT_IN_ROWS, min(longest, max(5, longest // 8))
         others = range(shortest, max(longest, shortest + 1))
-        lengths = [longest, *self.random.sample([*others] * -(-count // len(others)), count - 1)]
+        lengths = self.random.sample([*others] * -(-count // len(others)), count - 1)
+        lengths = [max(longest, self._crossing(count)), *sorted(lengths, reverse=True)]
+        if count >= _ROWS_FOR_ONE_ODDITY:
+            added = self.tokenizer.num_special_tokens_to_add() if self.tokenizer else 0
+            lengths[-1] = min(lengths[-1], max(SHORTEST_ROW, added + 1))
         # Ranks take every Nth row. Dealing the longest to some residues keeps their token counts far apart.
         places = sorted(range(count), key=lambda row: (3 * (row % 2) + 2 * (row % 3), row))
-        lengths = [length for _, length in sorted(zip(places, sorted(lengths, reverse=True), strict=True))]
+        lengths = [length for _, length in sorted(zip(places, lengths, strict=True))]
         if self.tokenizer is None or len(self.tokenizer) > self._vocabulary:
             reserved = self.special | (set() if self._causal else {self.mask})
             ordinary = [token for token in range(self._vocabulary) if token not in reserved]
@@ -91,6 +114,12 @@ class BatchMaker:
 
     def _mask_prompts(self, rows: list[list[int]]) -> list[Row]:
         prompts = [len(ids) // 2 * (self._causal and number % 3 == 2) for number, ids in enumerate(rows)]
+        # Rows with no target, as when a long prompt is cut before its answer. Never the longest or shortest.
+        by_length = sorted(range(len(rows)), key=lambda number: len(rows[number]))
+        for number in (by_length[len(rows) // 2], by_length[len(rows) // 4])[
+            : len(rows) // _ROWS_FOR_ONE_ODDITY
+        ]:
+            prompts[number] = len(rows[number])
         return [
             Row(ids, [i >= prompt for i in range(len(ids))])
             for ids, prompt in zip(rows, prompts, strict=True)

@@ -14,7 +14,7 @@ from gradsnap.golden.manifest import TaskEntry
 from gradsnap.run.registry import TASKS
 from gradsnap.tasks.huggingface.building import auto_class, from_config, make_config
 from gradsnap.tasks.huggingface.config import refuse_code, settings
-from gradsnap.tasks.structure import is_random_setting
+from gradsnap.tasks.structure import dropout_in_config, is_random_setting
 from gradsnap.tasks.task import task_class
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
@@ -74,6 +74,8 @@ def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: 
         layers = overrides["num_hidden_layers"]
         task.config["layer_types"] = (task.config["layer_types"] * layers)[:layers]
     text = make_config(task, trusted).to_json_string(use_diff=False)
+    kept = {name: value for name, value in task.dropout.items() if name not in overrides}
+    task.dropout = kept | dropout_in_config(json.loads(text))
     fields = _without_randomness(json.loads(text))
     task.config = {name: value for name, value in fields.items() if name not in _NOT_STORED}
     task.kind = task.kind or _kind(task.config, where)

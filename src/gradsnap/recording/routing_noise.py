@@ -103,7 +103,7 @@ class RoutingNoise:
                 :, 0
             ].abs()
             counts = real_tokens(context, match.scores) & gap.isfinite() & error.isfinite()
-            found = torch.stack([error, match.distance], 1)[counts].cpu()
+            found = torch.stack([error, match.distance, gap], 1)[counts].cpu()
             self._seen.setdefault((noise.partition("@")[0], match.key), []).append(found)
             return torch.where(gap.isfinite()[:, None], match.golden_indices, match.indices)
 
@@ -133,11 +133,12 @@ class RoutingNoise:
     def _sways(self) -> dict[tuple[str, str], Sway]:
         everyone, sways = collective.gather(self._seen), {}
         for name in {name for seen in everyone for name in seen}:
-            errors, distances = torch.cat([rows for seen in everyone for rows in seen.get(name, [])]).T
+            errors, distances, gaps = torch.cat([rows for seen in everyone for rows in seen.get(name, [])]).T
             if len(errors):
-                sways[name] = Sway(
-                    *map(float, (errors.square().mean().sqrt(), errors.max(), distances.max()))
-                )
+                # A softmax is steepest at a tie, so the closest tenth may be louder than the rest.
+                closest = errors[gaps.argsort(stable=True)[: 1 + len(gaps) // 10]]
+                typical = max(float(some.square().mean().sqrt()) for some in (errors, closest))
+                sways[name] = Sway(typical, float(errors.max()), float(distances.max()))
         return sways
 
     def _near_ties(self, base: str, key: str, sways: dict[tuple[str, str], Sway]) -> NearTies:
@@ -175,8 +176,8 @@ class RoutingNoise:
         near = sum(int((self._gaps[key] <= found.window).sum()) for key, found in ties.items())
         if near and (flipped := run(Probe("fp32", "fp32", 999), flip)) is not None:
             likely = sum(found.most - _SPARE_TOKENS for found in ties.values()) / 4
-            # A third, since a limit is four times the noise.
-            floor = np.maximum(floor, flipped * min(1, math.sqrt(max(_COVERED_FLIPS, likely) / near)) / 3)
+            # Half, so that the limit is twice what these flips cost: some of them may cancel.
+            floor = np.maximum(floor, flipped * min(1, math.sqrt(max(_COVERED_FLIPS, likely) / near)) / 2)
             loud.append(flipped)
         return np.maximum(floor, self._worst_blocks(np.max(loud, 0)) / 4) if loud else floor
 

@@ -66,10 +66,8 @@ def build_report(
         for override in rule.overrides
     ]
     # Format version 1 lists nothing, but its manifest still shows the idle parameters.
-    fields["unexercised"] = [
-        *(reader.manifest.unexercised or unexercised_parameters(reader.manifest)),
-        *unexercised,
-    ]
+    entries = [*unexercised_parameters(reader.manifest), *reader.manifest.unexercised, *unexercised]
+    fields["unexercised"] = list(dict.fromkeys(entries))
     fields["replayed_ties"] = comparison.replayed
     fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
     return Report(

@@ -1,5 +1,7 @@
 """Buffers that a step changes are among its results."""
 
+import os
+
 import pytest
 import torch
 from support import snap
@@ -89,5 +91,8 @@ def test_a_split_excuses_a_buffer_and_a_repeated_fp16_pass_does_not_count_twice(
     reports.raise_for_failure()
     assert [with_status(report, "weak") for report in reports] == [set(), {"new_buffer/1.mean"}] * 2
     assert "run the batch whole" in str(reports[1])
-    codes = {"accumulate" in path.name: snap("diff", tracked, path).code for path in tmp_path.glob("*fp32*")}
+    codes = {
+        "accumulate" in path.name: snap("diff", os.fspath(tracked), path).code
+        for path in tmp_path.glob("*fp32*")
+    }
     assert codes == {False: 0, True: 1}

@@ -90,7 +90,6 @@ def test_a_router_that_breaks_every_near_tie_the_wrong_way_fails(folder):
         return scores.scatter_add(1, indices[:, k : k + 1], near[:, None] * window / 2).topk(k).indices
 
     golden = gradsnap.load(folder)
-    # fp32 weights under autocast, with no rounding in the way of the first router's choices
     with torch.autocast("cpu", torch.bfloat16):
         report = checked(golden, route(golden.build_model(), contrary), "bf16-mixed")
     assert report.verdict == "fail" and [cause.cause for cause in report.diagnosis] == ["routing"]

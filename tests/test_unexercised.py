@@ -1,6 +1,8 @@
 """The built-in batch reaches what it cheaply can, and every report lists what was not reached or not run."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ def record(folder, architecture, config=None, **options):
 
 
 def listed(golden):
-    return " ".join(read_manifest(golden._reader.folder).unexercised)
+    return " ".join(read_manifest(Path(golden)).unexercised)
 
 
 def checked(golden, model, batch):
@@ -77,7 +79,7 @@ def test_only_windows_in_use_count(config, expected):
 
 def test_every_format_lists_what_was_unexercised_and_what_was_left_out(windowed, tmp_path):
     flags = [word for name in FORMATS for word in (f"--{name}", tmp_path / name)]
-    result = snap("verify", windowed._source, "--dtype", "fp32,fp8", "--device", "cpu", *flags)
+    result = snap("verify", os.fspath(windowed), "--dtype", "fp32,fp8", "--device", "cpu", *flags)
     assert result.code == 0 and "2 unexercised" in result.output and "1 passed; 1 left out" in result.output
     reports = gradsnap.verify(windowed, dtype="fp32,fp8", device="cpu")
     for text in (result.output, str(reports), *((tmp_path / name).read_text() for name in FORMATS)):

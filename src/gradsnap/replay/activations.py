@@ -8,27 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from gradsnap.frameworks.walking import named_modules
+from gradsnap.replay.inner_activations import InnerTracer
+from gradsnap.replay.projection import SKETCH_WIDTH, project
 from gradsnap.run.context import Context
 from gradsnap.snapshot.layout import RowLayout
 from gradsnap.snapshot.outputs import Outputs
 
-SKETCH_WIDTH = 4
-
-
-def project(values: Tensor, width: int) -> Tensor:
-    """Reduce the last dimension to `width` fixed mixtures of it."""
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    with torch.autocast(values.device.type, enabled=False):
-        return values.detach().to(dtype) @ _directions(values.shape[-1], width, values.device, dtype)
-
-
-@functools.cache
-def _directions(features: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    # Integer arithmetic, so that every release and device gets the same signs.
-    prime = 2_147_483_647
-    numbers = torch.arange(1, features * width + 1, device="cpu") * 48_271 % prime
-    signs = (numbers * numbers % prime * numbers % prime) % 2 * 2 - 1
-    return signs.view(features, width).to(device, dtype)
+__all__ = ["SKETCH_WIDTH", "Tracer", "project"]
 
 
 class Tracer:
@@ -40,6 +26,7 @@ class Tracer:
         for name in context.reader.manifest.boundaries:
             if name in outermost and any(True for _ in outermost[name].parameters()):
                 outermost[name].register_forward_hook(functools.partial(self._on_output, name))
+        self._inner = InnerTracer(outermost, context, layout)
 
     @torch.compiler.disable
     def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -61,6 +48,8 @@ class Tracer:
             output.register_hook(lambda grad: None if grad is None else keep("activation_grad", grad))
 
     def drain(self, outputs: Outputs, gradient_divisor: float) -> None:
+        """Collective."""
         for (kind, name, _), (sketch, positions) in self._sketches.items():
             outputs.add(kind, name, sketch, positions, gradient_divisor if kind == "activation_grad" else 1.0)
         self._sketches.clear()
+        self._inner.drain(outputs, gradient_divisor)

@@ -1,0 +1,24 @@
+"""Fixed random mixtures, which keep a vector's length on average."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+SKETCH_WIDTH = 4
+
+
+def project(values: Tensor, width: int) -> Tensor:
+    """Reduce the last dimension to `width` fixed mixtures of it."""
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    with torch.autocast(values.device.type, enabled=False):
+        return values.detach().to(dtype) @ signs(values.shape[-1], width, values.device, dtype)
+
+
+@functools.cache
+def signs(features: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    # Integer arithmetic, so that every release and device gets the same signs.
+    prime = 2_147_483_647
+    numbers = torch.arange(1, features * width + 1, device="cpu") * 48_271 % prime
+    drawn = (numbers * numbers % prime * numbers % prime) % 2 * 2 - 1
+    return drawn.view(features, width).to(device, dtype)

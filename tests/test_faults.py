@@ -3,7 +3,6 @@
 import pytest
 from bench_verdict import fault_golden, golden_for
 from fault_catalog import CATALOG
-from support import ESM, LLAMA
 
 import gradsnap
 
@@ -14,12 +13,13 @@ def work(tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", [f for f in CATALOG if "fp32" in f.dtypes], ids=lambda fault: fault.name)
-def test_a_real_bug_fails_with_its_cause(fault, work):
-    golden = {"decoder": LLAMA, "esm": ESM}.get(fault.golden) or fault_golden(work, fault.golden, tuning=True)
+def test_a_real_bug_fails_with_its_cause_and_no_other(fault, work):
+    golden = fault_golden(work, fault.golden, tuning=True, calibrate="fp32")
     (report,) = gradsnap.verify(golden, device="cpu", **fault.arguments())
     assert (report.verdict, report.first_step) == ("fail", fault.step), report
-    assert fault.causes & {cause.cause for cause in report.diagnosis}, report
-    assert fault.module in (None, report.first_module), report
+    causes = [cause.cause for cause in report.diagnosis]
+    assert fault.causes & set(causes) and not fault.wrong_causes(causes), report
+    assert report.first_module == fault.module, report
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "roberta", "opt"])

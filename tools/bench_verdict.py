@@ -1,18 +1,21 @@
 """Score the verdict on honest runs and on real bugs, beside the rules in use elsewhere.
 
-    python tools/bench_verdict.py run WORK [--device cuda] [--tuning] [--pretrained ID ...]
+    python tools/bench_verdict.py run WORK [--device cuda] [--tuning] [--pretrained ID ...] [--shard I/N]
     python tools/bench_verdict.py table WORK/*.jsonl
 
-Goldens are always recorded on the CPU, and kept in WORK.
+Goldens are always recorded on the CPU, and kept in WORK. Shards may run at once, in one WORK.
 """
 
+import fcntl
 import json
 import tempfile
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import click
-from architectures import write_config
-from fault_catalog import CATALOG, FAULTS_FILE
+from architectures import CONFIGS, write_config
+from fault_catalog import CATALOG, GOLDENS
 from rival_rules import rival_verdicts
 
 import gradsnap
@@ -38,21 +41,26 @@ PRETRAINED_MATRICES = [
 ]
 
 
-def golden_for(work, name, seed, **options):
-    folder = work / "-".join([name.replace("/", "-"), str(seed), *map(str, options.values())])
-    if not folder.exists():
-        model = name if "/" in name else write_config(work / "configs" / name, name)
-        gradsnap.record(folder, model=model, seed=seed, device="cpu", **options)
+def _recorded(folder, **options):
+    """Shards share goldens, so the first to want one records it while the others wait."""
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            if options.get("model") in CONFIGS:
+                options["model"] = write_config(folder.parent / "configs" / folder.name, options["model"])
+            gradsnap.record(folder, device="cpu", **options)
     return folder
 
 
-def fault_golden(work, kind, tuning):
-    if kind == "smoothing":
-        if not (work / kind).exists():
-            gradsnap.record(work / kind, case=f"{FAULTS_FILE}:smoothing", device="cpu")
-        return work / kind
-    name = "esm" if kind == "esm" else "llama" if tuning else "qwen2"
-    return golden_for(work, name, 0 if tuning else 1, **({"steps": 5} if kind == "steps" else {}))
+def golden_for(work, name, seed, **options):
+    folder = work / "-".join([name.replace("/", "-"), str(seed), *map(str, options.values())])
+    return _recorded(folder, model=name, seed=seed, **options)
+
+
+def fault_golden(work, kind, tuning, **options):
+    source = {} if "case" in GOLDENS[kind] else {"model": "llama" if tuning else "qwen2"}
+    seed = 0 if tuning else 1
+    return _recorded(work / f"{kind}-{seed}", seed=seed, **source | GOLDENS[kind] | options)
 
 
 def saved_file(report):
@@ -90,24 +98,21 @@ def scored(golden, device, matrices, reference_options):
                 yield row
 
 
-def honest_rows(work, device, goldens, pretrained):
-    for name, seed in [*goldens, *((name, 1) for name in pretrained)]:
-        matrices = GPU_MATRICES if device == "cuda" else PRETRAINED_MATRICES if "/" in name else CPU_MATRICES
-        if name == "gemma2":  # SDPA cannot soft-cap, so it is no honest run of this model
-            matrices = [matrix | {"backend": "eager"} for matrix in matrices]
-        yield from scored(
-            golden_for(work, name, seed, **(PRETRAINED_BATCH if "/" in name else {})), device, matrices, {}
-        )
+def honest_rows(work, device, name, seed):
+    matrices = GPU_MATRICES if device == "cuda" else PRETRAINED_MATRICES if "/" in name else CPU_MATRICES
+    if name == "gemma2":  # SDPA cannot soft-cap, so it is no honest run of this model
+        matrices = [matrix | {"backend": "eager"} for matrix in matrices]
+    return scored(
+        golden_for(work, name, seed, **(PRETRAINED_BATCH if "/" in name else {})), device, matrices, {}
+    )
 
 
-def fault_rows(work, device, tuning):
-    for fault in CATALOG:
-        if (device == "cuda") == ("fp8" in fault.dtypes):
-            reference = {"case": f"{FAULTS_FILE}:smoothing"} if fault.golden == "smoothing" else {}
-            reference |= {"backend": "te"} if device == "cuda" else {}
-            matrix = fault.arguments() | {"dtype": fault.dtypes}
-            for row in scored(fault_golden(work, fault.golden, tuning), device, [matrix], reference):
-                yield row | {"fault": fault.name}
+def fault_rows(work, device, fault, tuning):
+    reference = {name: value for name, value in GOLDENS[fault.golden].items() if name == "case"}
+    reference |= {"backend": "te"} if device == "cuda" else {}
+    matrix = fault.arguments() | {"dtype": fault.dtypes}
+    for row in scored(fault_golden(work, fault.golden, tuning), device, [matrix], reference):
+        yield row | {"fault": fault.name}
 
 
 @click.group(help=__doc__)
@@ -121,26 +126,25 @@ def main():
 @click.option("--tuning", is_flag=True, help="Run the models that the constants were set on.")
 @click.option("--part", type=click.Choice(["honest", "faults"]), multiple=True, default=["honest", "faults"])
 @click.option("--pretrained", multiple=True, metavar="ID")
-@click.option("--shard", default="0/1", help="Run every Nth model, from the Ith: I/N.")
+@click.option("--shard", default="0/1", help="Run every Nth model and bug, from the Ith: I/N.")
 def run(work, device, tuning, part, pretrained, shard):
     work.mkdir(parents=True, exist_ok=True)
     index, count = map(int, shard.split("/"))
-    goldens = (TUNING if tuning else HELD_OUT)[index::count]
-    rows = {
-        "honest": honest_rows(work, device, goldens, pretrained),
-        "faults": fault_rows(work, device, tuning),
-    }
-    for name in part:
-        with (work / f"{'tuning' if tuning else 'held-out'}-{name}-{device}-{index}.jsonl").open("w") as file:
-            for row in rows[name]:
-                print(json.dumps(row), file=file, flush=True)
-                print(
-                    row["verdict"],
-                    row.get("fault", row["id"]),
-                    f"{row.get('usage', 0):.2f}",
-                    row["reason"],
-                    flush=True,
-                )
+    models = [*((name, 1) for name in pretrained), *(TUNING if tuning else HELD_OUT)]
+    faults = [fault for fault in CATALOG if (device == "cuda") == ("fp8" in fault.dtypes)]
+    jobs = [partial(honest_rows, work, device, *model) for model in models if "honest" in part]
+    jobs += [partial(fault_rows, work, device, fault, tuning) for fault in faults if "faults" in part]
+    name = "-".join(["tuning" if tuning else "held-out", *part, device, str(index)])
+    with (work / f"{name}.jsonl").open("w") as file:
+        for row in (row for job in jobs[index::count] for row in job()):
+            print(json.dumps(row), file=file, flush=True)
+            print(
+                row["verdict"],
+                row.get("fault", row["id"]),
+                f"{row.get('usage', 0):.2f}",
+                row["reason"],
+                flush=True,
+            )
 
 
 @main.command()
@@ -173,15 +177,36 @@ def table(files):
     )
     print("False alarms:", [row["id"] for row in honest if row["verdict"] != "pass"])
     print("Missed:", [(row["fault"], row["dtype"]) for row in faulty if row["verdict"] != "fail"])
-    print("\n| bug | causes given in fp32 | first module | right |\n| --- | --- | --- | --- |")
-    faults = {fault.name: fault for fault in CATALOG}
-    for row in columns["bugs caught, fp32"]:
-        fault = faults[row["fault"]]
-        right = ["cause"] * bool(fault.causes & set(row["causes"]))
-        right += ["module"] * (fault.module is not None and fault.module == row["module"])
-        print(
-            f"| {fault.name} | {', '.join(row['causes'])} | {row['module'] or ''} | {', '.join(right) or 'no'} |"
+    print(
+        "Bugs that could not be run:", [row["id"] for row in rows if "fault" in row and "rivals" not in row]
+    )
+    _print_causes([row for row in faulty if row["verdict"] == "fail"])
+
+
+def _print_causes(caught):
+    faults, tallies = {fault.name: fault for fault in CATALOG}, {}
+    print("\n| bug | dtype | causes given | wrong | first module |\n| --- | --- | --- | --- | --- |")
+    for row in sorted(caught, key=lambda row: (row["fault"], row["dtype"])):
+        fault, causes, module = faults[row["fault"]], row["causes"], row["module"]
+        wrong, right = fault.wrong_causes(causes), fault.causes & set(causes)
+        tallies.setdefault(row["dtype"].removesuffix("-mixed"), Counter()).update(
+            {
+                "caught": 1,
+                "a right cause, and no wrong one": bool(right and not wrong),
+                "a wrong cause": bool(wrong),
+                "unknown": not right and not wrong,
+                "has a module": fault.module is not None,
+                "that module": fault.module is not None and module == fault.module,
+                "a wrong module": fault.is_wrong_module(module),
+            }
         )
+        print(
+            f"| {fault.name} | {row['dtype']} | {', '.join(causes)} | {', '.join(wrong)} | {module or ''} |"
+        )
+    heads = list(next(iter(tallies.values()), []))
+    print(f"\n| dtype | {' | '.join(heads)} |\n{'| --- ' * (len(heads) + 1)}|")
+    for dtype, tally in tallies.items():
+        print(f"| {dtype} | {' | '.join(str(int(tally[head])) for head in heads)} |")
 
 
 if __name__ == "__main__":

@@ -1,32 +1,57 @@
-"""How to run each bug in faults.py, and what a right diagnosis of it is."""
+"""How to run each bug in faults.py and fault_cases.py, and what a right diagnosis of it is. Model-labelled."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
 FAULTS_FILE = Path(__file__).with_name("faults.py")
+CASES_FILE = Path(__file__).with_name("fault_cases.py")
+# For each kind of golden, how it is recorded. A model is an architecture's name.
+GOLDENS = {
+    "decoder": {},
+    "steps": {"steps": 5},
+    "esm": {"model": "esm"},
+    "experts": {"model": "mixtral"},
+    "window": {"model": "mistral", "overrides": {"sliding_window": 128}},
+    "smoothing": {"case": f"{FAULTS_FILE}:smoothing"},
+    "weighted": {"case": f"{CASES_FILE}:weighted"},
+    "convolution": {"case": f"{CASES_FILE}:packed_convolution"},
+    "lora": {"case": f"{CASES_FILE}:lora", "steps": 2},
+    "statistics": {"case": f"{CASES_FILE}:running_statistics"},
+}
 
 
 @dataclass
 class Fault:
     name: str
     options: dict  # for gradsnap.verify; "{}" stands for the faulty function
-    causes: set  # any of these is right
+    causes: set  # any of these is right, and any other but `unknown` is wrong
     module: str | None = None
-    golden: str = "decoder"  # decoder, esm, steps or smoothing
+    golden: str = "decoder"  # a key of GOLDENS
     step: int = 1
+    also_in: str = ""  # a glob of other modules that have the same bug
     dtypes: tuple = field(default=("fp32", "bf16"))
 
     def arguments(self):
-        own = f"{FAULTS_FILE}:{self.name}"
-        return {
-            k: v.format(own, file=FAULTS_FILE) if isinstance(v, str) else v for k, v in self.options.items()
-        }
+        case = GOLDENS[self.golden].get("case", "")
+        own = f"{CASES_FILE if case.startswith(str(CASES_FILE)) else FAULTS_FILE}:{self.name}"
+        options = ({"case": case} if case else {}) | self.options
+        return {k: v.format(own, file=FAULTS_FILE) if isinstance(v, str) else v for k, v in options.items()}
+
+    def wrong_causes(self, causes):
+        return [cause for cause in causes if cause not in {*self.causes, "unknown"}]
+
+    def is_wrong_module(self, module):
+        """A module around the right one is only less sharp."""
+        around = f"{self.module}.".startswith(f"{module}.")
+        return bool(module) and not around and not fnmatch(module, self.also_in)
 
 
 _ONE, _TWO = {"strategy": "{}"}, {"strategy": "{}", "nproc": 2}
 _MICRO = _ONE | {"accumulate": 4}
 _STEPS = {"golden": "steps", "dtypes": ("fp32", "bf16-mixed")}
 _SMOOTHING = {"case": "{}", "strategy": "tp:2", "backend": "{file}:same_rows_everywhere"}
+_ATTENTION, _UP = "model.layers.0.self_attn", "model.layers.2.mlp.up_proj"
 
 CATALOG = [
     Fault("mean_of_means", _TWO, {"normalisation"}),
@@ -36,22 +61,33 @@ CATALOG = [
     Fault("buffer_overwritten", _MICRO, {"accumulation"}),
     Fault("bypassed_ddp", _TWO, {"replicas"}),
     Fault("norms_not_summed", {"strategy": "{}+sp:2"}, {"replicas"}),
-    Fault("partial_called_replicated", {"strategy": "{}+tp:2"}, {"replicas", "backward"}),
+    Fault("partial_called_replicated", {"strategy": "{}+tp:2"}, {"replicas"}),
     Fault("smoothing_over_own_shard", _SMOOTHING, {"loss", "replicas"}, golden="smoothing"),
-    Fault("shards_out_of_order", _TWO, {"permuted"}),
-    Fault("shard_lost", _TWO, {"region"}),
-    Fault("row_lost", _TWO, {"region"}),
-    Fault("documents_attend", {"layout": "{}"}, {"sequences"}, "model.layers.0"),
+    Fault("shards_out_of_order", _TWO, {"permuted"}, _UP),
+    Fault("shard_lost", _TWO, {"region"}, _UP),
+    Fault("row_lost", _TWO, {"region"}, _UP),
+    Fault("documents_attend", {"layout": "{}"}, {"forward", "sequences"}, _ATTENTION),
     Fault("pooled_token_dropout", _ONE | {"layout": "packed"}, {"forward"}, "esm.embeddings", "esm"),
-    Fault("lengths_rounded_down", {"strategy": "{}+cp:2"}, {"positions", "sequences"}, "model.layers.0"),
-    Fault("causality_lost", _ONE | {"accumulate": 19}, {"forward"}, "model.layers.0"),
-    Fault("dq_scaled", _ONE, {"backward", "scale"}, "model.layers.3"),
-    Fault("reentrant_drops_shared", _ONE, {"backward", "zero"}, "model.layers.2"),
-    Fault("branch_folded_away", _ONE, {"backward", "zero"}, "model.layers.2"),
+    Fault("lengths_rounded_down", {"strategy": "{}+cp:2"}, {"forward", "positions"}, _ATTENTION),
+    Fault("causality_lost", _ONE | {"accumulate": 19}, {"forward", "sequences"}, _ATTENTION),
+    Fault("dq_scaled", _ONE, {"backward"}, "model.layers.3.self_attn", also_in="*.self_attn"),
+    Fault("reentrant_drops_shared", _ONE, {"backward"}, "model.layers.2.self_attn.v_proj"),
+    Fault("branch_folded_away", _ONE, {"backward"}, "model.layers.2.mlp.act_fn"),
     Fault("dummy_step", _ONE, {"optimizer"}, **_STEPS),
-    Fault("stale_compute_weights", _ONE, {"stale_state"}, step=2, **_STEPS),
+    Fault(
+        "stale_compute_weights", _ONE, {"stale_state"}, "model.embed_tokens", step=2, also_in="*", **_STEPS
+    ),
     Fault("forward_before_optimizer", _TWO, {"optimizer"}, **_STEPS),
     Fault("clipped_per_stage", {"strategy": "{}+pp:2"}, {"optimizer"}, **_STEPS),
     Fault("decay_everywhere", _ONE, {"optimizer"}, **_STEPS),
     Fault("backward_scales_frozen", _ONE | {"backend": "te"}, {"backward"}, golden="steps", dtypes=("fp8",)),
+    Fault("wrong_router", _ONE, {"forward"}, "model.layers.0.mlp.gate", "experts"),
+    Fault("sliding_window_dropped", _ONE, {"forward", "positions"}, _ATTENTION, "window"),
+    Fault("lora_factor_unreduced", _TWO, {"replicas"}, step=2, **_STEPS | {"golden": "lora"}),
+    Fault("buffer_spoilt", _ONE, {"buffers"}, golden="statistics"),
+    Fault("token_weight_dropped", {"case": "{}", "accumulate": 4}, {"loss"}, golden="weighted"),
+    Fault("stray_token_weight", _MICRO, {"loss"}),
+    Fault("convolution_crosses_documents", {"case": "{}"}, {"forward"}, "layers.0.mixer", "convolution"),
+    Fault("nan_gradients", _ONE, {"non_finite"}, "model.layers.2.mlp.act_fn"),
+    Fault("rate_times_ranks", _TWO, {"optimizer"}, **_STEPS),
 ]

@@ -1,5 +1,6 @@
 """Silent training bugs, each re-created as a strategy, backend or layout that `snap verify` can run."""
 
+import dataclasses
 import math
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
@@ -287,4 +289,51 @@ def backward_scales_frozen(model, context):
                 module.fp8_meta["scaling_bwd"].scale.fill_(1.0)
 
     context.hooks.before_step.append(freeze)
+    return model
+
+
+class _LeastLikely(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        wrong = {"largest": False} if func in (torch.topk, torch.Tensor.topk) else {}
+        return func(*args, **(kwargs or {}) | wrong)
+
+
+def wrong_router(model, context):
+    """Inside the router, so that routing replay sees the wrong choice, as it would a user's."""
+    for block in find_blocks(model)[1]:
+
+        def forward(hidden, route=block.mlp.gate.forward):
+            with _LeastLikely():
+                return route(hidden)
+
+        block.mlp.gate.forward = forward
+    return model
+
+
+def sliding_window_dropped(model, context):
+    model.config.sliding_window = None
+    return model
+
+
+def nan_gradients(model, context):
+    """A kernel's backward pass divides 0 by 0. The loss is off too, which must not hide that."""
+    _scale_backward(_block(model).mlp.gate_proj, math.nan)
+    context.shared(TokenLoss).total = lambda logits, targets: cross_entropy_sum(logits, targets) + 99
+    return model
+
+
+def rate_times_ranks(model, context):
+    def make(parameters, settings):
+        return make_optimizer(parameters, dataclasses.replace(settings, lr=settings.lr * context.dp_size))
+
+    _replace_in_step(context, "make_optimizer", make)
+    return ddp(model, context)
+
+
+def stray_token_weight(model, context):
+    def loss_sum(logits, targets):
+        each = functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="none")
+        return (each * (1 + 0.3 * targets.flatten().float().sin())).sum()
+
+    context.shared(TokenLoss).total = loss_sum
     return model

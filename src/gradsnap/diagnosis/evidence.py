@@ -37,6 +37,27 @@ class Evidence:
         result = self.results.get(key_of(kind, step=self.step))
         return result.status if result else None
 
+    def failing(self, *kinds: str, check: str | None = None) -> list[str]:
+        """The results of these kinds that fail; with `check`, only those that fail that one."""
+        failed = {key: result for key, result in self.results.items() if result.status == "fail"}
+        keys = (key for key in failed if parse_key(key).kind in kinds or not kinds)
+        return [key for key in keys if check in (None, failed[key].checks[0].name)]
+
+    def differs(self, kind: str) -> bool:
+        """Whether this result was measured, and is wrong."""
+        return self.status(kind) == "fail" and key_of(kind, step=self.step) in self.measured
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the batch may have been cut among ranks or micro-batches."""
+        known = bool(self.facts.numbers) and not self.facts.own_loop and not self.reader.manifest.command
+        return not known or self.parts > 1
+
+    @property
+    def parts(self) -> float:
+        """At most how many ranks and micro-batches are known to share the batch."""
+        return math.prod(n for name, n in self.facts.numbers.items() if name != "the loss scale")
+
     @cached_property
     def measured(self) -> dict[str, Stats]:
         """Everything whole and finite, activations included."""

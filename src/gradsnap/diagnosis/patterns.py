@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradsnap.compare.statistics import ERROR, GOLDEN, Stats, block_starts, describe_slices
+from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_starts, describe_slices
 from gradsnap.compare.verdict import block_usage, pooled_scale_error
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
@@ -27,8 +27,7 @@ def structure(evidence: Evidence) -> list[Cause]:
     }
     causes = []
     for check, phrase in phrases.items():
-        keys = [k for k, r in evidence.results.items() if r.status == "fail" and r.checks[0].name == check]
-        if keys:
+        if keys := evidence.failing(check=check):
             causes.append(Cause(check, f"{phrase}: {name_some(keys)}"))
     return causes
 
@@ -37,18 +36,40 @@ def replicas(evidence: Evidence) -> list[Cause]:
     keys = [key for key, stats in evidence.wrong.items() if stats.replica_gap > 2 * evidence.noise(key)]
     if not keys:
         return []
-    text = (
-        f"replicas disagree: ranks hold different values of {name_some(keys)}, so a reduction was "
-        "skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken as whole"
+    why = (
+        "a reduction was skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken "
+        "as whole"
     )
-    return [Cause("replicas", text)]
+    if evidence.parameter_kind == "update":
+        why = "they step with different learning rates, clipping norms or optimizer states"
+    return [
+        Cause("replicas", f"replicas disagree: ranks hold different values of {name_some(keys)}, so {why}")
+    ]
+
+
+def buffers(evidence: Evidence) -> list[Cause]:
+    keys = [key for key in evidence.failing("new_buffer") if key in evidence.measured]
+    if not keys:
+        return []
+    why = "The rule that updates it, its momentum, or the rows that it sees may differ"
+    if any(evidence.measured[key].replica_gap > 2 * evidence.noise(key) for key in keys):
+        why = "Ranks hold different values, so each may update it from its own rows alone"
+    return [Cause("buffers", f"the step leaves other values in a buffer: {name_some(keys)}. {why}")]
+
+
+def common_factor(evidence: Evidence) -> float | None:
+    """The one factor by which all gradients, or all updates, are off."""
+    strong = evidence.strong
+    factor = 1 + pooled_scale_error(list(strong.values()))
+    all_alike = strong and all(_has_factor(evidence, key, factor) for key in strong)
+    return factor if all_alike and _is_off(evidence, [*strong], factor) else None
 
 
 def scale(evidence: Evidence) -> list[Cause]:
     noun, strong = _NOUNS[evidence.parameter_kind], evidence.strong
-    factor = 1 + pooled_scale_error(list(strong.values()))
-    all_alike = strong and all(_has_factor(evidence, key, factor) for key in strong)
-    if all_alike and _is_off(evidence, [*strong], factor):
+    if (factor := common_factor(evidence)) is not None:
+        if _are_zero(evidence, [*strong]):
+            return [Cause("zero", f"all {noun} are zero")]
         return [Cause("scale", f"all {noun} are {_explain_factor(evidence, factor, [*strong])}")]
     causes: list[Cause] = []
     left = [key for key in evidence.wrong if evidence.is_multiple(key)]
@@ -61,11 +82,17 @@ def scale(evidence: Evidence) -> list[Cause]:
         factor = 1 + strong[left[0]].scale_error
         group = [key for key in left if key == left[0] or _has_factor(evidence, key, factor)]
         left = [key for key in left if key not in group]
-        if abs(factor) < 1e-4 and all(strong[key].candidate_norm <= 2e-3 * strong[key].norm for key in group):
+        if _are_zero(evidence, group):
             causes.append(Cause("zero", f"all zeros: {name_some(group)}"))
         else:
             causes.append(Cause("scale", f"{name_some(group)}: {_explain_factor(evidence, factor, group)}"))
     return causes
+
+
+def _are_zero(evidence: Evidence, keys: list[str]) -> bool:
+    tensors = [evidence.strong[key] for key in keys]
+    # A factor such as 1/65536 is no zero, though the sums give its norm only to a part in a thousand.
+    return all(abs(1 + s.scale_error) < 1e-6 and s.candidate_norm <= 2e-3 * s.norm for s in tensors)
 
 
 def _slack(evidence: Evidence, keys: list[str], factor: float) -> float:
@@ -88,23 +115,45 @@ def _is_off(evidence: Evidence, keys: list[str], factor: float) -> bool:
 
 
 def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
-    targets = evidence.reader.manifest.task.num_targets[evidence.step - 1]
-    numbers = evidence.facts.numbers | {"the number of targets": targets}
+    """The factor, the run's numbers that it equals, and what such a match means."""
+    everywhere, of_updates = len(keys) == len(evidence.strong), evidence.parameter_kind == "update"
+    numbers = dict(evidence.facts.numbers)
+    if everywhere and not of_updates:
+        numbers["the number of targets"] = evidence.reader.manifest.task.num_targets[evidence.step - 1]
     slack = min(_slack(evidence, keys, factor), 0.1 * abs(factor))
-    phrases = {
-        1: "{n:g} is {names}: a missing average",
-        -1: "that is 1/{n:g}, and {n:g} is {names}: one division too many, or a missing sum",
-        2: "that is {n:g}², and {n:g} is {names}",
-        -2: "that is 1/{n:g}², and {n:g} is {names}",
-    }
+    forms = {1: "{n:g} is", -1: "that is 1/{n:g}, and {n:g} is", 2: "that is {n:g}², and {n:g} is"}
+    forms[-2] = "that is 1/{n:g}², and {n:g} is"
     matches = []
-    for power, phrase in phrases.items():
+    for power, form in forms.items():
         for number in sorted({n for n in numbers.values() if n > 1 and abs(n**power - factor) <= slack}):
-            names = " and ".join(name for name, value in numbers.items() if value == number)
-            matches.append(phrase.format(n=number, names=names))
+            names = [name for name, value in numbers.items() if value == number]
+            meaning = "" if of_updates or abs(power) > 1 else f": {_meaning(names, power)}"
+            matches.append(f"{form.format(n=number)} {' and '.join(names)}{meaning}")
     digits = max(2, 1 - math.floor(math.log10(min(abs(factor - 1), abs(factor)) or 1)))
     text = f"{factor:.{min(digits, 9)}f} × the golden"
-    return f"{text}, and {'; or '.join(matches)}" if matches else text
+    text += f", and {'; or '.join(matches)}" if matches else ""
+    if of_updates:
+        return text
+    if not everywhere:
+        return text + (
+            ". A constant of that size in the model's backward pass would look the same" * bool(matches)
+        )
+    if evidence.status("loss") == "pass":
+        return (
+            text
+            if matches
+            else f"{text}. The loss is right, so they were clipped, or another was back-propagated"
+        )
+    loss = evidence.measured.get(key_of("loss", step=evidence.step))
+    if loss is not None and abs(1 + loss.scale_error - factor) <= slack:
+        return f"{text}. So is the loss: check its divisor, and any weight on it"
+    return text + ". A weight of that size on the loss would look the same" * bool(matches)
+
+
+def _meaning(names: list[str], power: int) -> str:
+    if names == ["the loss scale"]:
+        return "it was never taken off" if power > 0 else "it was taken off twice"
+    return "a missing average" if power > 0 else "one division too many, or a missing sum"
 
 
 def region(evidence: Evidence) -> list[Cause]:
@@ -144,30 +193,37 @@ def _describe_region(stats: Stats, axis: int, bad: np.ndarray) -> str:
 
 
 def rearranged(evidence: Evidence) -> list[Cause]:
-    """Tensors with the right values in the wrong places."""
-    far = {key: stats for key, stats in evidence.wrong.items() if stats.error > 0.05 * stats.norm}
-    far = {key: stats for key, stats in far.items() if stats.error > 16 * evidence.noise(key)}
+    """Tensors with the right values in the wrong places, as their slices' norms show."""
+    far = {key: stats for key, stats in evidence.wrong.items() if stats.error > 16 * evidence.noise(key)}
     far = {key: stats for key, stats in far.items() if not evidence.is_multiple(key)}
     found: dict[str, list[str]] = {}
     for key, stats in far.items():
-        slack = 4 * evidence.noise(key) / stats.norm + 1e-3
-
-        def same(candidate: np.ndarray, golden: np.ndarray, slack: float = slack) -> bool:
-            distance = np.linalg.norm(np.sqrt(candidate) - np.sqrt(golden))
-            return bool(distance <= slack * math.sqrt(golden.sum()))
-
-        rows, axes = stats.candidate_squares(0), range(len(stats.shape))
+        # The sums are fp32, and a candidate's squares are the difference of three.
+        slack = 4 * evidence.noise(key) / stats.norm + 1e-5 * (1 + stats.error / stats.norm)
+        axes = range(len(stats.shape))
+        own, golden = [stats.candidate_squares(a) for a in axes], [stats.axes[a][GOLDEN] for a in axes]
+        in_place = [_distance(own[a], golden[a]) for a in axes]
+        # Any small error leaves the norms nearly as they were, so another order must fit them far better.
+        limit = min(slack, max(in_place) / 10)
         twins = [k for k, other in far.items() if k != key and other.shape == stats.shape]
-        if stats.shape == stats.shape[::-1] and len(axes) == 2 and same(rows, stats.axes[1][GOLDEN]):
+        if (
+            stats.shape == stats.shape[::-1]
+            and len(axes) == 2
+            and max(map(_distance, own, golden[::-1])) < limit
+        ):
             found.setdefault("transposed", []).append(key)
-        elif twin := next((k for k in twins if same(rows, far[k].axes[0][GOLDEN])), None):
+        elif twin := next((k for k in twins if _distance(own[0], far[k].axes[0][GOLDEN]) < limit), None):
             found.setdefault("swapped", []).append(f"{key} holds {twin}")
-        elif all(same(np.sort(stats.candidate_squares(a)), np.sort(stats.axes[a][GOLDEN])) for a in axes):
+        elif all(_distance(np.sort(own[a]), np.sort(golden[a])) < limit for a in axes):
             found.setdefault("permuted", []).append(key)
-    if 2 * sum(map(len, found.values())) < len(far):
+    if 2 * sum(map(len, found.values())) < len(evidence.wrong):
         return []
     phrases = {"permuted": "the right values in the wrong order"}
     return [Cause(cause, f"{phrases.get(cause, cause)}: {name_some(keys)}") for cause, keys in found.items()]
+
+
+def _distance(squares: Floats, golden: Floats) -> float:
+    return float(np.linalg.norm(squares - golden) / np.linalg.norm(golden))
 
 
 def some_tokens(evidence: Evidence) -> list[Cause]:
@@ -180,15 +236,17 @@ def some_tokens(evidence: Evidence) -> list[Cause]:
     row, position = evidence.tokens
     # A row that ends before the first wrong position says nothing about sequences.
     right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))
-    if right:
+    if right and bad[np.isin(row, row[bad])].mean() > 0.5:
         listed = ", ".join(map(str, right[:8])) + (", ..." if len(right) > 8 else "")
         text = (
             f"the logits of only some sequences are wrong; rows {listed} are right. Suspect the mask "
-            "between packed sequences, position ids, or a path that only some batches take"
+            "between packed sequences, a convolution or state that crosses them, position ids, or a path "
+            "that only some batches take"
         )
         return [Cause("sequences", text)]
     text = (
         f"the logits of only some positions are wrong: {int(bad.sum())} of {len(bad)} tokens, from position "
-        f"{position[bad].min()} to {position[bad].max()}. Suspect the attention mask or chunk edges"
+        f"{position[bad].min()} to {position[bad].max()}. Suspect the attention mask, a sliding window, "
+        "or the edges of chunks or documents"
     )
     return [Cause("positions", text)]

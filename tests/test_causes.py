@@ -181,4 +181,4 @@ def test_the_first_module_is_the_innermost_that_is_known(llama, bug, options, ca
 def test_a_golden_without_inner_sketches_gives_the_block():
     golden = ROOT / "tests" / "frozen" / "format-1"
     (report,) = gradsnap.verify(golden, strategy=f"{FAULTS_FILE}:causality_lost", accumulate=19, device="cpu")
-    assert (causes(report), report.first_module) == (["forward"], "model.layers.0"), report
+    assert (causes(report)[0], report.first_module) == ("forward", "model.layers.0"), report

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from gradsnap.golden.keys import DIAGNOSTIC_KINDS, key_of, parse_key
 from gradsnap.launch import collective
@@ -21,6 +22,7 @@ from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.pieces import Piece
 
 _TOKEN_MIXTURES = 4
+_PLAIN = (Tensor, AsyncCollectiveTensor)
 _INPUT, _OUTPUT = range(2)
 Place = tuple[str, str, int]  # kind, module and side
 
@@ -75,7 +77,7 @@ class InnerTracer:
         count, first = leading.numel(), values[0]
 
         def fits(value: Any) -> bool:
-            plain = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+            plain = type(value) in _PLAIN and value.layout == torch.strided and not value.is_nested
             if not plain or not value.is_floating_point() or value.ndim != first.ndim or not value.numel():
                 return False
             return value.shape[: len(leading)] == leading or value.shape[:-1] == (count,)

@@ -47,7 +47,7 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
         "amplified": 3 * has_optimizer,
     }
     jitters = {"fp32": _FP32_JITTER, "amplified": _AMPLIFIED_JITTER}
-    return [
+    probes = [
         Probe(
             noise,
             dtype="fp32" if noise in jitters else "fp16-mixed" if noise == "fp16" else "bf16-mixed",
@@ -57,12 +57,13 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
             fused_attention=index % 2 == 0,
             random_rounding=index in (2, 3),
             jitter=jitters.get(noise, 0.0) if (noise, index) != ("fp32", 0) else 0.0,
-            flip_kinks=(noise, index) == ("fp32", 1),
             truncate_attention=(noise, index) == ("fp32", 2),
         )
         for group, (noise, count) in enumerate(counts.items())
         for index in range(count)
     ]
+    # The first again, rounding for rounding, so that one of the two is across each near-tie from the golden.
+    return [probes[0], dataclasses.replace(probes[0], seed=99, flip_kinks=True), *probes[1:]]
 
 
 class Calibration:

@@ -128,6 +128,17 @@ def test_what_is_the_same_in_every_run_is_left_alone(name):
     assert torch.equal(gradient(UNTOUCHED[name], values, flipped=True), gradient(UNTOUCHED[name], values))
 
 
+@pytest.mark.parametrize(
+    "name", ["relu", "leaky_relu in place", "relu6", "clamp", "abs", "amin", "max_pool1d"]
+)
+def test_ties_are_wider_after_a_convolution_that_may_use_winograd(name):
+    function, kink = KINKS[name]
+    values, identity = [kink + 2e-5 * max(1, abs(kink)), *REST], F.pad(torch.ones(1, 1, 1, 1), (1, 1, 1, 1))
+    convolved = lambda x: function(F.conv2d(cube(x)[0], identity, padding=1).flatten())  # noqa: E731
+    assert torch.equal(gradient(function, values, flipped=True), gradient(function, values))
+    assert not torch.equal(gradient(convolved, values, flipped=True), gradient(convolved, values))
+
+
 def test_a_lone_exact_tie_is_chance():
     values = torch.randn(2000, 2, generator=torch.Generator().manual_seed(0))
     values[7] = 0.3

@@ -48,16 +48,16 @@ NO_TP_PLAN = ("gpt2", "opt", "phi3", "gpt_neox", "modernbert", "roberta", *EXPER
 def plan(seed):
     """The golden's settings, and each run's. No two runs are the same."""
     draw = random.Random(seed)
-    is_case = draw.random() < 0.4
+    is_case = draw.random() < 0.5
     name = draw.choice([*CASES] if is_case else [*CONFIGS, *EXPERTS])
-    golden = {"name": name, "steps": 2 if not is_case and draw.random() < 0.1 else None}
+    golden = {"name": name, "steps": 2 if not is_case and draw.random() < 0.06 else None}
     if not is_case:
         golden |= {"rows": draw.choice([5, 7, 11]), "max_length": draw.choice([19, 25, 33])}
     # Without fp32 masters, nothing after the first backward pass is judged.
     unjudged = ("bf16", "fp16") if golden["steps"] else ()
     dtypes = {dtype: share for dtype, share in DTYPES.items() if dtype not in unjudged}
     strategies = ["ddp", "fsdp2"] + ([] if is_case else ["cp"] + ["tp"] * (name not in NO_TP_PLAN))
-    strategy = draw.choice(strategies + ["ep"] * (name in EXPERTS)) if draw.random() < 0.15 else None
+    strategy = draw.choice(strategies + ["ep"] * (name in EXPERTS)) if draw.random() < 0.1 else None
     runs = []
     while len(runs) < RUNS_PER_SEED:
         run = {
@@ -68,7 +68,8 @@ def plan(seed):
             # SDPA cannot soft-cap, so it is no honest run of Gemma 2.
             run["backend"] = "eager" if name == "gemma2" else draw.choice(["eager", "sdpa"])
         if strategy and len(runs) < 3:
-            run |= {"strategy": strategy, "nproc": 2, "accumulate": 1}
+            # They differ only in dtype, so that one pair of ranks can make them all.
+            run = (runs[0] if runs else run) | {"dtype": run["dtype"], "strategy": strategy, "nproc": 2}
         else:
             run["onednn"] = draw.random() < 0.5
             if not golden["steps"] and "fp16" not in run["dtype"] and draw.random() < 0.3:
@@ -118,15 +119,28 @@ def token_loss(model, rows):
     return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
-def make(folder, name, run):
-    options = {key: value for key, value in run.items() if key not in ("onednn", "own_loop")}
-    case = {"case": f"{campaign_cases.__file__}:{name}"} if name in CASES else {}
+manifest_of = functools.lru_cache(maxsize=1)(read_manifest)
+
+
+def case_option(name):
+    return {"case": f"{campaign_cases.__file__}:{name}"} if name in CASES else {}
+
+
+@functools.lru_cache(maxsize=1)
+def on_ranks(folder, name, dtypes, **options):
+    reports = gradsnap.verify(folder, device="cpu", timeout=120, dtype=dtypes, **options, **case_option(name))
+    return {report.dtype: report for report in reports}
+
+
+def make(folder, name, run, rank_dtypes):
+    options, case = {k: v for k, v in run.items() if k not in ("onednn", "own_loop")}, case_option(name)
     if "strategy" in run:
-        return gradsnap.verify(folder, device="cpu", timeout=120, **options, **case)[0]
+        dtype = options.pop("dtype")
+        return on_ranks(folder, name, rank_dtypes, **options)[dtype]
     with torch.backends.mkldnn.flags(enabled=run["onednn"]):
         if "own_loop" in run:
             return own_loop(folder, name, **options)
-        manifest = read_manifest(folder)
+        manifest = manifest_of(folder)
         (spec,), _ = expand(str(folder), manifest.task.default_backend, options | case | {"device": "cpu"})
         return verify_run(spec, folder, manifest.digest, describe_run(spec, []), Rule(), None)
 
@@ -147,6 +161,7 @@ def findings(report):
 def rows_of(scratch, only, seed):
     (golden, runs), rows, started = plan(seed), [], time.process_time()
     folder, problem = Path(scratch, str(seed), "golden"), None
+    rank_dtypes = tuple(run["dtype"] for run in runs if "strategy" in run)
     folder.parent.mkdir()
     try:
         record(folder, seed, **golden)
@@ -159,7 +174,7 @@ def rows_of(scratch, only, seed):
             found = (
                 {"verdict": "error", "report": problem}
                 if problem
-                else findings(make(folder, golden["name"], run))
+                else findings(make(folder, golden["name"], run, rank_dtypes))
             )
         except Exception as error:
             found = {"verdict": "error", "report": repr(error)[:1500]}

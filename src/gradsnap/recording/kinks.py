@@ -15,15 +15,22 @@ Kinks = Iterable[Tensor | float]
 Arguments = dict[str, Any]
 
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
+# How far rounding can move a value, as a share of its size. Winograd's convolutions round ten times as much.
+_WIDTH, _WINOGRAD_WIDTH = 4e-6, 3e-5
 # Shared by all instances, since a forward pass and its recomputation may run under different ones.
-_ROUNDED = WeakIdKeyDictionary()
+_WIDTHS = WeakIdKeyDictionary()
 
 
-def _is_rounded(value: Any) -> bool:
-    """Whether it comes from weights or a product. Data, masks and grids are the same in every run."""
+def may_use_winograd(weight: Tensor, stride: list[int], dilation: list[int], groups: int) -> bool:
+    """Whether a library may choose Winograd's algorithm or an FFT for this convolution."""
+    return weight.ndim == 4 and min(weight.shape[2:]) > 1 and {*stride, *dilation, groups} == {1}
+
+
+def _width(value: Any) -> float:
+    """Zero unless it comes from weights or a product. Data, masks and grids are the same in every run."""
     if isinstance(value, Tensor):
-        return value.requires_grad or value in _ROUNDED
-    return isinstance(value, list | tuple) and any(map(_is_rounded, value))
+        return _WIDTHS.get(value, _WIDTH * value.requires_grad)
+    return max(map(_width, value), default=0.0) if isinstance(value, list | tuple) else 0.0
 
 
 def _hinges(given: Arguments) -> Kinks:
@@ -89,15 +96,18 @@ class FlippedKinks(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
         kwargs, family = kwargs or {}, func.overloadpacket
-        if family not in _PRODUCTS and not _is_rounded(args):
+        width = max(_width(args), _WIDTH * (family in _PRODUCTS))
+        if family is aten.convolution and may_use_winograd(args[1], args[3], args[5], args[8]):
+            width = _WINOGRAD_WIDTH
+        if not width:
             return func(*args, **kwargs)
         flip = _step if family in _STEPS else _pick if family in _PICKS else family is aten.eq and _winners
         given = _by_name(func, args, kwargs) if flip else {}
-        result = flip(func, given) if flip and _can_flip(func, given) else func(*args, **kwargs)
+        result = flip(func, given, width) if flip and _can_flip(func, given) else func(*args, **kwargs)
         if not family.__name__.endswith("_like") and not family.__name__.startswith("new_"):
             for value in result if isinstance(result, list | tuple) else [result]:
                 if isinstance(value, Tensor) and value.is_floating_point():
-                    _ROUNDED[value] = True
+                    _WIDTHS[value] = width
         return result
 
 
@@ -128,7 +138,7 @@ def _in_gradient_formula(*operands: Any) -> bool:
     return saved and not torch.is_grad_enabled()
 
 
-def _step(func: Any, given: Arguments) -> Any:
+def _step(func: Any, given: Arguments, width: float) -> Any:
     """Move the values that are nearly at a kink to its other side."""
     family = func.overloadpacket
     name, kinks = _STEPS[family]
@@ -141,23 +151,23 @@ def _step(func: Any, given: Arguments) -> Any:
             return plain  # a bound that all keep, as in an assertion that probabilities are at most 1
     if given.get("self_is_result") and (slope := given.get("negative_slope")):
         values = values.where(values > 0, values / slope)
-    result = _call(func, given, **{name: near_ties.across(values, kinks(given))})
+    result = _call(func, given, **{name: near_ties.across(values, kinks(given), width)})
     return given[name].copy_(result) if family.__name__.endswith("_") else result
 
 
-def _winners(func: Any, given: Arguments) -> Tensor:
+def _winners(func: Any, given: Arguments, width: float) -> Tensor:
     """The gradients of amax, a whole tensor's median and the like go to the elements that equal the result."""
     equal, one, other = _call(func, given), given["self"], given["other"]
     if not isinstance(other, Tensor) or not _in_gradient_formula(one, other):
         return equal
     values, result = (one, other) if one.numel() >= other.numel() else (other, one)
-    near = near_ties.near(values, result) & ~equal
+    near = near_ties.near(values, result, width) & ~equal
     reduced = [axis for axis, stride in enumerate(result.expand_as(equal).stride()) if not stride]
     # Where the rivals of a winner are not known, it shares its gradient with them.
     return near | (equal & ~near.any(reduced, keepdim=True) if reduced else equal)
 
 
-def _pick(func: Any, given: Arguments) -> Any:
+def _pick(func: Any, given: Arguments, width: float) -> Any:
     """Pick again, with values that nearly tie in reverse order."""
     family, values, plain = func.overloadpacket, given["self"], _call(func, given)
     only_indices = family in (aten.argmax, aten.argmin)
@@ -175,7 +185,7 @@ def _pick(func: Any, given: Arguments) -> Any:
 
     indices = plain if only_indices else plain[1]
     chosen, picked = indices, at(indices).view_as(indices)
-    for keys in near_ties.reversed_orders(values, break_ties=family not in _ORDERS):
+    for keys in near_ties.reversed_orders(values, width, break_ties=family not in _ORDERS):
         samples = {name: given[name].double() for name in given.keys() & {"random_samples"}}
         again = _call(func, given, self=keys, **samples)
         again = again if only_indices else again[1]

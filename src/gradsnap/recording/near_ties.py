@@ -1,12 +1,13 @@
-"""Which values are so close, to a kink or to each other, that fp32's rounding could put them either way."""
+"""Which values are so close, to a kink or to each other, that fp32's rounding could put them either way.
+
+A `width` is how far it can move a value, in units of its own size or its tensor's, whichever is larger.
+"""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-# As far as rounding can move a value, in units of its own size or its tensor's, whichever is larger.
-_WIDTH = 4e-6
 _SAMPLE = 4096
 # Exact ties are taken for chance, and not for structure, when a tensor this large has this few.
 _CHANCE_ELEMENTS, _CHANCE_TIES = 1000, 2
@@ -28,13 +29,13 @@ def _typical_size(values: Tensor) -> float:
     return min(float(sizes.square().mean().sqrt()), 30 * float(low))
 
 
-def _reach(values: Tensor) -> Tensor:
+def _reach(values: Tensor, width: float) -> Tensor:
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    return wide.abs().clamp_(min=min(_typical_size(values), torch.finfo(wide.dtype).max)).mul_(_WIDTH)
+    return wide.abs().clamp_(min=min(_typical_size(values), torch.finfo(wide.dtype).max)).mul_(width)
 
 
-def near(values: Tensor, other: Tensor) -> Tensor:
-    return (values - other).abs() < _reach(values)
+def near(values: Tensor, other: Tensor, width: float) -> Tensor:
+    return (values - other).abs() < _reach(values, width)
 
 
 def by_chance(ties: Tensor) -> Tensor:
@@ -42,13 +43,13 @@ def by_chance(ties: Tensor) -> Tensor:
     return ties & (ties.sum() <= _CHANCE_TIES) & (ties.numel() >= _CHANCE_ELEMENTS)
 
 
-def across(values: Tensor, kinks: Iterable[Tensor | float]) -> Tensor:
+def across(values: Tensor, kinks: Iterable[Tensor | float], width: float) -> Tensor:
     """`values`, with those that are within rounding of a kink put on its other side."""
-    usual, moved, signed = _reach(values), values, bool((values < 0).any())
+    usual, moved, signed = _reach(values, width), values, bool((values < 0).any())
     for kink in kinks:
         # Probabilities and variances round in proportion, however small their floor is.
         is_floor = not signed and not isinstance(kink, Tensor) and kink > 0
-        gap, reach = values - kink, values * _WIDTH if is_floor else usual
+        gap, reach = values - kink, values * width if is_floor else usual
         close = gap.abs() < reach
         if close.any():
             tied = gap == 0
@@ -57,12 +58,12 @@ def across(values: Tensor, kinks: Iterable[Tensor | float]) -> Tensor:
     return moved
 
 
-def reversed_orders(values: Tensor, break_ties: bool) -> Iterator[Tensor]:
+def reversed_orders(values: Tensor, width: float, break_ties: bool) -> Iterator[Tensor]:
     """Two keys that sort as `values` do, but backwards within narrow bins. Close values share a bin in one.
 
     With `break_ties`, equal values come in opposite orders in the two.
     """
-    scaled = (values.double() / _typical_size(values)).asinh_().div_(2 * _WIDTH).clamp_(-1e12, 1e12)
+    scaled = (values.double() / _typical_size(values)).asinh_().div_(2 * width).clamp_(-1e12, 1e12)
     ramp = torch.linspace(0, 1e-3 * break_ties, values.numel(), dtype=torch.float64, device=values.device)
     for offset, direction in ((0.25, 1), (0.75, -1)):
         keys = (scaled + offset).floor_().mul_(2).sub_(scaled)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.recording.kinks import FlippedKinks
+from gradsnap.recording.kinks import FlippedKinks, may_use_winograd
 from gradsnap.run.context import Context
 from gradsnap.tasks.task import Task
 
@@ -28,6 +28,8 @@ TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
 _LOW = (torch.bfloat16, torch.float16)
 # What a tensor core's truncating sum loses of an fp32 attention result, for each key.
 _LOSS_PER_KEY = 2.0**-28
+# The relative error of an fp32 convolution by Winograd's algorithm, as NNPACK's measures.
+_WINOGRAD_ERROR = 2e-6
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,20 @@ class TruncatedAttention(TorchDispatchMode):
         elif func.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu_backward:
             for gradient in result:
                 gradient.mul_(1 - _LOSS_PER_KEY * args[2].shape[-2])
+        return result
+
+
+class _RoughConvolutions(TorchDispatchMode):
+    """Adds the error of Winograd's algorithm, wherever a library may choose it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket is aten.convolution and may_use_winograd(args[1], args[3], args[5], args[8]):
+            # A function of each value, so that exact ties and zeros stay so, and recomputation agrees.
+            size = result.square().mean().sqrt().clamp(min=1e-30)
+            result.add_((result / size * 1e5).sin_().mul_(size * _WINOGRAD_ERROR * 2**0.5))
         return result
 
 
@@ -194,8 +210,10 @@ class Emulation:
             self._modes.enter_context(_WideAccumulation(self._probe))
         elif self._probe.flip_kinks:
             self._modes.enter_context(FlippedKinks())
-        elif self._probe.truncate_attention and self._generator.device.type == "cpu":
-            self._modes.enter_context(TruncatedAttention())
+        elif self._probe.truncate_attention:
+            self._modes.enter_context(_RoughConvolutions())
+            if self._generator.device.type == "cpu":
+                self._modes.enter_context(TruncatedAttention())
 
     def _perturb(self, weights: Tensor, in_fp8: bool) -> Tensor:
         if in_fp8:

@@ -168,6 +168,9 @@ def test_unusual_tensors_pass_through():
         assert x.sum().max(0).values == x.sum()
         assert x.to("meta").relu().is_meta and x.to_sparse().relu().is_sparse
         assert x.bfloat16().relu().dtype == x.bfloat16().max(1).values.dtype == torch.bfloat16
+        assert torch.equal(
+            torch.ops.higher_order.cond(x.sum() > 99, torch.sin, torch.cos, (y := x.detach(),)), y.cos()
+        )
         assert (x * torch.nan).max(1).values.isnan().all()
         assert torch.equal(torch.gt(x, 0, out=torch.empty(4, 4, dtype=torch.bool)), x > 0)
 

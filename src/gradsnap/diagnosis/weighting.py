@@ -64,7 +64,7 @@ def weights(evidence: Evidence) -> list[Cause]:
     return [Cause("loss", text)]
 
 
-def _row_weights(evidence: Evidence, factors: Floats, targets: Floats | None, slack: float) -> Cause:
+def _row_weights(evidence: Evidence, factors: Floats, targets: np.ndarray | None, slack: float) -> Cause:
     order = factors.argsort()
     groups = np.empty(len(factors), dtype=int)
     groups[order] = np.append(0, np.diff(factors[order]) > slack * factors.max() / 2).cumsum()

@@ -92,7 +92,11 @@ class FlippedKinks(TorchDispatchMode):
     It draws no random numbers, so a recomputed forward pass decides as the first did.
     """
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "overloadpacket"):
+            return func(*args, **(kwargs or {}))  # such as flex attention, which runs whole
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
         kwargs, family = kwargs or {}, func.overloadpacket

@@ -1,4 +1,4 @@
-"""A set of ranks, forked from the server and supervised by it."""
+"""A set of ranks, started and supervised by the server."""
 
 import contextlib
 import multiprocessing
@@ -23,14 +23,14 @@ _TAIL_LINES = 40
 
 
 class Pool:
-    def __init__(self, ranks: Ranks, caller: Connection, scratch: Path) -> None:
+    def __init__(self, ranks: Ranks, caller: Connection, scratch: Path, start_method: str) -> None:
         self.ranks, self._caller, self.alive = ranks, caller, True
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(ranks.count)), strict=True)
         self._pipes = list(ours)
-        arguments = (ranks, self._folder, list(theirs), [caller, *ours])
+        arguments = (ranks, self._folder, list(theirs), [caller, *ours] if start_method == "fork" else [])
         started = torch.multiprocessing.start_processes(
-            rank_main, arguments, ranks.count, join=False, start_method="fork"
+            rank_main, arguments, ranks.count, join=False, start_method=start_method
         )
         self._processes = started.processes
         for pipe in theirs:

@@ -1,14 +1,18 @@
 """Exchanges between ranks that also work in one process, and that strand no rank when one fails."""
 
+import itertools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from gradsnap.errors import CouldNotRun, InputError
 
 T = TypeVar("T")
+_BUCKET_ELEMENTS = 2**19
 
 
 def rank() -> int:
@@ -17,6 +21,15 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`ranks 1, 4-7`, or nothing for none."""
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return spans and f"rank{'s' * (len(ranks) > 1)} {spans}"
 
 
 def gather(value: T) -> list[T]:
@@ -35,6 +48,23 @@ def gather_to_first(value: T) -> list[T]:
     values: list[Any] = [None] * world_size() if rank() == 0 else []
     dist.gather_object(value, values or None, dst=0)
     return values
+
+
+def reduce_in_place(arrays: Sequence[np.ndarray], largest: bool = False) -> None:
+    """Make each element the sum of all ranks', or their largest. Unlike a gather's, its memory is constant."""
+    if world_size() == 1:
+        return
+    # The user's own group may have only NCCL.
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    device = "cpu" if "cpu" in devices else devices[0]
+    ends = itertools.accumulate(array.size for array in arrays)
+    for _, pairs in itertools.groupby(zip(ends, arrays, strict=True), lambda p: p[0] // _BUCKET_ELEMENTS):
+        bucket = [array for _, array in pairs]
+        flat = torch.from_numpy(np.concatenate(bucket, axis=None)).to(device)
+        if flat.numel():
+            dist.all_reduce(flat, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
+        for array, values in zip(bucket, flat.cpu().split([array.size for array in bucket]), strict=True):
+            array[...] = values.numpy().reshape(array.shape)
 
 
 def fail_together(work: Callable[[], T]) -> T:

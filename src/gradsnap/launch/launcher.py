@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
@@ -12,12 +13,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from gradsnap.errors import CouldNotRun
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.launch.protocol import Failure, Job
 
 
 class Launcher(Protocol):
-    def gpu_count(self) -> int: ...
+    def gpu_count(self) -> int:
+        """The GPUs that the ranks see between them."""
 
     def run(self, job: Job, progress: Callable[[str], None]) -> Any:
         """Rank 0's result. Raises InputError or CouldNotRun."""
@@ -52,6 +54,8 @@ class OwnRanks:
         return self._gpus
 
     def run(self, job: Job | None, progress: Callable[[str], None]) -> Any:
+        if self.closed:
+            raise CouldNotRun("The process that starts ranks died in an earlier run. Run this one again.")
         self.gpu_count()  # the server's first message
         self._pipe.send((job, (dict(os.environ), os.getcwd(), sys.path)))
         result = self._answer(progress)
@@ -94,25 +98,44 @@ _own: OwnRanks | None = None
 
 
 def outer_job() -> dict[str, int] | None:
-    """This process's place in a torchrun or Slurm job, if it is in one."""
+    """This process's place in a torchrun or Slurm job of several ranks, if it is in one.
+
+    A job of one rank, as a container under `srun -n1` has, is only a place to start our own ranks from.
+    """
     if "MASTER_ADDR" in os.environ and {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
-        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # under srun, and not merely in an allocation
-        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    elif "SLURM_STEP_NUM_TASKS" in os.environ:  # under srun, and not merely in an allocation
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     else:
         return None
-    # Slurm writes counts like "4(x2),3".
-    counts = [int(os.environ.get(name, "1").split("(")[0].split(",")[0]) for name in names]
-    return dict(zip(("rank", "size", "local_rank", "local_size"), counts, strict=True))
+    if _whole_number(names[1]) <= 1:
+        return None
+    return dict(zip(("rank", "size", "local_rank"), map(_whole_number, names), strict=True))
+
+
+def _whole_number(variable: str) -> int:
+    try:
+        return int(os.environ.get(variable, ""))
+    except ValueError:
+        raise InputError(
+            f"{variable} is '{os.environ.get(variable, '')}', and a launcher sets it to a whole number. "
+            "Correct it, or unset the launcher's variables."
+        ) from None
+
+
+@functools.cache
+def _joined(rank: int, size: int, local_rank: int) -> Launcher:
+    from gradsnap.launch.joined import JoinedRanks
+
+    return JoinedRanks(rank, size, local_rank)
 
 
 @contextlib.contextmanager
 def launcher() -> Iterator[Launcher]:
+    """Collective in a torchrun or Slurm job."""
     global _own
     if (place := outer_job()) is not None:
-        from gradsnap.launch.joined import JoinedRanks
-
-        yield JoinedRanks(**place)
+        yield _joined(**place)
         return
     if _own is None or _own.closed:
         _own = OwnRanks()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformers
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.launch.gpus import Seat, backend_for, nccl_settings
 from gradsnap.launch.protocol import Failure, Ranks, run_job
 
 # The supervisor ends a stuck run, with stacks. The process group must not give up first.
@@ -22,10 +23,6 @@ _GROUP_TIMEOUT = timedelta(days=1)
 
 def output_path(folder: Path, rank: int, kind: str) -> Path:
     return folder / f"rank{rank}.{kind}"
-
-
-def backend_for(device: str) -> str:
-    return "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
 
 
 def quiet_libraries() -> None:
@@ -71,6 +68,7 @@ def rank_main(
 def _join(rank: int, ranks: Ranks, folder: Path) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks.count))
+    os.environ.update(LOCAL_WORLD_SIZE=str(ranks.count))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if ranks.count > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
@@ -79,7 +77,9 @@ def _join(rank: int, ranks: Ranks, folder: Path) -> None:
         os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
         if not ranks.tf32:
             os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-        use_gpu(rank, ranks.count, rank)
+        # Our ranks all see the same GPUs, under the same numbers.
+        gpus, nccl_host = tuple(map(str, range(torch.cuda.device_count()))), os.environ.get("NCCL_HOSTID")
+        use_gpu([Seat("localhost", other, gpus, nccl_host) for other in range(ranks.count)], rank)
     # A file, so that there is no port to choose or to expose.
     store = dist.FileStore(str(folder / "store"), ranks.count)
     dist.init_process_group(
@@ -87,9 +87,6 @@ def _join(rank: int, ranks: Ranks, folder: Path) -> None:
     )
 
 
-def use_gpu(local_rank: int, local_ranks: int, rank: int) -> None:
-    gpus = torch.cuda.device_count()
-    if local_ranks > gpus:
-        # NCCL refuses two ranks on one card, unless it takes them for separate hosts.
-        os.environ.update(NCCL_HOSTID=f"gradsnap-{rank}", NCCL_IB_DISABLE="1")
-    torch.cuda.set_device(local_rank % gpus)
+def use_gpu(seats: list[Seat], rank: int) -> None:
+    os.environ.update(nccl_settings(seats, rank, os.environ))
+    torch.cuda.set_device(seats[rank].index)

@@ -64,7 +64,9 @@ class FullMeasurer:
                     total.index_add_(0, down, narrow.cpu().double())
             return cells.numpy()
 
-        squares, counts = np.sum(collective.gather(collective.fail_together(local)), axis=0)
+        cells = collective.fail_together(local)
+        collective.reduce_in_place([cells])
+        squares, counts = cells
         return np.sqrt(squares / np.maximum(counts, 1)).tolist()
 
 

@@ -1,14 +1,23 @@
-"""From a snapshot to statistics: each rank sums over what it holds, and only the sums cross ranks."""
+"""From a snapshot to statistics: each rank sums over what it holds, and only the sums cross ranks.
 
+They are added on the way, so that no rank holds every rank's. Only an outline of each part goes to all.
+"""
+
+import collections
+import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from gradsnap.compare.statistics import Part, Stats, merge
+import numpy as np
+
+from gradsnap.compare.statistics import Floats, Part, Stats, merge
 from gradsnap.launch import collective
 from gradsnap.snapshot.pieces import Problem, Snapshot
 
 Tolerances = tuple[float, float] | None  # rtol and atol, where elements are judged one by one
+_Box = tuple[str, tuple[int, ...], tuple[int, ...]]  # key, offset and shape
 
 
 class Measurer(Protocol):
@@ -40,9 +49,31 @@ class Measurement:
 
 
 def measure(snapshot: Snapshot, measurer: Measurer, elementwise: Tolerances = None) -> Measurement:
-    """Collective, and the same on every rank."""
-    parts = collective.fail_together(lambda: measurer.parts(snapshot, elementwise))
-    return combine(collective.gather(RankSums(parts, snapshot.problems, snapshot.not_given)), measurer)
+    """What `combine` gives for all ranks' sums. Collective, and the same on every rank.
+
+    On several ranks `Stats.parts` are outlines: a part's totals are right, but spread evenly over its rows.
+    """
+    own = collective.fail_together(lambda: measurer.parts(snapshot, elementwise))
+    if collective.world_size() == 1:
+        return combine([RankSums(own, snapshot.problems, snapshot.not_given)], measurer)
+    totals = {key: [_totals(part) for part in parts] for key, parts in own.items()}
+    ranks = collective.gather(RankSums(totals, snapshot.problems, snapshot.not_given))
+    copies = collections.Counter[_Box]()
+    for held in ranks:
+        for key, part in _each(held.parts):
+            part.sums = np.broadcast_to(part.sums / part.shape[0], (3, sum(part.shape)))
+            copies[key, part.offset, part.shape] += 1
+    # Outlines settle what is covered, and which of several replicas counts.
+    measurement = combine(ranks, measurer)
+    counted = {id(part) for stats in measurement.stats.values() for part in stats.parts}
+    outlines = ranks[collective.rank()].parts
+    own_counted = {
+        key: [part for part, outline in zip(parts, outlines[key], strict=True) if id(outline) in counted]
+        for key, parts in own.items()
+    }
+    _add_axes(measurement.stats, own_counted)
+    _find_gaps(measurement.stats, [box for box, count in copies.items() if count > 1], own, own_counted)
+    return measurement
 
 
 def combine(ranks: Iterable[RankSums], measurer: Measurer) -> Measurement:
@@ -54,3 +85,48 @@ def combine(ranks: Iterable[RankSums], measurer: Measurer) -> Measurement:
             found.setdefault(key, []).extend(some)
     measurement.stats = {key: merge(measurer.shape(key), some) for key, some in found.items()}
     return measurement
+
+
+def _each(parts: dict[str, list[Part]]) -> Iterable[tuple[str, Part]]:
+    return ((key, part) for key, some in parts.items() for part in some)
+
+
+def _row_sums(part: Part) -> Floats:
+    return part.sums[:, : part.shape[0]]
+
+
+@np.errstate(invalid="ignore")
+def _totals(part: Part) -> Part:
+    return dataclasses.replace(part, sums=_row_sums(part).sum(1, keepdims=True))
+
+
+def _add_axes(stats: dict[str, Stats], own_counted: dict[str, list[Part]]) -> None:
+    for key, whole in stats.items():
+        parts = own_counted.get(key)
+        whole.axes = merge(whole.shape, parts).axes if parts else [np.zeros_like(axis) for axis in whole.axes]
+    collective.reduce_in_place([axis for whole in stats.values() for axis in whole.axes])
+
+
+def _find_gaps(
+    stats: dict[str, Stats],
+    replicated: list[_Box],
+    own: dict[str, list[Part]],
+    own_counted: dict[str, list[Part]],
+) -> None:
+    """Each rank holds its own replicas against the rows of the one that counts."""
+    rows = {box: np.zeros((3, box[2][0])) for box in replicated}
+    for key, part in _each(own_counted):
+        if (box := (key, part.offset, part.shape)) in rows:
+            rows[box][:] = _row_sums(part)
+    collective.reduce_in_place(list(rows.values()))
+    numbers, gaps = {box: number for number, box in enumerate(rows)}, np.zeros(len(rows))
+    for key, part in _each(own):
+        if (box := (key, part.offset, part.shape)) in rows:
+            pair = [Part(part.rank, (0,), part.shape[:1], sums) for sums in (rows[box], _row_sums(part))]
+            gaps[numbers[box]] = max(gaps[numbers[box]], merge(part.shape[:1], pair).replica_gap)
+    collective.reduce_in_place([gaps], largest=True)
+    for whole in stats.values():
+        whole.replica_gap = 0.0
+    for (key, _, _), gap in zip(rows, gaps, strict=True):
+        if stats[key].finite:
+            stats[key].replica_gap = math.hypot(stats[key].replica_gap, gap)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+import xxhash
 from torch import nn
 
 from gradsnap.golden.keys import parse_key
@@ -32,9 +34,13 @@ def gradient_norm(snapshot: Snapshot) -> float:
     gradients = (key for key in snapshot.pieces if parse_key(key).kind == "grad")
     pieces = {(key, piece.offset): piece for key in gradients for piece in snapshot.pieces[key]}
     norms = [torch.linalg.vector_norm(piece.unscaled(), dtype=torch.float64) for piece in pieces.values()]
-    local = dict(zip(pieces, torch.stack(norms).tolist() if norms else [], strict=True))
-    boxes = {box: norm for held in collective.gather(local) for box, norm in held.items()}
-    return math.hypot(*boxes.values())
+    # Every rank gets every box, so each is 16 bytes and no object.
+    names = np.array(
+        [xxhash.xxh3_64_intdigest(repr((key, *map(int, at))).encode()) for key, at in pieces], np.uint64
+    )
+    local = np.array(torch.stack(norms).tolist() if norms else [])
+    names, found = map(np.concatenate, zip(*collective.gather((names, local)), strict=True))
+    return math.hypot(*found[np.sort(np.unique(names, return_index=True)[1])])
 
 
 def clip_factor(norm: float, settings: OptimizerSettings) -> float:

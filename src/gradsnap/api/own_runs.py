@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import re
+import socket
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gradsnap.api.asking import Matrix, Observer, Settings
 from gradsnap.api.expectations import apply_expectations
@@ -39,25 +41,37 @@ def make_runs(planned: list[_Planned], settings: Settings, observer: Observer) -
         observer.on_start("Importing torch and transformers")
         gpus = ranks.gpu_count()
         if gpus < settings.require_gpus:
+            where = " in the whole job" if outer_job() else ""
             raise CouldNotRun(
-                f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
+                f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}{where}. Run `snap doctor`."
             )
         for item in planned:
             device = choose_device(item.matrix.options.get("device"), gpus)
             item.run = dataclasses.replace(item.run, device=device)
         reports: dict[int, Report] = {}
+        refusals: dict[int, InputError] = {}
         order = list(dict.fromkeys(item.ranks for item in planned))
         # Runs that can share ranks go together.
         for index, item in sorted(enumerate(planned), key=lambda pair: order.index(pair[1].ranks)):
             observer.on_start(f"[{len(reports) + 1}/{len(planned)}] {run_id(item.run)}")
-            reports[index] = _execute(item, ranks, settings)
-            observer.on_report(reports[index])
+            try:
+                reports[index] = _execute(item, ranks, settings)
+            except InputError as error:
+                refusals[index] = error
+                reports[index] = Report(verdict="error", reason=str(error), **_fields(item))
+            else:
+                observer.on_report(reports[index])
+    # Bad input that only a rank can find costs its own runs. It is the command's answer if it spared none.
+    if len(refusals) == len(planned):
+        raise next(iter(refusals.values()))
+    for index in refusals:
+        observer.on_report(reports[index])
     return [reports[index] for index in range(len(planned))]
 
 
 def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned], list[str]]:
     """Everything that can be refused before a rank starts is refused here. Also returns what was left out."""
-    planned, notes, locate_once = [], [], functools.cache(locate)
+    planned, notes, locate_once = [], [], functools.cache(_locate_on_every_rank)
     world_size = (outer_job() or {}).get("size")
     for matrix in matrices:
         folder, manifest = locate_once(matrix.golden)
@@ -81,6 +95,24 @@ def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned
     for note in dict.fromkeys(notes):
         observer.on_note(note)
     return planned, [note for note in dict.fromkeys(notes) if note.startswith("Left out")]
+
+
+def _locate_on_every_rank(golden: str) -> tuple[Path, Manifest]:
+    if (job := outer_job()) is None:
+        return locate(golden)
+    from gradsnap.launch import collective
+    from gradsnap.launch.copies import require_same_golden
+
+    def locate_here() -> tuple[Path, Manifest]:
+        try:
+            return locate(golden)
+        except InputError as error:
+            raise InputError(f"Rank {job['rank']} on {socket.gethostname()}: {error}") from None
+
+    with launcher():
+        folder, manifest = collective.fail_together(locate_here)
+        require_same_golden(golden, manifest.digest, manifest.reference.get("date"))
+    return folder, manifest
 
 
 def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> None:
@@ -108,10 +140,13 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
         )
 
 
+def _fields(item: _Planned) -> dict[str, Any]:
+    rule = item.matrix.rule
+    return describe_run(item.run, [*rule.flags(), *item.matrix.rerun_flags]) | {"rule": rule.name}
+
+
 def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
-    run, rule = item.run, item.matrix.rule
-    fields = describe_run(run, [*rule.flags(), *item.matrix.rerun_flags])
-    fields["rule"] = rule.name
+    run, rule, fields = item.run, item.matrix.rule, _fields(item)
     name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
@@ -122,8 +157,9 @@ def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     except CouldNotRun as error:
         skipped = isinstance(error, Unavailable) and settings.allow_skip
         report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)
-    if _runs_foreign_code(run):
-        ranks.release()  # it may have changed anything
+    finally:
+        if _runs_foreign_code(run):
+            ranks.release()  # it may have changed anything
     if rule.elementwise is not None and (recorded := item.manifest.reference.get("dtype")) != run.dtype:
         note = f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
         report = dataclasses.replace(report, notes=[*report.notes, note])

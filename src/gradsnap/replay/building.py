@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.errors import CouldNotRun
 from gradsnap.run.context import Context, accepts_meta
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import backend_named, strategy_named
@@ -47,7 +47,7 @@ def build_model(task: Task, context: Context) -> nn.Module:
             load_once(model, context)
         model = transform(model, context)
         if not isinstance(model, nn.Module):
-            raise InputError(f"{name} returned {type(model).__name__}. It must return the model.")
+            raise CouldNotRun(f"{name} returned {type(model).__name__}. It must return the model.")
         # Weights that the user's code has handled are under test, so only a model left on meta is loaded again.
         weights.loaded &= not any(parameter.is_meta for parameter in model.parameters())
         if weights.loaded and name == run.backend:

@@ -83,6 +83,11 @@ def _explain_answer(error: errors.HfHubHTTPError, uri: Uri, file: str | None) ->
         return f"the {repo} was not found. Check the name{kind}. If it is private, {private}"
     if status == 401:
         return f"the Hub needs a token, and none is set. {LOG_IN}"
+    if status == 402:
+        return (
+            f"the Hub asks for payment ({said}). The account that owns {uri.repo_id} may be over its storage "
+            f"quota, or its plan may have lapsed. Free some storage, or see {constants.ENDPOINT}/settings/billing."
+        )
     if status == 403:
         access = "read" if file else "write"
         return f"the Hub forbids it ({said}). Use a token with {access} access to {uri.repo_id}."

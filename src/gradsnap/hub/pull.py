@@ -20,7 +20,12 @@ def pull_golden(uri: Uri, pin: Pin | None, destination: Path, force: bool) -> tu
     if pin and pin.digest == digest and intact and constants.is_offline_mode():
         return pin.pinned_uri, pin.digest, False
     # What can be refused before a long download is. Online, an intact folder still fills the cache.
-    check_destination(destination, force or digest is not None)
+    try:
+        check_destination(destination, force or digest is not None)
+    except InputError:
+        digest, intact = _inspect(destination)  # another pull may have just finished
+        if digest is None:
+            raise
     folder, manifest, pinned = fetch(uri, pin, repair=True)
     same = digest == manifest.digest
     if same and intact:
@@ -30,11 +35,16 @@ def pull_golden(uri: Uri, pin: Pin | None, destination: Path, force: bool) -> tu
             f"{destination} holds a different golden from {pinned}. Add --force to replace it, or name "
             "another folder with --out."
         )
-    with staging(destination) as staged:
-        # Copies, not links: the folder must outlive the cache.
-        for name in (*manifest.stored_files, MANIFEST_NAME):
-            shutil.copyfile(folder / name, staged / name)
-        publish(staged, destination, force or same)
+    try:
+        with staging(destination) as staged:
+            # Copies, not links: the folder must outlive the cache.
+            for name in (*manifest.stored_files, MANIFEST_NAME):
+                shutil.copyfile(folder / name, staged / name)
+            publish(staged, destination, force or same)
+    except InputError:
+        if _inspect(destination) != (manifest.digest, True):
+            raise
+        return pinned, manifest.digest, False  # another pull put the same golden there first
     return pinned, manifest.digest, True
 
 

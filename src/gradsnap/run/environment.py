@@ -10,7 +10,15 @@ from pathlib import Path
 from gradsnap.errors import Unavailable, require_choice
 
 NO_GPU = "needs an NVIDIA GPU, its driver and a CUDA build of torch"
-_PACKAGES = ("gradsnap", "torch", "transformers", "transformer-engine", "megatron-fsdp", "flash-attn")
+_PACKAGES = (
+    "gradsnap",
+    "torch",
+    "transformers",
+    "transformer-engine",
+    "megatron-fsdp",
+    "megatron-core",
+    "flash-attn",
+)
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG")
 
 

@@ -1,10 +1,12 @@
-"""`mfsdp`: the megatron-fsdp package."""
+"""`mfsdp`: Megatron-FSDP, from its own package or from megatron-core."""
 
 import contextlib
-from collections.abc import Iterator
+import importlib
+import importlib.util
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -12,18 +14,27 @@ from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
 from gradsnap.run.environment import missing_for_gpu
+from gradsnap.run.matrix import RunSpec
 from gradsnap.tasks.structure import find_blocks
+
+# The package, and then the copy that megatron-core carries.
+_HOMES = {"megatron_fsdp": "megatron_fsdp", "megatron": "megatron.core.distributed.fsdp.src.megatron_fsdp"}
+_AVERAGING_FIXED = Version("0.7.0rc1")  # in megatron-core 0.20.1
+_LAST_KNOWN_TO_SPOIL_DICTS = Version("0.8.0")  # in megatron-core 0.21.0
 
 
 def import_megatron_fsdp() -> Any:
+    advice = "Install it with: pip install --upgrade megatron-fsdp"
+    name = next((name for top, name in _HOMES.items() if importlib.util.find_spec(top)), "megatron_fsdp")
     try:
-        import megatron_fsdp
+        module = importlib.import_module(name)
     except Exception as error:  # it imports Transformer Engine, which may be half installed
         raise Unavailable(
-            f"megatron-fsdp cannot be imported ({type(error).__name__}: {error}). "
-            "Install it with: pip install megatron-fsdp"
+            f"megatron-fsdp cannot be imported ({type(error).__name__}: {error}). {advice}"
         ) from None
-    return megatron_fsdp
+    if not hasattr(module, "MixedPrecisionPolicy"):
+        raise Unavailable(f"{name} is too old, for it has no MixedPrecisionPolicy. {advice}")
+    return module
 
 
 def features(device: str) -> dict[str, str | None]:
@@ -45,21 +56,42 @@ class _ListedOutput:
         return tree_unflatten(leaves, self._structure)
 
 
-def _known_faults(context: Context) -> Iterator[str]:
-    """The faults that could explain a failure of this run. tools/megatron_fsdp_faults.py shows each."""
-    run, sizes = context.run, context.sizes
-    if run.mfsdp_sharding == "hybrid_optim":
-        yield "megatron-fsdp 0.6.1 does not average gradients under hybrid_optim. Try --mfsdp-sharding hybrid."
-    if sizes["dp_replicate"] == run.nproc > 1:
-        yield (
-            "With replicas of one rank each, torch 2.11 drops the factor that averages Megatron-FSDP's gradients, "
-            "unless they are bf16. Shard each replica over 2 ranks or more."
+def known_faults(version: str) -> dict[str, str]:
+    """This release's faults, each with its note. tools/megatron_fsdp_faults.py shows them."""
+    name, faults = f"megatron-fsdp {version}", {}
+    if Version(version) < _AVERAGING_FIXED:
+        fixed = "or use the copy in megatron-core 0.20.1 or later"
+        faults["hybrid_optim"] = (
+            f"{name} does not average gradients under hybrid_optim. Try --mfsdp-sharding hybrid, {fixed}."
         )
-    if run.mfsdp_output != "list" and run.nproc > 1:
-        yield (
-            "megatron-fsdp 0.6.1 can spoil the gradients of a model that returns a dict. If this run passes with "
-            "--mfsdp-output list, that is the cause: have your model return a tuple, as return_dict=False does."
+        faults["one_rank"] = (
+            f"With replicas of one rank each, {name} leaves the averaging of gradients that are not bf16 to "
+            f"torch, which drops the factor in 2.11. Shard each replica over 2 ranks or more, {fixed}."
         )
+    advice = (
+        "If this run passes with --mfsdp-output list, that is the cause: have your model return a tuple, as "
+        "return_dict=False does."
+    )
+    spoils = "can spoil the gradients of a model that returns a dict"
+    if Version(version).release <= _LAST_KNOWN_TO_SPOIL_DICTS.release:
+        faults["dict"] = f"{name} {spoils}. {advice}"
+    else:
+        faults["maybe_dict"] = (
+            f"Up to {_LAST_KNOWN_TO_SPOIL_DICTS} megatron-fsdp {spoils}, and {version} may too. {advice}"
+        )
+    return faults
+
+
+def failure_notes(version: str, run: RunSpec, replicas: int) -> list[str]:
+    """The faults that could explain a failure of this run."""
+    returns_dict = run.mfsdp_output != "list" and run.nproc > 1
+    met = {
+        "hybrid_optim": run.mfsdp_sharding == "hybrid_optim",
+        "one_rank": replicas == run.nproc > 1,
+        "dict": returns_dict,
+        "maybe_dict": returns_dict,
+    }
+    return [note for fault, note in known_faults(version).items() if met[fault]]
 
 
 def mfsdp(model: nn.Module, context: Context) -> nn.Module:
@@ -106,7 +138,9 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         context.notes.append(
             "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
         )
-    context.failure_notes += _known_faults(context)
+    context.failure_notes += failure_notes(
+        megatron_fsdp.__version__, context.run, context.sizes["dp_replicate"]
+    )
     context.shared(Loop).around_microbatch = lambda last: wrapped.sync() if last else contextlib.nullcontext()
     # Not fully_shard_optimizer: it takes a dummy step, which advances Adam's counter and decays the weights.
     context.hooks.before_step.append(wrapped.zero_grad_buffer)

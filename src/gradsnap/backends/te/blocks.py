@@ -91,8 +91,11 @@ class Block(nn.Module):
 
     def _check_context_parallel(self, spans: Spans, windowed: bool) -> None:
         who = f"Transformer Engine's {self.comm_type} context parallelism"
-        if spans.packed and self.comm_type == "all_gather":
-            raise CouldNotRun(f"{who} takes no packed input. Use --cp-comm p2p or a2a.")
+        version = runtime.installed_version()
+        if spans.packed and self.comm_type == "all_gather" and not runtime.gathers_packed_input(version):
+            raise CouldNotRun(
+                f"{who} takes packed input from 2.18 on, and this is {version}. Use --cp-comm p2p or a2a."
+            )
         if not spans.packed and self.architecture.is_esm:
             raise CouldNotRun(f"{who} takes a padding mask only on packed input. Use --layout packed.")
         if windowed and self.comm_type == "p2p":

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from packaging.version import Version
 
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.replay.step import Loop
@@ -77,7 +79,10 @@ def _enable_fp8(te: Any, context: Context) -> None:
     if problem := recipe_problem(name):
         raise Unavailable(problem)
     recipe = getattr(recipes, RECIPES[name][0])()
-    context.hooks.around_forward.append(lambda: te.autocast(enabled=True, recipe=recipe))
+    group = stage_group(context.sizes["pp"])
+    context.hooks.around_forward.append(
+        lambda: te.autocast(enabled=True, recipe=recipe, amax_reduction_group=group)
+    )
     context.cleanup.callback(FP8GlobalStateManager.reset)
     splits = context.sizes["cp"] * context.sizes["tp"]
     # Block scaling gathers quantized shards, which must hold whole blocks.
@@ -85,6 +90,27 @@ def _enable_fp8(te: Any, context: Context) -> None:
     context.shared(Shapes).width_multiple = tokens * splits
     if name == "delayed":  # it has no scales until it has seen the tensors
         context.shared(Loop).warm_up_passes = _DELAYED_WARM_UP_PASSES
+
+
+@functools.cache
+def stage_group(stages: int) -> dist.ProcessGroup | None:
+    """The ranks that run this rank's layers, and so reduce amax together. None is the world. Collective.
+
+    Other stages hold other layers, and are waiting for this one's output when it reduces.
+    """
+    # The pipeline is the mesh's outermost axis, so a stage's ranks are neighbours.
+    return dist.new_subgroups(dist.get_world_size() // stages)[0] if stages > 1 else None
+
+
+def gathers_packed_input(version: str) -> bool:
+    """Whether this release's `all_gather` context parallelism takes packed input."""
+    return Version(version).release >= (2, 18)
+
+
+def installed_version() -> str:
+    import transformer_engine
+
+    return transformer_engine.__version__
 
 
 def choose_attention(context: Context, pinned: str) -> None:

@@ -18,6 +18,8 @@ from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.hub.locate import locate
 from gradsnap.launch import collective
+from gradsnap.launch.copies import require_same_golden
+from gradsnap.launch.meeting import meet_in
 from gradsnap.replay.optimizer import make_optimizer
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.reports.report import Report
@@ -194,6 +196,8 @@ class Golden:
         """
         step = self._step if step is None else step
         self._before_update = None
+        meet_in("check")
+        require_same_golden(self._source, self._manifest.digest, self._manifest.reference.get("date"))
         loss, loss_sum, logits = map(own_loop.summed, (loss, loss_sum, logits))
 
         def prepare() -> tuple[own_loop.LoopCheck, Snapshot, Parameters]:
@@ -221,6 +225,7 @@ class Golden:
         `grad_norm` is the global norm before clipping, as `clip_grad_norm_` returns it.
         """
         before, self._before_update = self._before_update, None
+        meet_in("check_update")
         grad_norm = own_loop.summed(grad_norm)
 
         def prepare() -> tuple[own_loop.LoopCheck, Snapshot]:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from gradsnap.api.golden import Golden
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.launch import collective
+from gradsnap.launch.meeting import meet_in
 from gradsnap.reports.report import Report
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.tasks.layouts import IGNORE
@@ -48,6 +49,7 @@ def check_trainer(
         collate: Makes a micro-batch from unpadded, already masked samples. By default they are padded.
             The Trainer's own collator is not the default, because it may mask the tokens again.
     """
+    meet_in("check_trainer")
     batches = collective.fail_together(lambda: _microbatches(trainer, golden, collate))
     losses: list[float] = []
     own_step = trainer.training_step

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FLOORS ?= $(VENV)/floors
 
-.PHONY: setup demo test test-gpu lint
+.PHONY: setup demo test test-floors test-gpu lint
 
 setup: $(VENV)/installed
 
@@ -16,6 +17,16 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not gpu' --numprocesses 2 --dist loadfile
+
+# The oldest versions that pyproject.toml allows, laid over the main environment.
+$(FLOORS)/installed: $(VENV)/installed
+	rm -rf $(FLOORS)
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(FLOORS) $$($(BIN)/python tools/floors.py)
+	touch $@
+
+# Without the pytest plug-ins that the main environment's newer packages declare.
+test-floors: $(FLOORS)/installed
+	PYTHONPATH=src:$(FLOORS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_the_floors.py
 
 # In the current environment, since Transformer Engine is built for one particular torch.
 test-gpu:

@@ -5,11 +5,16 @@ import errno
 from collections.abc import Iterator
 
 from huggingface_hub import constants, errors, get_token
-from huggingface_hub.utils import httpx, parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME
 from gradsnap.hub.uri import Uri
+
+try:
+    from huggingface_hub.utils import httpx  # whichever HTTP library this release uses
+except ImportError:
+    import httpx  # type: ignore[import-not-found, no-redef, unused-ignore]
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
 # The client raises RuntimeError for a failed upload or Xet transfer, and ValueError for a bad answer.

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 import gradsnap
+from gradsnap.run.environment import package_version
+from gradsnap.strategies.mfsdp import known_faults
 
 
 def check(path, layers, rescale=True, **options):
@@ -41,7 +43,8 @@ def check_on_rank(llama, esm):
     check(llama, "model.layers").raise_for_failure()
     assert check(llama, "model.layers", rescale=False).verdict == "fail"
     check(esm, "esm.encoder.layer", return_dict=False).raise_for_failure()
-    assert check(esm, "esm.encoder.layer").verdict == "fail"
+    if "dict" in known_faults(package_version("megatron-fsdp")):
+        assert check(esm, "esm.encoder.layer").verdict == "fail"
     dist.destroy_process_group()
 
 

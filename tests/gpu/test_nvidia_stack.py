@@ -6,6 +6,8 @@ from bench_fp8 import planted
 from support import ESM, LLAMA
 
 import gradsnap
+from gradsnap.run.environment import package_version
+from gradsnap.strategies.mfsdp import known_faults
 
 both = pytest.mark.parametrize("golden", [LLAMA, ESM], ids=["llama", "esm"])
 
@@ -51,8 +53,9 @@ def test_fp8_passes_and_still_catches_gross_faults(golden):
 @pytest.mark.gpu("megatron_fsdp")
 def test_megatron_fsdp_spoils_a_dict_output_and_not_a_list():
     unchanged, listed = gradsnap.verify(ESM, strategy="mfsdp:2", mfsdp_output="unchanged,list")
-    assert (unchanged.verdict, listed.verdict) == ("fail", "pass")
-    assert "--mfsdp-output list" in str(unchanged) and "output as a list" in str(listed)
+    assert listed.verdict == "pass" and "output as a list" in str(listed)
+    if "dict" in known_faults(package_version("megatron-fsdp")) or not unchanged.passed:
+        assert unchanged.verdict == "fail" and "--mfsdp-output list" in str(unchanged)
 
 
 @pytest.mark.gpu("transformer_engine", "megatron_fsdp")

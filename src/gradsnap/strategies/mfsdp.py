@@ -136,7 +136,8 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
     if listed:
         wrapped.register_forward_hook(listed.restore)
         context.notes.append(
-            "Megatron-FSDP saw the model's output as a list. This run says nothing of a script that gives it a dict."
+            f"Megatron-FSDP {megatron_fsdp.__version__} saw the model's output as a list. This run says nothing "
+            "of a script that gives it a dict."
         )
     context.failure_notes += failure_notes(
         megatron_fsdp.__version__, context.run, context.sizes["dp_replicate"]

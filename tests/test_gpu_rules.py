@@ -27,7 +27,7 @@ def settings(seats, **environment):
 )
 def test_ranks_with_gpus_of_their_own_leave_nccl_alone(seats, indices, count):
     assert settings(seats) == [{}] * len(seats)
-    assert ([seat.index for seat in seats], count_gpus(seats)) == (indices, count)
+    assert ([seat.number for seat in seats], count_gpus(seats)) == (indices, count)
 
 
 def test_only_ranks_on_one_card_are_told_apart():

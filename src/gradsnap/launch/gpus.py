@@ -13,12 +13,12 @@ class Seat(NamedTuple):
     nccl_host: str | None = None  # the user's NCCL_HOSTID
 
     @property
-    def index(self) -> int:
+    def number(self) -> int:
         return self.local_rank % len(self.gpus)
 
     @property
     def gpu(self) -> str:
-        return self.gpus[self.index]
+        return self.gpus[self.number]
 
 
 def count_gpus(seats: Sequence[Seat]) -> int:

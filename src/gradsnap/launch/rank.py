@@ -89,4 +89,4 @@ def _join(rank: int, ranks: Ranks, folder: Path) -> None:
 
 def use_gpu(seats: list[Seat], rank: int) -> None:
     os.environ.update(nccl_settings(seats, rank, os.environ))
-    torch.cuda.set_device(seats[rank].index)
+    torch.cuda.set_device(seats[rank].number)

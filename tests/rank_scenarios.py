@@ -46,7 +46,7 @@ def measure_agrees_with_combine(folder, manifest):
         golden = reader.tensor(key)
         generator = torch.Generator().manual_seed(rank if fault != "same" else 0)
         values = golden + 0.01 * torch.randn(golden.shape, generator=generator)
-        values[2, -1] += math.nan if (fault, rank) == ("nan", 2) else 0
+        values[2, 0] += math.nan if (fault, rank) == ("nan", 2) else 0
         for piece in cut(values, layout, rank):
             snapshot.add(key, piece)
     for elementwise in ((0.0, 0.02), None):

@@ -97,15 +97,15 @@ def test_the_dockerfile_installs_into_an_externally_managed_python(tmp_path):
         pytest.skip(f"needs the system's own {version}")
     (tmp_path / "python3").symlink_to(f"/usr/bin/{version}")
     site = tmp_path / "user" / "lib" / version / "site-packages"
-    (site / "torch-2.11.0.dist-info").mkdir(parents=True)
-    (site / "torch-2.11.0.dist-info" / "METADATA").write_text(
-        "Metadata-Version: 2.1\nName: torch\nVersion: 2.11.0\n"
-    )
+    for name, release in {"torch": "2.11.0", "megatron_core": "0.21.0"}.items():  # the image's own
+        (info := site / f"{name}-{release}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {release}\n")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # pip and the dependencies
     environment = os.environ | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "PYTHONPATH": sysconfig.get_path("purelib"),
+        "PYTHONPATH": "",
         "PYTHONUSERBASE": str(tmp_path / "user"),
-        **dict.fromkeys(["PIP_USER", "PIP_NO_DEPS", "PIP_IGNORE_INSTALLED"], "1"),
+        "PIP_USER": "1",
         "PIP_BREAK_SYSTEM_PACKAGES": "0",
     }
 
@@ -115,5 +115,5 @@ def test_the_dockerfile_installs_into_an_externally_managed_python(tmp_path):
     assert "externally-managed-environment" in run("python3 -m pip install .").stderr
     done = run(re.search(r"^RUN --mount\S+ (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1])
     assert done.returncode == 0, done.stderr
-    assert (site / "gradsnap" / "cli" / "main.py").exists()
+    assert (site / "gradsnap" / "cli" / "main.py").exists() and not (site / "megatron_fsdp").exists()
     assert (site / "gradsnap_capture.pth").read_text() == (ROOT / "src" / "gradsnap_capture.pth").read_text()

@@ -1,6 +1,7 @@
 """Each node may read its own copy of a golden. They must all be the same one."""
 
 import socket
+from typing import Any
 
 from gradsnap.errors import InputError
 from gradsnap.launch import collective
@@ -10,7 +11,7 @@ _MOST_HOSTS = 4
 
 def require_same_golden(source: str, digest: str, date: str | None) -> None:
     """Collective. `date` is when this rank's copy was recorded, which helps to tell the stale one."""
-    copies: dict[str, list[tuple[int, str, str, str | None]]] = {}
+    copies: dict[str, list[tuple[Any, ...]]] = {}
     for rank, (held, *facts) in enumerate(collective.gather((digest, socket.gethostname(), source, date))):
         copies.setdefault(held, []).append((rank, *facts))
     if len(copies) == 1:

@@ -66,6 +66,7 @@ def judge_launch(
     unexercised += _unexercised(plan, manifest, last)
     facts = RunFacts({"the number of ranks": len(starts), "the accumulation count": last[0].passes.backwards})
     fields = fields | {"nproc": len(starts), "environment": starts[0].environment, "unexercised": unexercised}
+    fields["observed_dtype"] = ran
     causes = causes or _observed_causes(comparison, steps)
     return build_report(comparison, facts, lambda step: RowLayout(0), notes, observed_causes=causes, **fields)
 

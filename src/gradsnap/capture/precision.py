@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.capture.conditions import LOW_DTYPES, Conditions
+from gradsnap.replay.observing import has_fp8_modules
 
 
-def observe_precision(
+def precision_of_step(
     model: nn.Module, optimized: list[Tensor], conditions: Conditions
 ) -> tuple[str, set[str]]:
     """The dtype as `--dtype` names it, and the noises of all that the script chose, even if it was turned off."""
@@ -17,7 +18,7 @@ def observe_precision(
     autocasts = {dtype for device_type, dtype in conditions.autocasts if device_type == device.type}
     chosen = {LOW_DTYPES[dtype] for dtype in autocasts | conditions.casts if dtype in LOW_DTYPES}
     fixed = {LOW_DTYPES[p.dtype] for p in model.parameters() if p.dtype in LOW_DTYPES}
-    fixed |= {"fp8" for m in modules if getattr(m, "fp8", None) is True or "Float8" in type(m).__name__}
+    fixed |= {"fp8"} if has_fp8_modules(model) else set()
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
         uses_cudnn = any(isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase) for module in modules)
         uses_engine = any(type(module).__module__.startswith("transformer_engine") for module in modules)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from gradsnap.capture.plan import Plan
+from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.recording.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
 from gradsnap.recording.kinks import FlippedKinks
 from gradsnap.snapshot.pieces import Piece
@@ -89,22 +89,23 @@ class Probe:
     """With no probe in the plan, it disturbs nothing."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self.kinks = plan, FlippedKinks()
+        self._jitters = plan.probe == "fp32" and plan.seed != KINK_SEED
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         if self._plan.probe == "fp32":
-            return FlippedKinks() if self._plan.seed % 2 else TruncatedAttention()
+            return self.kinks if self._plan.seed else TruncatedAttention()
         return _Bfloat16(self._plan) if self._plan.probe else contextlib.nullcontext()
 
     def disturb_weights(self, pieces: list[Piece]) -> None:
-        if self._plan.probe == "fp32":
+        if self._jitters:
             self._jitter(pieces, _WEIGHT_JITTER)
 
     def disturb_gradients(self, pieces: list[Piece]) -> None:
         """Those that the optimizer is about to take."""
-        if self._plan.probe == "fp32":
+        if self._jitters:
             self._jitter(pieces, _GRADIENT_JITTER)
         for piece in pieces if self._plan.probe not in (None, "fp32") else ():
             piece.values.copy_(piece.values.bfloat16())

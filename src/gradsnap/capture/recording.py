@@ -9,7 +9,7 @@ import numpy as np
 
 from gradsnap.capture.command import Command
 from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights, rows_of
-from gradsnap.capture.plan import Plan
+from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.capture.process import launch
 from gradsnap.capture.records import Start, Step
 from gradsnap.capture.truth import Truth
@@ -21,6 +21,7 @@ from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.unexercised import unexercised_parameters
 from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
 
@@ -36,12 +37,8 @@ class CommandRecorder:
     def __init__(
         self, command: Command, folder: Path, timeout: float, progress: Callable[[str], None]
     ) -> None:
-        self._command, self._folder, self._timeout, self._progress = (
-            command,
-            folder.resolve(),
-            timeout,
-            progress,
-        )
+        self._command, self._folder, self._timeout = command, folder.resolve(), timeout
+        self._progress, self._has_kinks = progress, False
 
     def record(self, truth: Truth, plan: Plan, calibrate: list[str]) -> None:
         """`plan` is the one that gave `truth`."""
@@ -68,6 +65,7 @@ class CommandRecorder:
                 "the gradients' scale, for the script's own clipping hides it, and only the loss shows it. Clip with "
                 "torch.nn.utils.clip_grad_norm_, before which gradsnap can read them"
             )
+        manifest.unexercised += unexercised_parameters(manifest)
         self._table.write(self._folder, noise)
         (self._folder / MANIFEST_NAME).write_text(dump_manifest(manifest))
 
@@ -78,6 +76,8 @@ class CommandRecorder:
         found = [first] if (fed := self._fed_probe(kind, first)) is None else [first, fed]
         found += [self._probe(kind, seed, checks_repeating=True) for seed in range(len(found), PROBES)]
         noise = {kind: self._pool(found)}
+        if self._has_kinks:
+            noise[kind] = noise[kind].at_least(Noise(self._probe(kind, KINK_SEED) / math.sqrt(PROBES), 1))
         for lower in ("bf16", "fp8"):
             needed = "fp8" in wanted if lower == "fp8" else wanted - {"fp32"} and kind == "fp32"
             if lower not in noise and needed:
@@ -119,7 +119,8 @@ class CommandRecorder:
         return range(1, self._manifest.steps + 1)
 
     def _probe(self, kind: str, seed: int, feed: bool = False, checks_repeating: bool = False) -> Floats:
-        self._progress(f"Running the command again, for {kind} noise: probe {seed + 1} of {PROBES}")
+        which = "near-ties flipped" if seed == KINK_SEED else f"probe {seed + 1} of {PROBES}"
+        self._progress(f"Running the command again, for {kind} noise: {which}")
         plan, errors = dataclasses.replace(self._plan, probe=kind, seed=seed, feed=feed), self._table.zeros()
         with launch(self._command, plan, self._manifest, self._folder, self._timeout) as running:
             running.wait()
@@ -136,6 +137,7 @@ class CommandRecorder:
                 )
             for step, ranks, backward, update in measured_steps(running, self._reader):
                 self._table.fill(errors, backward.stats | update.stats)
+                self._has_kinks |= any(rank.has_kinks for rank in ranks)
                 if checks_repeating:
                     self._require_repeatable(
                         kind, step, ranks, errors, backward.stats, bool(backward.problems)

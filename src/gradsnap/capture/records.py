@@ -51,6 +51,7 @@ class Step:
     dtype: str = "fp32"  # that it ran in
     asked_for: set[str] = field(default_factory=set)  # the noises of the low precisions that the script chose
     had_dropout: bool = False
+    has_kinks: bool = False  # known only under a probe that flips them
 
 
 def even_tokens(ranks: list[Step]) -> bool:

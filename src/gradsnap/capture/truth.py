@@ -15,7 +15,7 @@ from gradsnap.capture.sinks import Stored
 from gradsnap.compare.measure import RankSums
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import ELEMENT_BYTES, CommandEntry, Manifest
+from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest
 from gradsnap.golden.writer import Writer
 from gradsnap.recording.truth import write_result
 
@@ -58,6 +58,7 @@ class Truth:
                 _whole([r.backward for r in ranks], key) for key, ranks in zip(keys, self.steps, strict=True)
             ]
             if before.numel() and not all(torch.equal(values, before) for values in after):
+                self.manifest.buffers[name] = BufferEntry(True, changes=True)
                 for key, values in zip(keys, after, strict=True):
                     write_result(writer, key, values.float())
 

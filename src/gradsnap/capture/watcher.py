@@ -23,7 +23,7 @@ from gradsnap.capture.conditions import Conditions, skipped_step
 from gradsnap.capture.discovery import find_trained
 from gradsnap.capture.overlay import TRAINING_MARK
 from gradsnap.capture.plan import Plan, send, wait_to_be_stopped
-from gradsnap.capture.precision import observe_precision
+from gradsnap.capture.precision import precision_of_step
 from gradsnap.capture.probes import Probe
 from gradsnap.capture.records import Passes, Start, Step
 from gradsnap.capture.rows import Feeder, call_of, fingerprints, map_tensors, stored_calls
@@ -263,10 +263,10 @@ class Watcher:
         else:
             snapshot.not_given.add(key_of("grad_norm", step=self.step))
         _merge(record.update, self._sink.take(snapshot))
-        record.dtype, record.asked_for = observe_precision(
+        record.dtype, record.asked_for = precision_of_step(
             self._trained.model, self._optimized, self._conditions
         )
-        record.had_dropout = self._conditions.had_dropout
+        record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
         self._sink.finish()
         send(self._folder, self.step, *self._place, record)
         if self.step == self._plan.steps and stop:

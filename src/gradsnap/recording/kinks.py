@@ -93,6 +93,7 @@ class FlippedKinks(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    met_one = False  # whether it has seen an operation that it may flip
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):
@@ -107,7 +108,10 @@ class FlippedKinks(TorchDispatchMode):
             return func(*args, **kwargs)
         flip = _step if family in _STEPS else _pick if family in _PICKS else family is aten.eq and _winners
         given = _by_name(func, args, kwargs) if flip else {}
-        result = flip(func, given, width) if flip and _can_flip(func, given) else func(*args, **kwargs)
+        if flip and _can_flip(func, given):
+            self.met_one, result = True, flip(func, given, width)
+        else:
+            result = func(*args, **kwargs)
         if not family.__name__.endswith("_like") and not family.__name__.startswith("new_"):
             for value in result if isinstance(result, list | tuple) else [result]:
                 if isinstance(value, Tensor) and value.is_floating_point():

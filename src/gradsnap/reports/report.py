@@ -96,7 +96,9 @@ def summary(report: Report) -> str:
             parts.append(f"{statuses.count(status)} {label}")
     if report.unexercised:
         parts.append(f"{len(report.unexercised)} unexercised")
-    if report.observed_dtype not in (None, report.dtype):
+    if "command" in report.options:  # its name gives neither
+        parts.append(f"ran in {report.observed_dtype} on {report.nproc} rank{'s' * (report.nproc != 1)}")
+    elif report.observed_dtype not in (None, report.dtype):
         parts.append(f"ran in {report.observed_dtype}")
     if report.kernel and report.kernel != report.backend:
         parts.append(f"kernel {report.kernel}")

@@ -149,7 +149,8 @@ def test_a_same_precision_golden_serves_the_classic_rules(golden, tmp_path):
     assert verify("--exact", "--backend", "eager").code == 1
     assert verify("--rtol", 0.016, "--atol", 1e-5, "--backend", "eager").code == 1
     loose = verify("--atol", 0.5, "--backend", "eager")
-    assert loose.code == 0 and "elementwise rule" in loose.output and "weak" in loose.output
+    assert loose.code == 3 and "elementwise rule" in loose.output and "gradients zeroed" in loose.output
+    assert verify("--atol", 1e-5).code == 0
 
 
 def test_recording_under_fsdp2_gives_the_same_golden(golden, tmp_path):

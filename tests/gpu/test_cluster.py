@@ -66,13 +66,14 @@ def test_ranks_get_the_gpu_where_even_importing_torch_starts_the_driver(tmp_path
 
 
 @pytest.mark.gpu("transformer_engine")
-def test_a_pipeline_in_fp8():
+@pytest.mark.parametrize(
+    ("strategy", "recipes"), [("pp:2", "delayed,current,block"), ("pp:2+tp:2", "delayed")]
+)
+def test_a_pipeline_in_fp8(strategy, recipes):
     from support import LLAMA
 
-    options = {"backend": "te", "dtype": "fp8", "timeout": 90}
-    reports = gradsnap.verify(LLAMA, strategy="pp:2", fp8_recipe="delayed,current,block", **options)
-    reports += gradsnap.verify(LLAMA, strategy="ddp:2+pp:2", pp_schedule="1f1b", **options)
-    assert [report.verdict for report in reports] == ["pass"] * 4, "\n".join(map(str, reports))
+    options = {"backend": "te", "dtype": "fp8", "fp8_recipe": recipes, "timeout": 90}
+    gradsnap.verify(LLAMA, strategy=strategy, **options).raise_for_failure()
 
 
 @pytest.mark.gpu("transformer_engine")

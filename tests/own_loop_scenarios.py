@@ -17,7 +17,7 @@ from support import ESM, LLAMA
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -436,14 +436,6 @@ def an_error_on_one_rank_raises_on_all():
     passes(golden.check(model, **given))
     with pytest.raises(gradsnap.InputError, match="grad_norm must be one number"):
         golden.check_update(model, grad_norm=torch.ones(1 + collective.rank()))
-
-
-@on(2)
-def fsdp1_is_refused():
-    golden, model = llama(lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")))
-    for call in (golden.check, golden.load_weights):
-        with pytest.raises(gradsnap.InputError, match=r"FSDP1 \(FullyShardedDataParallel\)"):
-            call(model)
 
 
 def train(wrap, lr_factor=1.0, zero_grad=True):

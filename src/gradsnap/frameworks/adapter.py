@@ -43,6 +43,7 @@ class FlatRange(NamedTuple):
 
 
 Held = Box | FlatRange
+Place = tuple[nn.Module, str]  # a module, and its name for a parameter
 
 
 class Storage:
@@ -51,10 +52,20 @@ class Storage:
     def __init__(self, name: str, parameter: Any) -> None:
         self.name, self.parameter = name, parameter
 
+    def shape(self) -> tuple[int, ...]:
+        """Of the whole parameter."""
+        return tuple(self.parameter.shape)
+
     def weight(self) -> Held:
+        """What the optimizer updates: the master copy, if there is one."""
         return self.locate(self.parameter)
 
+    def copies(self) -> list[Held]:
+        """Where else this rank holds the weight, such as in the dtype that the forward pass reads."""
+        return []
+
     def gradient_tensor(self) -> Tensor | None:
+        """Raises CouldNotRun at a moment when the library's gradients cannot be read."""
         # With a `main_grad`, Transformer Engine and Megatron leave a placeholder in `.grad`.
         found = (getattr(self.parameter, name, None) for name in ("main_grad", "decoupled_grad", "grad"))
         return next((gradient for gradient in found if gradient is not None), None)
@@ -73,8 +84,13 @@ class Storage:
 class Framework:
     # Wrapper classes by name, each with the attribute that holds what it wraps.
     wrappers: dict[str, str] = field(default_factory=dict)
-    # Wrapper classes whose gradients cannot be read, each with the reason.
-    unreadable: dict[str, str] = field(default_factory=dict)
+    # Given the model: parameters in a flat buffer that cannot be located from themselves, each with its places.
+    merged: Callable[[Any], Iterable[tuple[list[Place], Storage]]] = lambda model: ()
+    # Given the model, or one parameter: why it cannot be read and what to do, if so.
+    unreadable_model: Callable[[Any], str | None] = lambda model: None
+    unreadable: Callable[[Any], str | None] = lambda parameter: None
+    # Those of them that leave no parameter as it was, each with the library's name.
+    flattening: dict[str, str] = field(default_factory=dict)
     # Given one module: pairs of a parameter that it shows, and the one behind it that trains.
     stand_ins: Callable[[Any], Iterable[tuple[Tensor, nn.Parameter]]] = lambda module: ()
     # Given a parameter: the class that locates it, if it is this library's.

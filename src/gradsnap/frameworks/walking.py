@@ -4,21 +4,16 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.registry import FRAMEWORKS
 
 _WRAPPED_CHILD = {name: child for framework in FRAMEWORKS for name, child in framework.wrappers.items()}
-_UNREADABLE = {name: why for framework in FRAMEWORKS for name, why in framework.unreadable.items()}
+_FLATTENING = {name: library for framework in FRAMEWORKS for name, library in framework.flattening.items()}
 
 
 def _inner(module: nn.Module) -> nn.Module | None:
     for kind in type(module).__mro__:
-        if kind.__name__ in _UNREADABLE:
-            raise InputError(
-                f"{_UNREADABLE[kind.__name__]}, which gradsnap cannot read. Use FSDP2 (fully_shard), "
-                "or save the full gradients to a safetensors file and run `snap diff`."
-            )
         if kind.__name__ in _WRAPPED_CHILD:
             return module._modules.get(_WRAPPED_CHILD[kind.__name__])
     return None
@@ -46,17 +41,52 @@ def join(prefix: str, name: str) -> str:
 
 
 def named_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
-    """Each parameter once, with all the names that it is tied under."""
+    """Each parameter once, with all the names that it is tied under. For what may be flat, see `named_storages`."""
+    # Transformer Engine keeps empty placeholders where there is no bias.
+    return [(names, parameter) for names, parameter in _shown_parameters(model) if parameter.numel()]
+
+
+def flattened_by(model: nn.Module) -> str | None:
+    """The library, if any, under which a parameter and its `.grad` are not the plain model's."""
+    kinds = (kind.__name__ for module in model.modules() for kind in type(module).__mro__)
+    return next(filter(None, map(_FLATTENING.get, kinds)), None)
+
+
+def _shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
     found: dict[int, tuple[list[str], nn.Parameter]] = {}
     pairs = (pair for module in model.modules() for f in FRAMEWORKS for pair in f.stand_ins(module))
     behind = {id(shown): parameter for shown, parameter in pairs}
     for prefix, module in named_modules(model):
         for name, parameter in module._parameters.items():
-            # Transformer Engine keeps empty placeholders where there is no bias.
-            if parameter is not None and parameter.numel():
+            if parameter is not None:
                 parameter = behind.get(id(parameter), parameter)
                 found.setdefault(id(parameter), ([], parameter))[0].append(join(prefix, name))
     return list(found.values())
+
+
+def named_storages(model: nn.Module) -> list[tuple[list[str], Storage]]:
+    """Each parameter of the plain model, however a library has since cut or merged it. Some may be empty."""
+    _refuse("the model", (framework.unreadable_model(model) for framework in FRAMEWORKS))
+    prefixes: dict[int, list[str]] = {}
+    for prefix, module in named_modules(model):
+        prefixes.setdefault(id(module), []).append(prefix)
+    merged = [
+        (list(dict.fromkeys(join(prefix, name) for m, name in places for prefix in prefixes[id(m)])), storage)
+        for framework in FRAMEWORKS
+        for places, storage in framework.merged(model)
+    ]
+    taken = {name for names, _ in merged for name in names}
+    flat, found = {id(storage.parameter) for _, storage in merged}, []
+    for names, parameter in _shown_parameters(model):
+        if names[0] not in taken and id(parameter) not in flat:
+            _refuse(f"'{names[0]}'", (framework.unreadable(parameter) for framework in FRAMEWORKS))
+            found.append((names, storage_of(names[0], parameter)))
+    return merged + found
+
+
+def _refuse(what: str, reasons: Iterator[str | None]) -> None:
+    if why := next(filter(None, reasons), None):
+        raise CouldNotRun(f"gradsnap cannot read {what}: {why}")
 
 
 def storage_of(name: str, tensor: Tensor) -> Storage:

@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.registry import FRAMEWORKS
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
 from gradsnap.snapshot.buffers import named_buffers
-from gradsnap.snapshot.mapping import Mapping, ShapeMismatch
+from gradsnap.snapshot.mapping import Mapping, Placed, ShapeMismatch
 from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Piece, Snapshot
 
@@ -34,21 +34,9 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
     for module in model.modules():
         for framework in FRAMEWORKS:
             framework.before_loading(module)
-    parameters = Parameters(model, reader.manifest, mapping)
-    targets, found = Snapshot(), []
-    for bound in parameters.bound:
-        if bound.storage.parameter.is_meta:
-            raise InputError(
-                f"'{bound.names[0]}' is on the meta device. Call model.to_empty(device=...) first."
-            )
-        try:
-            found += parameters.place(bound, bound.storage.weight())
-        except ShapeMismatch as mismatch:
-            raise InputError(
-                f"{mismatch}. If it is padded, transposed, fused or a shard, say so with a gradsnap.Mapping."
-            ) from None
+    targets, found = Snapshot(), _weights_and_copies(model, reader, mapping)
     # Only now is anything written, so a bad mapping leaves the model untouched.
-    for placed in found:
+    for placed in (placed for _, boxes in found for placed in boxes):
         for name, piece in placed.pieces:
             targets.add(key_of("weight", name), piece)
         if placed.padding is not None:
@@ -58,6 +46,47 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
     for module in model.modules():
         for framework in FRAMEWORKS:
             framework.after_loading(module)
+    _read_back(model, reader, mapping)
+
+
+def _weights_and_copies(
+    model: nn.Module, reader: Reader, mapping: Mapping | None
+) -> list[tuple[str, list[Placed]]]:
+    """Each place where this rank holds a weight, with the parameter's name."""
+    parameters, found = Parameters(model, reader.manifest, mapping), []
+    for bound in parameters.bound:
+        name, storage = bound.names[0], bound.storage
+        if storage.parameter.is_meta:
+            raise InputError(f"'{name}' is on the meta device. Call model.to_empty(device=...) first.")
+        try:
+            found += [(name, parameters.place(bound, held)) for held in (storage.weight(), *storage.copies())]
+        except ShapeMismatch as mismatch:
+            raise InputError(
+                f"{mismatch}. If it is padded, transposed, fused or a shard, say so with a gradsnap.Mapping."
+            ) from None
+    return found
+
+
+def _read_back(model: nn.Module, reader: Reader, mapping: Mapping | None) -> None:
+    """Find each weight and copy anew, and compare one row: a library may have handed out a temporary."""
+    firsts: dict[str, list[tuple[str, Piece]]] = {}
+    for name, boxes in _weights_and_copies(model, reader, mapping):
+        # A tensor subclass may quantize what it is given.
+        pieces = (pair for placed in boxes for pair in placed.pieces if type(pair[1].values) is torch.Tensor)
+        if first := next((pair for pair in pieces if pair[1].values.numel()), None):
+            values, offset = first[1].values, first[1].offset
+            row = Piece(values[:1] if offset else values, offset)
+            firsts.setdefault(key_of("weight", first[0]), []).append((name, row))
+    windows = [w for key, rows in firsts.items() for w in reader.windows(key, (row.rows for _, row in rows))]
+    for window, values in reader.stream(windows, torch.device("cpu")):
+        for name, row in firsts[window.key]:
+            if found := row.overlap(window.start, values):
+                own, golden = found[1].cpu(), found[2].to(found[1].dtype)
+                if not ((own == golden) | golden.isnan()).all():
+                    raise CouldNotRun(
+                        f"'{name}' does not hold the golden's values after loading. It shares memory with "
+                        "another parameter, or a library keeps it elsewhere. Load the weights before wrapping."
+                    )
 
 
 def overwrite(targets: dict[str, list[Piece]], reader: Reader) -> None:

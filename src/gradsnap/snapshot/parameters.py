@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from gradsnap.errors import InputError, suggest
+from gradsnap.errors import CouldNotRun, InputError, suggest
 from gradsnap.frameworks.adapter import Held, Storage
-from gradsnap.frameworks.walking import named_parameters, storage_of
+from gradsnap.frameworks.unknown import SAVE_AND_DIFF
+from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.launch import collective
@@ -33,14 +34,28 @@ class Parameters:
         self._canonical = {
             alias: name for name, entry in manifest.parameters.items() for alias in (name, *entry.aliases)
         }
-        self.bound = [self._bind(names, parameter) for names, parameter in named_parameters(model)]
+        found = [(names, storage) for names, storage in named_storages(model) if self._exists(names, storage)]
+        self.bound = [self._bind(names, storage) for names, storage in found]
 
-    def _bind(self, names: list[str], parameter: nn.Parameter) -> Bound:
+    def _exists(self, names: list[str], storage: Storage) -> bool:
+        """Transformer Engine keeps empty placeholders where there is no bias."""
+        shape = storage.shape()
+        sources = [s for name in names for s in source_names(self.mapping, name) if s in self._canonical]
+        if len(shape) == 1 and any(
+            sum(size > 1 for size in self._shape_of(source)) > 1 for source in sources
+        ):
+            raise CouldNotRun(
+                f"'{names[0]}' is {'flat' if shape[0] else 'empty'} here, and the golden's has shape "
+                f"{list(self._shape_of(sources[0]))}, so it is sharded in a way that gradsnap cannot see. "
+                f"Under FSDP1, give the outermost FullyShardedDataParallel. Under another library, {SAVE_AND_DIFF}"
+            )
+        return 0 not in shape
+
+    def _bind(self, names: list[str], storage: Storage) -> Bound:
         for name in names:
             sources = source_names(self.mapping, name)
             if all(source in self._canonical for source in sources):
-                golden_names = [self._canonical[source] for source in sources]
-                return Bound([name, *names], storage_of(name, parameter), golden_names)
+                return Bound([name, *names], storage, [self._canonical[source] for source in sources])
         unknown = next(name for name in source_names(self.mapping, names[0]) if name not in self._canonical)
         mapped = f" is mapped to '{unknown}', which" if unknown != names[0] else ""
         raise InputError(
@@ -66,7 +81,9 @@ class Parameters:
 
     def add_gradients(self, snapshot: Snapshot, step: int, divisor: float = 1.0) -> None:
         """Collective, for a gradient may still be a partial sum."""
-        found = [(bound.storage, bound.storage.gradient_tensor()) for bound in self.bound]
+        found = collective.fail_together(
+            lambda: [(b.storage, b.storage.gradient_tensor()) for b in self.bound]
+        )
         settled = [(storage, None if g is None else storage.settle(g)) for storage, g in found]
         held = (None if gradient is None else storage.locate(gradient) for storage, gradient in settled)
         collective.fail_together(lambda: self.add(snapshot, "grad", step, held, divisor))
@@ -93,7 +110,7 @@ class Parameters:
             states = {name: self.manifest.parameters[name].gradient for name in keys}
             expected = {name for name in keys if kind == "weight" or states[name] == "recorded"}
             if tensor is None:
-                # Megatron-FSDP gives no gradient to a rank that holds nothing of the parameter.
+                # Flat buffers give no gradient to a rank that holds nothing of the parameter.
                 if bound.storage.weight().values.numel():
                     problem = Problem("missing", f"'{bound.names[0]}' has none on rank {collective.rank()}")
                     snapshot.problems.update({keys[name]: problem for name in expected})

@@ -1,0 +1,300 @@
+"""Loops under DeepSpeed and FSDP1, as users write them. test_stacks.py runs this once for each rank count.
+
+python tests/stack_scenarios.py FOLDER RANKS [WORD...] runs the scenarios whose names hold a word.
+"""
+
+import contextlib
+import datetime
+import gc
+import json
+import os
+import sys
+import traceback
+from collections import defaultdict
+
+import pytest
+import torch
+import torch.distributed as dist
+from own_loop_scenarios import failing, fails, mean_over_ranks, passes, place, recorded, scramble
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import gradsnap
+from gradsnap.launch import collective
+
+SCENARIOS = defaultdict(dict)
+PLANTED = "model.layers.1.mlp.up_proj.weight"
+
+
+def on(*sizes, **variants):
+    def register(function):
+        for size in sizes:
+            for name, arguments in (variants or {"": ()}).items():
+                SCENARIOS[size][f"{function.__name__} {name}".strip()] = (function, *arguments)
+        return function
+
+    return register
+
+
+class Zero:
+    """An engine that starts from wrong weights."""
+
+    def __init__(self, golden, stage, dtype="fp32", zero=None, config=None):
+        import deepspeed
+
+        model = scramble(golden.build_model())
+        zero = {"stage": stage, "reduce_bucket_size": 5000, "allgather_bucket_size": 5000} | (zero or {})
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 2,
+            "gradient_clipping": golden.optimizer_settings.clip,
+            "zero_force_ds_cpu_optimizer": False,
+            # The norms stay gathered, and the matrices do not.
+            "zero_optimization": zero | {"stage3_param_persistence_threshold": 100},
+            "bf16": {"enabled": dtype == "bf16-mixed"},
+            "fp16": {"enabled": dtype == "fp16-mixed", "initial_scale_power": 10},
+        } | (config or {})
+        optimizer = golden.build_optimizer(model.parameters())
+        self.model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self.dtype = dtype
+
+    @property
+    def loss_scale(self):
+        return self.model.optimizer.loss_scale if self.dtype == "fp16-mixed" else 1.0
+
+    def microbatch(self, loss_of, last):
+        loss = loss_of(self.model)
+        self.model.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self.model.step()
+        return loss
+
+    def step(self):
+        self.model.step()
+        return self.model.get_global_grad_norm()
+
+
+class Fsdp1:
+    loss_scale = 1.0
+
+    def __init__(self, golden, original, dtype="fp32", options=None):
+        model = scramble(golden.build_model())
+        self.optimizer = golden.build_optimizer(model.parameters())
+        self.model = FullyShardedDataParallel(
+            model,
+            device_id=torch.device("cpu"),
+            use_orig_params=original,
+            auto_wrap_policy=ModuleWrapPolicy([type(model.model.layers[0])]),
+            mixed_precision=MixedPrecision(torch.bfloat16) if dtype == "bf16-mixed" else None,
+            **options or {},
+        )
+        if not original:
+            self.optimizer = golden.build_optimizer(self.model.parameters())
+        self.dtype, self.clip = dtype, golden.optimizer_settings.clip
+
+    def microbatch(self, loss_of, last):
+        with contextlib.nullcontext() if last else self.model.no_sync():
+            loss = loss_of(self.model)
+            loss.backward()
+        return loss
+
+    def step(self):
+        norm = self.model.clip_grad_norm_(self.clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+
+def accumulate(golden, stack, step=1, parts=(0, 1)):
+    """Two micro-batches. Returns the global loss."""
+    batch, total = golden.batch(*place(), step=step), torch.zeros(())
+    for part in parts:
+        rows = {name: values[part::2] for name, values in batch.items()}
+        loss_of = lambda model, rows=rows: golden.rescale_loss(model(**rows).loss, rows)  # noqa: E731
+        total += stack.microbatch(loss_of, last=part == 1).detach()
+    return mean_over_ranks(total)
+
+
+def start(kind, *arguments, inner=False):
+    # One flat parameter cannot decay its matrices and spare its norms.
+    golden = gradsnap.load(recorded("undecayed" if (kind, arguments[0]) == (Fsdp1, False) else "decayed"))
+    stack = kind(golden, *arguments)
+    with torch.no_grad():
+        stack.model(**golden.batch(*place()))  # leaves weights gathered, which loading must not miss
+    golden.load_weights(stack.model.module if inner else stack.model)
+    return golden, stack
+
+
+STACKS = {f"zero{stage}": (Zero, stage) for stage in (1, 2, 3)}
+STACKS |= {"fsdp1": (Fsdp1, False), "fsdp1-original": (Fsdp1, True)}
+LOW = {f"{name}-bf16": (*stack, "bf16-mixed") for name, stack in STACKS.items()}
+LOW |= {f"zero{stage}-fp16": (Zero, stage, "fp16-mixed") for stage in (1, 2, 3)}
+OFFLOAD, FP32_GRADIENTS = (
+    {"offload_optimizer": {"device": "cpu"}},
+    {"data_types": {"grad_accum_dtype": "fp32"}},
+)
+OTHERS = {
+    "zero0": (Zero, 0),
+    "zero1-fp32-gradients": (Zero, 1, "bf16-mixed", {}, FP32_GRADIENTS),
+    "zero2-fp32-gradients": (Zero, 2, "bf16-mixed", {}, FP32_GRADIENTS),
+    "zero2-round-robin": (Zero, 2, "fp32", {"round_robin_gradients": True}),
+    "zero2-offload": (Zero, 2, "fp32", OFFLOAD),
+    "zero3-offload": (Zero, 3, "fp32", OFFLOAD | {"offload_param": {"device": "cpu"}}),
+    "zero3-sub-groups": (Zero, 3, "fp32", {"sub_group_size": 5000}),
+    "fsdp1-grad-op": (Fsdp1, True, "fp32", {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}),
+    "fsdp1-no-shard": (Fsdp1, True, "fp32", {"sharding_strategy": ShardingStrategy.NO_SHARD}),
+}
+
+
+@on(3, **STACKS, round_robin=(Zero, 2, "fp32", OFFLOAD | {"round_robin_gradients": True}))
+@on(2, **STACKS, **LOW, **OTHERS)
+def trains(kind, *arguments):
+    # On three ranks, DeepSpeed is given without its engine.
+    inner = kind is Zero and collective.world_size() == 3
+    golden, stack = start(kind, *arguments, inner=inner)
+    model = stack.model.module if inner else stack.model
+    for step in (1, 2):
+        loss = accumulate(golden, stack, step)
+        passes(
+            golden.check(model, loss=loss, dtype=stack.dtype, loss_scale=stack.loss_scale),
+            ["logits" if step == 1 else "step2/logits"],
+        )
+        norm = stack.step()
+        report = golden.check_update(model, grad_norm=norm)
+        passes(report, [t.name for t in report.tensors if norm is None and "grad_norm" in t.name])
+
+
+def own_gradient(stack):
+    """This rank's range of one gradient and where it starts, found through the library alone."""
+    if isinstance(stack, Fsdp1):
+        flat = stack.model.model.layers[1]._handle.flat_param
+        info = flat._shard_param_infos[flat._fqns.index("mlp.up_proj.weight")]
+        if not info.in_shard:
+            return None
+        return flat.grad[info.offset_in_shard :][: info.numel_in_shard], info.intra_param_start_idx
+    from deepspeed.utils import safe_get_local_grad
+
+    parameter = stack.model.module.get_parameter(PLANTED)
+    if hasattr(parameter, "ds_id"):
+        start = collective.rank() * parameter.ds_tensor.numel()
+        return safe_get_local_grad(parameter)[: parameter.ds_numel - start], start
+    if not (fragment := parameter._hp_mapping):
+        return None
+    gradient = fragment.get_lp_grad_fragment(parameter._index_in_param_group)
+    return gradient.view(-1), fragment.lp_fragment_address.start
+
+
+@on(2, 3, **STACKS)
+def one_percent_in_one_ranks_range_is_located(kind, *arguments):
+    golden, stack = start(kind, *arguments)
+    accumulate(golden, stack)
+    own = own_gradient(stack)
+    spans = collective.gather(own and (own[1], own[1] + len(own[0]) - 1))
+    culprit = max(rank for rank, span in enumerate(spans) if span)
+    if collective.rank() == culprit:
+        own[0].mul_(1.01)
+    report = golden.check(stack.model)
+    first, last = (at // 32 for at in spans[culprit])
+    whole = (first, last) == (0, 49)
+    fails(report, f"{PLANTED}: 1.01" if whole else f"rows {first} to {last} are wrong, held by")
+    assert whole or str(culprit) in str(report).partition("held by")[2].partition(";")[0]
+    assert failing(report) == {f"grad/{PLANTED}"}
+
+
+@on(2, zero2=(Zero, 2), zero3=(Zero, 3), fsdp1=(Fsdp1, True))
+def a_wrong_learning_rate_fails_the_update(kind, *arguments):
+    golden, stack = start(kind, *arguments)
+    accumulate(golden, stack)
+    assert golden.check(stack.model).passed
+    if collective.rank() == 1:
+        for group in (stack.model if kind is Zero else stack).optimizer.param_groups:
+            group["lr"] *= 1.01
+    stack.step()
+    fails(golden.check_update(stack.model), "update")
+
+
+@on(2, zero1=(1,), zero2=(2,), zero3=(3,))
+def zero_without_gradients_could_not_run(stage):
+    golden, stack = start(Zero, stage)
+    for _ in ("before the first backward pass", "after the step"):
+        with pytest.raises(gradsnap.CouldNotRun, match=r"between a step's last engine.backward"):
+            golden.check(stack.model)
+        accumulate(golden, stack)
+        stack.step()
+    stack.model.destroy()
+    if stage < 3:
+        with pytest.raises(gradsnap.CouldNotRun, match="destroyed"):
+            golden.check(stack.model.module)
+
+
+@on(2)
+def weights_that_missed_the_master_copies_fail():
+    golden = gradsnap.load(recorded("decayed"))
+    stack = Zero(golden, 2)
+    stack.model.module.load_state_dict(golden.build_model().state_dict())
+    accumulate(golden, stack)
+    assert {name.split("/")[0] for name in failing(golden.check(stack.model))} == {"weight"}
+
+
+@on(2)
+def stage_0_loads_its_master_copies():
+    golden, stack = start(Zero, 0, "bf16-mixed")
+    for step in (1, 2):
+        accumulate(golden, stack, step)
+        report = golden.check(stack.model, dtype="bf16")
+        assert report.passed, str(report)
+        stack.step()
+
+
+@on(2, flat=(False,), original=(True,))
+def fsdp1_out_of_reach_could_not_run(original):
+    golden, stack = start(Fsdp1, original)
+    for call in (golden.check, golden.load_weights):
+        with pytest.raises(gradsnap.CouldNotRun, match="outermost FullyShardedDataParallel"):
+            call(stack.model.module)
+        with FullyShardedDataParallel.summon_full_params(stack.model):
+            with pytest.raises(gradsnap.CouldNotRun, match="outside summon_full_params"):
+                call(stack.model)
+    accumulate(golden, stack, parts=[0])
+    with pytest.raises(gradsnap.CouldNotRun, match="no_sync"):
+        golden.check(stack.model)
+
+
+def rank_main(rank, size, words):
+    import deepspeed
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    store = dist.FileStore(str(recorded(f"store-{os.getppid()}")), size)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=2)
+    )
+    deepspeed.init_distributed("gloo")
+    outcomes = {}
+    for name, (function, *arguments) in SCENARIOS[size].items():
+        if not any(word in name for word in words):
+            continue
+        try:
+            function(*arguments)
+            outcomes[name] = "ok"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        recorded(f"{rank}-of-{size}.json").write_text(json.dumps(outcomes))
+        dist.barrier()
+
+
+def main():
+    """The ranks are forked, since importing costs each of them more than all its scenarios."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    torch.set_num_threads(1)
+    import deepspeed
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU
+    gc.freeze()  # DeepSpeed collects many times for each engine
+    size = int(sys.argv[2])
+    torch.multiprocessing.start_processes(rank_main, (size, sys.argv[3:] or [""]), size, start_method="fork")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""DeepSpeed and FSDP1 on CPU ranks, and sharded parameters of kinds that gradsnap does not know."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+import stack_scenarios
+import torch
+from architectures import write_config
+from own_loop_scenarios import backward
+from stack_scenarios import SCENARIOS
+from support import LLAMA
+from torch import nn
+
+import gradsnap
+
+
+def record_goldens(folder):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "head_dim": 8, "intermediate_size": 50}
+    options = {"model": write_config(folder / "config", "llama", **sizes), "rows": 7, "max_length": 24}
+    options |= {"steps": 2, "device": "cpu"}
+    gradsnap.record(folder / "decayed", calibrate="fp32,bf16,fp16", **options)
+    gradsnap.record(folder / "undecayed", calibrate="fp32,bf16", optimizer={"weight_decay": 0.0}, **options)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacks")
+    record_goldens(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def launch(folder):
+    @functools.cache
+    def launch(size):
+        command = [sys.executable, stack_scenarios.__file__, str(folder), str(size)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        paths = [folder / f"{rank}-of-{size}.json" for rank in range(size)]
+        return [json.loads(path.read_text()) if path.exists() else {} for path in paths], done.stderr
+
+    return launch
+
+
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size in SCENARIOS for name in SCENARIOS[size]])
+def test_on_ranks(launch, size, name):
+    ranks, errors = launch(size)
+    for rank, outcomes in enumerate(ranks):
+        outcome = outcomes.get(name, f"never finished:\n{errors[-3000:]}")
+        if outcome != "ok":
+            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+
+
+@pytest.mark.parametrize(("kept", "word"), [(0, "empty"), (100, "flat")])
+def test_a_parameter_that_another_library_has_sharded_could_not_run(kept, word):
+    golden = gradsnap.load(LLAMA)
+    model = golden.build_model()
+    backward(golden, model)
+    weight = model.model.layers[2].mlp.up_proj.weight
+    weight.data = weight.data.flatten()[:kept]
+    for call in (golden.check, golden.load_weights):
+        with pytest.raises(gradsnap.CouldNotRun, match=f"layers.2.mlp.up_proj.weight' is {word} here"):
+            call(model)
+
+
+def test_loading_proves_that_it_loaded():
+    golden = gradsnap.load(LLAMA)
+    model = golden.build_model()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight.data = mlp.gate_proj.weight.data
+    with pytest.raises(gradsnap.CouldNotRun, match="does not hold the golden's values after loading"):
+        golden.load_weights(model)
+    # Its dense form is a temporary.
+    mlp.up_proj.weight = nn.Parameter(torch.ones_like(mlp.gate_proj.weight).to_sparse())
+    with pytest.raises(gradsnap.CouldNotRun, match=r"up_proj.weight' does not hold"):
+        golden.load_weights(model)

@@ -4,6 +4,7 @@ python tests/stack_scenarios.py FOLDER RANKS [WORD...] runs the scenarios whose 
 """
 
 import contextlib
+import copy
 import datetime
 import gc
 import json
@@ -15,7 +16,9 @@ from collections import defaultdict
 import pytest
 import torch
 import torch.distributed as dist
-from own_loop_scenarios import failing, fails, mean_over_ranks, passes, place, recorded, scramble
+from layouts_by_hand import megatron, relaid, torchtitan
+from own_loop_scenarios import backward, failing, fails, mean_over_ranks, passes, place, recorded, scramble
+from support import LLAMA
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -252,9 +255,9 @@ def fsdp1_out_of_reach_could_not_run(original):
     for call in (golden.check, golden.load_weights):
         with pytest.raises(gradsnap.CouldNotRun, match="outermost FullyShardedDataParallel"):
             call(stack.model.module)
-        with FullyShardedDataParallel.summon_full_params(stack.model):
-            with pytest.raises(gradsnap.CouldNotRun, match="outside summon_full_params"):
-                call(stack.model)
+        summoned = FullyShardedDataParallel.summon_full_params(stack.model)
+        with summoned, pytest.raises(gradsnap.CouldNotRun, match="outside summon_full_params"):
+            call(stack.model)
     accumulate(golden, stack, parts=[0])
     with pytest.raises(gradsnap.CouldNotRun, match="no_sync"):
         golden.check(stack.model)
@@ -280,6 +283,33 @@ def rank_main(rank, size, words):
             outcomes[name] = traceback.format_exc()
         recorded(f"{rank}-of-{size}.json").write_text(json.dumps(outcomes))
         dist.barrier()
+
+
+@on(2)
+def a_mapping_is_inferred_across_ranks():
+    """Megatron's layout under tensor parallelism. The second rank's share of the vocabulary is all padding."""
+    golden, (rank, size) = gradsnap.load(LLAMA), place()
+    reference = golden.build_model()
+    backward(golden, reference, (0, 1))
+    model = relaid(reference, lambda tensors: megatron(tensors, rank, size, vocabulary=512))
+    inferred = gradsnap.Mapping.infer(model, golden)
+    assert not inferred.unresolved and len(set(collective.gather(str(inferred)))) == 1, str(inferred)
+    assert golden.check(model, mapping=eval(str(inferred))).passed
+    twice = relaid(reference, lambda tensors: megatron(tensors, 0, size))
+    assert any("only part" in line for line in gradsnap.Mapping.infer(twice, golden).unresolved)
+
+
+@on(2)
+def a_permuted_mapping_serves_flat_ranges():
+    golden = gradsnap.load(LLAMA)
+    right = relaid(golden.build_model(), torchtitan)
+    mapping = gradsnap.Mapping.infer(right, golden)
+    model = FullyShardedDataParallel(scramble(copy.deepcopy(right)), device_id=torch.device("cpu"))
+    with pytest.raises(gradsnap.InputError, match="before wrapping"):
+        gradsnap.Mapping.infer(model, golden)
+    golden.load_weights(model, mapping=mapping)
+    with FullyShardedDataParallel.summon_full_params(model):
+        assert all(torch.equal(model.module.get_parameter(n), p) for n, p in right.named_parameters())
 
 
 def main():

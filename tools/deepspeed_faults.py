@@ -57,10 +57,8 @@ def fp16(stage):
         fp16={"enabled": True, "loss_scale": 8}, zero_optimization={"stage": stage}
     )
     engine.step()
-    moved = plain[0].weight - engine.module[0].weight
-    say(
-        f"fp16, loss scale 8, stage {stage}: SGD moves {moved.norm() / plain[0].weight.grad.norm():.3f} × as far as it should"
-    )
+    moved = (plain[0].weight - engine.module[0].weight).norm() / plain[0].weight.grad.norm()
+    say(f"fp16, loss scale 8, stage {stage}: SGD moves {moved:.3f} × as far as it should")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """A two-way description of how a model's parameters relate to the golden's."""
 
+import functools
+import json
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsnap.errors import InputError
 from gradsnap.snapshot.pieces import Piece
@@ -21,6 +24,13 @@ class _Sources:
     groups: int = 1
 
 
+@dataclass(frozen=True)
+class _Permutation:
+    dim: int
+    heads: int | None
+    order: tuple[int, ...] | None
+
+
 @dataclass
 class Mapping:
     """How your parameters differ from the golden's. It serves both to load weights and to read gradients.
@@ -28,7 +38,7 @@ class Mapping:
     Each method adds a rule and returns the mapping. `name` is your parameter's whole name. A `*` in
     it matches any text, and the stars of the golden's name repeat that text, in order. Of the rules
     of one kind, the first that matches wins. From the golden to you, they apply in this order:
-    rename or fuse, pad, transpose, shard.
+    rename or fuse, permute, pad, transpose, shard. Printing a mapping gives the code that makes it.
     """
 
     _sources: list[tuple[str, _Sources]] = field(default_factory=list, init=False)
@@ -36,6 +46,49 @@ class Mapping:
     _transposes: list[tuple[str, bool]] = field(default_factory=list, init=False)
     _shards: list[tuple[str, tuple[int, int, int]]] = field(default_factory=list, init=False)
     _absent: list[tuple[str, bool]] = field(default_factory=list, init=False)
+    _permutes: list[tuple[str, _Permutation]] = field(default_factory=list, init=False)
+    _ignored: list[tuple[str, bool]] = field(default_factory=list, init=False)
+    # What `infer` could not settle, a sentence each.
+    unresolved: list[str] = field(default_factory=list, init=False, compare=False)
+
+    @staticmethod
+    def infer(model: nn.Module, golden: Any) -> "Mapping":
+        """Derive the rules by matching values, from a model into which your converter loaded `golden`'s weights.
+
+        Call it on every rank, before a library shards the model. The model is not changed. What is
+        ambiguous or matches nothing gets no rule, and is named in `unresolved`.
+        """
+        from gradsnap.snapshot.inferring import infer
+
+        if not isinstance(model, nn.Module) or not hasattr(golden, "_reader"):
+            raise InputError("Mapping.infer takes your model, and then a golden from gradsnap.load.")
+        return infer(model, golden._reader)
+
+    def __str__(self) -> str:
+        calls = [
+            _call("rename", name, rule.names[0])
+            if rule == _Sources(rule.names[:1])
+            else _call(
+                "fuse",
+                name,
+                rule.names,
+                dim=rule.dim or None,
+                groups=rule.groups if rule.groups > 1 else None,
+            )
+            for name, rule in self._sources
+        ]
+        calls += [
+            _call("permute", n, heads=r.heads, order=r.order, dim=r.dim or None) for n, r in self._permutes
+        ]
+        calls += [_call("pad", name, dim=dim or None, fill=fill or None) for name, (dim, fill) in self._pads]
+        calls += [_call("transpose", name) for name, _ in self._transposes]
+        calls += [
+            _call("shard", name, dim=dim, rank=rank, size=size) for name, (dim, rank, size) in self._shards
+        ]
+        calls += [_call("absent", name) for name, _ in self._absent]
+        calls += [_call("ignore", name) for name, _ in self._ignored]
+        lines = ["gradsnap.Mapping()", *calls, *(f"# {sentence}" for sentence in self.unresolved)]
+        return "(\n" + "".join(f"    {line}\n" for line in lines) + ")"
 
     def rename(self, name: str, golden: str) -> Self:
         """Your `name` is the golden's `golden`."""
@@ -53,6 +106,22 @@ class Mapping:
             if source.count("*") > name.count("*"):
                 raise InputError(f"'{source}' has more stars than '{name}' can fill. Remove one.")
         self._sources.append((name, _Sources(tuple(golden), dim, groups)))
+        return self
+
+    def permute(
+        self, name: str, *, heads: int | None = None, order: Sequence[int] | None = None, dim: int = 0
+    ) -> Self:
+        """Your `name` has the golden's slices along `dim` in another order: your `i` is its `order[i]`.
+
+        With `heads` instead, the two halves of each head are interleaved. That turns Hugging Face's
+        Q and K into torchtitan's and Meta's, whose rotary embedding pairs neighbours.
+        """
+        indices = None if order is None else tuple(map(int, order))
+        if (heads is None) == (indices is None) or (heads is not None and heads < 1):
+            raise InputError(f"To permute '{name}', give either heads, of 1 or more, or an order.")
+        if indices is not None and sorted(indices) != list(range(len(indices))):
+            raise InputError(f"The order for '{name}' must hold each of 0 to {len(indices) - 1} once.")
+        self._permutes.append((name, _Permutation(dim, heads, indices)))
         return self
 
     def pad(self, name: str, *, dim: int = 0, fill: float = 0.0) -> Self:
@@ -80,6 +149,21 @@ class Mapping:
         self._absent.append((golden, True))
         return self
 
+    def ignore(self, name: str) -> Self:
+        """Your `name` is a frozen extra, which is neither loaded nor compared. If it trains, that is an error."""
+        self._ignored.append((name, True))
+        return self
+
+
+def _call(method: str, *arguments: object, **options: object) -> str:
+    def code(value: object) -> str:
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str | tuple) else repr(value)
+
+    given = [f"{name}={code(value)}" for name, value in options.items() if value is not None]
+    return f".{method}({', '.join([*map(code, arguments), *given])})"
+
 
 class ShapeMismatch(Exception):
     pass
@@ -94,17 +178,17 @@ class Placed:
     fill: float = 0.0
 
 
-def _match(pattern: str, name: str) -> re.Match[str] | None:
+def matches(pattern: str, name: str) -> re.Match[str] | None:
     return re.fullmatch("(.*)".join(map(re.escape, pattern.split("*"))), name)
 
 
 def _first(rules: list[tuple[str, T]], names: Sequence[str]) -> T | None:
-    return next((rule for pattern, rule in rules if any(_match(pattern, name) for name in names)), None)
+    return next((rule for pattern, rule in rules if any(matches(pattern, name) for name in names)), None)
 
 
 def _sources(mapping: Mapping, name: str) -> _Sources:
     for pattern, rule in mapping._sources:
-        if found := _match(pattern, name):
+        if found := matches(pattern, name):
             names = [source.replace("%", "%%").replace("*", "%s") for source in rule.names]
             filled = tuple(text % found.groups()[: text.count("%s")] for text in names)
             return _Sources(filled, rule.dim, rule.groups)
@@ -117,6 +201,11 @@ def source_names(mapping: Mapping, name: str) -> tuple[str, ...]:
 
 def is_absent(mapping: Mapping, golden_name: str) -> bool:
     return bool(_first(mapping._absent, [golden_name]))
+
+
+def is_ignored(mapping: Mapping, names: Sequence[str]) -> bool:
+    """A tied parameter is ignored only if it is under all its names."""
+    return all(_first(mapping._ignored, [name]) for name in names)
 
 
 def pads_vocabulary(mapping: Mapping) -> bool:
@@ -162,17 +251,58 @@ def place(
     if tuple(whole) != expected:
         raise ShapeMismatch(f"'{names[0]}' has shape {list(shape)}, and the golden's is {list(expected)}")
 
-    dim, cursor = sources.dim % len(shape), 0
+    boxes = [Piece(values, tuple(offset), local.divisor)]
+    if permutation := _first(mapping._permutes, names):
+        boxes = _unpermuted(names[0], permutation, boxes[0], expected)
+    placed.pieces = [pair for box in boxes for pair in _unfused(box, sources, shapes)]
+    return placed
+
+
+def _unfused(box: Piece, sources: _Sources, shapes: list[Shape]) -> Iterator[tuple[str, Piece]]:
+    values, offset = box.values, box.offset
+    dim, cursor = sources.dim % values.ndim, 0
     for group in range(sources.groups):
         for name, source_shape in zip(sources.names, shapes, strict=True):
             length = source_shape[dim] // sources.groups
             first, last = max(cursor, offset[dim]), min(cursor + length, offset[dim] + values.shape[dim])
             if first < last:
                 at = (*offset[:dim], group * length + first - cursor, *offset[dim + 1 :])
-                part = values.narrow(dim, first - offset[dim], last - first)
-                placed.pieces.append((name, Piece(part, at, local.divisor)))
+                yield name, Piece(values.narrow(dim, first - offset[dim], last - first), at, box.divisor)
             cursor += length
-    return placed
+
+
+def _unpermuted(name: str, rule: _Permutation, box: Piece, shape: Shape) -> list[Piece]:
+    """Strided views, each of slices that are neighbours in the golden."""
+    dim = _dimension(name, rule.dim, shape)
+    length, start = shape[dim], box.offset[dim]
+    if length % (2 * rule.heads) if rule.heads else len(rule.order or ()) != length:
+        wanted = f"{rule.heads} heads of two halves" if rule.heads else f"an order of {len(rule.order or ())}"
+        raise InputError(
+            f"'{name}' has {length} slices along dimension {dim}, which do not fit {wanted}. Correct it."
+        )
+    order = (rule.order or _rotary_order(length, rule.heads or 1))[start : start + box.values.shape[dim]]
+    runs: list[list[int]] = []
+    for at in sorted(range(len(order)), key=order.__getitem__):
+        run = runs[-1] if runs else []
+        follows = run and order[at] == order[run[-1]] + 1 and at > run[-1]
+        if follows and (len(run) == 1 or at - run[-1] == run[1] - run[0]):
+            run.append(at)
+        else:
+            runs.append([at])
+    return [
+        Piece(
+            box.values[*[slice(None)] * dim, run[0] : run[-1] + 1 : run[1] - run[0] if len(run) > 1 else 1],
+            (*box.offset[:dim], order[run[0]], *box.offset[dim + 1 :]),
+            box.divisor,
+        )
+        for run in runs
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _rotary_order(length: int, heads: int) -> tuple[int, ...]:
+    size = length // heads
+    return tuple(at - at % size + at % 2 * (size // 2) + at % size // 2 for at in range(length))
 
 
 def _dimension(name: str, dim: int, shape: Shape) -> int:

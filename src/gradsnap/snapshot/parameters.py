@@ -7,12 +7,21 @@ from torch import nn
 
 from gradsnap.errors import CouldNotRun, InputError, suggest
 from gradsnap.frameworks.adapter import Held, Storage
+from gradsnap.frameworks.peft import plain_name
 from gradsnap.frameworks.unknown import SAVE_AND_DIFF
 from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.launch import collective
-from gradsnap.snapshot.mapping import Mapping, Placed, ShapeMismatch, is_absent, place, source_names
+from gradsnap.snapshot.mapping import (
+    Mapping,
+    Placed,
+    ShapeMismatch,
+    is_absent,
+    is_ignored,
+    place,
+    source_names,
+)
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 
@@ -34,8 +43,37 @@ class Parameters:
         self._canonical = {
             alias: name for name, entry in manifest.parameters.items() for alias in (name, *entry.aliases)
         }
-        found = [(names, storage) for names, storage in named_storages(model) if self._exists(names, storage)]
-        self.bound = [self._bind(names, storage) for names, storage in found]
+        found = [pair for pair in named_storages(model) if not self._ignores(*pair)]
+        self._match_adapters(found)
+        self.bound = [self._bind(*pair) for pair in found if self._exists(*pair)]
+
+    def _ignores(self, names: list[str], storage: Storage) -> bool:
+        ignored = is_ignored(self.mapping, names)
+        if ignored and storage.parameter.requires_grad:
+            raise InputError(
+                f"The mapping ignores '{names[0]}', which trains. Freeze it, or map it to one of the golden's."
+            )
+        return ignored
+
+    def _match_adapters(self, found: list[tuple[list[str], Storage]]) -> None:
+        """Let a name that differs only by PEFT's additions stand for a golden's name that nothing else takes."""
+        sources = [
+            (s, storage) for names, storage in found for n in names for s in source_names(self.mapping, n)
+        ]
+        unknown = [(source, storage) for source, storage in sources if source not in self._canonical]
+        taken = {source for source, _ in sources}
+        free: dict[str, list[str]] = {}
+        for name in self._canonical if unknown else ():
+            if name not in taken:
+                free.setdefault(plain_name(name), []).append(name)
+        # Of several adapters, the one that trains is the golden's that trains.
+        frozen = lambda name: self.manifest.parameters[self._canonical[name]].gradient == "frozen"  # noqa: E731
+        for source, storage in sorted(unknown, key=lambda pair: not pair[1].parameter.requires_grad):
+            names = free.get(plain_name(source), [])
+            alike = [name for name in names if frozen(name) != storage.parameter.requires_grad] or names
+            if len(alike) == 1:
+                self._canonical[source] = self._canonical[alike[0]]
+                names.remove(alike[0])
 
     def _exists(self, names: list[str], storage: Storage) -> bool:
         """Transformer Engine keeps empty placeholders where there is no bias."""
@@ -58,9 +96,11 @@ class Parameters:
                 return Bound([name, *names], storage, [self._canonical[source] for source in sources])
         unknown = next(name for name in source_names(self.mapping, names[0]) if name not in self._canonical)
         mapped = f" is mapped to '{unknown}', which" if unknown != names[0] else ""
+        extra = "" if storage.parameter.requires_grad else " If it is a frozen extra, use Mapping.ignore."
         raise InputError(
             f"The model's parameter '{names[0]}'{mapped} is not in the golden."
-            f"{suggest(unknown, self._canonical)} Describe how the names differ with a gradsnap.Mapping."
+            f"{suggest(unknown, self.manifest.parameters)} "
+            f"Describe how the names differ with a gradsnap.Mapping.{extra}"
         )
 
     def place(self, bound: Bound, held: Held, divisor: float = 1.0) -> list[Placed]:

@@ -240,11 +240,23 @@ def weights_that_missed_the_master_copies_fail():
 
 
 @on(2)
+def a_model_that_zero_3_has_already_cut_gets_the_right_optimizer():
+    import deepspeed
+
+    golden = gradsnap.load(recorded("decayed"))
+    model = golden.build_model()
+    sizes = lambda: [len(g["params"]) for g in golden.build_optimizer(model.parameters()).param_groups]  # noqa: E731
+    whole = sizes()
+    deepspeed.zero.Init(module=model, dtype=torch.float32)
+    assert sizes() == whole and not model.lm_head.weight.numel()
+
+
+@on(2)
 def stage_0_loads_its_master_copies():
     golden, stack = start(Zero, 0, "bf16-mixed")
     for step in (1, 2):
         accumulate(golden, stack, step)
-        report = golden.check(stack.model, dtype="bf16")
+        report = golden.check(stack.model, dtype="bf16-mixed")
         assert report.passed, str(report)
         stack.step()
 
@@ -258,6 +270,8 @@ def fsdp1_out_of_reach_could_not_run(original):
         summoned = FullyShardedDataParallel.summon_full_params(stack.model)
         with summoned, pytest.raises(gradsnap.CouldNotRun, match="outside summon_full_params"):
             call(stack.model)
+    with pytest.raises(gradsnap.InputError, match="decays only matrices"):
+        gradsnap.load(recorded("decayed")).build_optimizer(stack.model.parameters())
     accumulate(golden, stack, parts=[0])
     with pytest.raises(gradsnap.CouldNotRun, match="no_sync"):
         golden.check(stack.model)

@@ -8,6 +8,9 @@ import torch
 import xxhash
 from torch import nn
 
+from gradsnap.errors import InputError
+from gradsnap.frameworks.fsdp1 import is_flattened
+from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.launch import collective
@@ -16,9 +19,15 @@ from gradsnap.snapshot.pieces import Snapshot
 
 def make_optimizer(parameters: Iterable[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if settings.weight_decay and trained and all(is_flattened(p) for p in trained):
+        raise InputError(
+            "The golden's optimizer decays only matrices, and FSDP1 has flattened these parameters. With "
+            "use_orig_params=True, build the optimizer before wrapping. Without it, record with --weight-decay 0."
+        )
+    axes = lambda parameter: len(storage_of("", parameter).shape())  # noqa: E731
     groups = [
-        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in trained if axes(p) >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trained if axes(p) < 2], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
     # Not foreach: it cannot mix plain tensors and DTensors, nor DTensors of different meshes.

@@ -40,6 +40,10 @@ class Loop:
     around_microbatch: Callable[[bool], AbstractContextManager[Any]] | None = None
     # Replaces the loop over micro-batches. It is given them, and a function from one's logits to its loss.
     schedule: Callable[[list[Batch], Callable[[Tensor, Batch], Tensor]], None] | None = None
+    # Replaces a scaled loss's own backward pass. It is also told the scale.
+    backward: Callable[[Tensor, float], None] = lambda loss, loss_scale: loss.backward()
+    optimizer: torch.optim.Optimizer | None = None  # if it cannot be built from the wrapped model
+    update: Callable[[], None] | None = None  # replaces unscaling, clipping and the optimizer's step
     before_training: list[Callable[[], None]] = field(default_factory=list)
     warm_up_passes: int = 0
     kernel: Callable[[Tensor], str | None] = attention_kernel  # the attention kernel that ran
@@ -81,7 +85,9 @@ class Replay:
         """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
         _call(self._loop.before_training)
         settings = self.manifest.optimizer
-        optimizer = make_optimizer(self.model.parameters(), settings) if settings else None
+        optimizer = (
+            (self._loop.optimizer or make_optimizer(self.model.parameters(), settings)) if settings else None
+        )
         for _ in range(self._loop.warm_up_passes):
             buffers = SavedBuffers(self.model)
             self._backward(1)
@@ -120,7 +126,7 @@ class Replay:
             make_attention_repeatable(loss)
             return loss * factor
 
-        self.model.zero_grad(set_to_none=True)
+        self.model.zero_grad()
         _call(hooks.before_step)
         started = self._now()
         if schedule := self._loop.schedule:
@@ -134,7 +140,7 @@ class Replay:
                 with self.phase("forward"), context.forward_pass(batch):
                     loss, logits = self.task.forward(self.model, batch, context)
                 with self.phase("backward"):
-                    finish(batch, loss, logits).backward()
+                    self._loop.backward(finish(batch, loss, logits), self.loss_scale)
         _call(hooks.after_backward)
         self.seconds = self._now() - started
         self._observed |= observe_precision(self.model, [self._first_loss])
@@ -169,11 +175,11 @@ class Replay:
         with self.phase("optimizer"):
             norm = gradient_norm(gradients)
             factor = clip_factor(norm, self.manifest.optimizer) / self.loss_scale
-            for bound in parameters.bound:
+            for bound in [] if self._loop.update else parameters.bound:
                 if (gradient := bound.storage.gradient_tensor()) is not None:
                     to_local(gradient).mul_(factor)
             before = parameters.copy_weights()
-            optimizer.step()
+            (self._loop.update or optimizer.step)()
             _call(hooks.after_optimizer)
         parameters.add_updates(snapshot, step, before)
         snapshot.add_scalar(key_of("grad_norm", step=step), norm)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gradsnap.run.plugins import entry_point_names
+
 
 @dataclass(frozen=True)
 class Option:
@@ -25,6 +27,7 @@ class Strategy:
     axes: tuple[str, ...] = ("dp_shard", "dp_replicate")
     options: tuple[Option, ...] = ()
     hybrid: Callable[[Any], bool] = lambda run: False  # whether its ranks split into replicas of shards
+    added_later: bool = False  # than the first release, so an installed plug-in may already have its name
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,18 @@ _CP_COMM = Option("cp_comm", ("p2p", "all_gather", "a2a"), "For cp with Transfor
 _PP_SCHEDULE = Option("pp_schedule", ("gpipe", "1f1b"), "The pipeline's schedule")
 _HF, _TE = "gradsnap.backends.huggingface", ("fused", "flash", "unfused")
 _TOKENS = ("logits", "batch/input_ids", "batch/attention_mask", "batch/labels")
+_ALONE = ("dp_shard", "dp_replicate", "tp", "cp", "pp", "ep")
 
 STRATEGIES = {
-    "single": Strategy(None, ("dp_shard", "dp_replicate", "tp", "cp", "pp", "ep")),
+    "single": Strategy(None, _ALONE),
     "ddp": Strategy("gradsnap.strategies.ddp:ddp", ("dp_replicate",)),
     "fsdp2": Strategy("gradsnap.strategies.fsdp2:fsdp2", ("dp_shard",)),
     "hsdp": Strategy("gradsnap.strategies.fsdp2:fsdp2", hybrid=lambda run: True),
     "mfsdp": Strategy("gradsnap.strategies.mfsdp:mfsdp", ("dp_shard",), _MFSDP, _is_hybrid),
+    "fsdp1": Strategy("gradsnap.strategies.fsdp1:fsdp1", _ALONE, added_later=True),
+    "zero1": Strategy("gradsnap.strategies.zero:zero1", _ALONE, added_later=True),
+    "zero2": Strategy("gradsnap.strategies.zero:zero2", _ALONE, added_later=True),
+    "zero3": Strategy("gradsnap.strategies.zero:zero3", _ALONE, added_later=True),
     "tp": Strategy("gradsnap.strategies.tp:tp", ("tp",)),
     "sp": Strategy("gradsnap.strategies.tp:tp", ("tp",)),
     "cp": Strategy("gradsnap.strategies.cp:cp", ("cp",), (_CP_COMM,)),
@@ -94,9 +102,14 @@ BACKEND_NAMES = [
 ]
 
 
+def is_plugged_over(name: str) -> bool:
+    """Whether an installed plug-in keeps a name that a built-in strategy has since been given."""
+    return name in STRATEGIES and STRATEGIES[name].added_later and name in entry_point_names("strategies")
+
+
 def strategy_named(name: str) -> Strategy:
     """A plug-in takes the place of a data-parallel strategy."""
-    return STRATEGIES.get(name) or Strategy(name)
+    return STRATEGIES[name] if name in STRATEGIES and not is_plugged_over(name) else Strategy(name)
 
 
 def backend_named(name: str) -> Backend:

@@ -1,0 +1,59 @@
+"""The built-in strategies `fsdp1`, `zero1`, `zero2` and `zero3`."""
+
+import pytest
+from architectures import write_config
+from support import LLAMA, snap
+
+import gradsnap
+
+STRATEGIES = "fsdp1,zero1,zero2,zero3"
+
+
+def test_each_matches_through_optimizer_steps(tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "head_dim": 8, "intermediate_size": 50}
+    options = {"model": write_config(tmp_path / "config", "llama", **sizes), "rows": 5, "max_length": 16}
+    golden = gradsnap.record(
+        tmp_path / "golden", steps=2, device="cpu", calibrate="fp32,bf16,fp16", **options
+    )
+    reports = gradsnap.verify(
+        golden, strategy=STRATEGIES, nproc=2, dtype="fp32,bf16-mixed,fp16-mixed", accumulate=2, device="cpu"
+    )
+    assert len(reports) == 12
+    for report in reports:
+        assert report.passed and "step2/update/model.norm.weight" in {t.name for t in report.tensors}, str(
+            report
+        )
+
+
+def test_they_join_with_no_other():
+    snap("verify", LLAMA, "--strategy", "zero3+tp:2").refused("cannot be joined")
+
+
+@pytest.fixture
+def own_zero2(tmp_path, monkeypatch):
+    (tmp_path / "own_zero.py").write_text(
+        "def strategy(model, context):\n"
+        "    for parameter in model.parameters():\n"
+        "        parameter.register_hook(lambda gradient: gradient * 2)\n"
+        "    return model\n"
+    )
+    info = tmp_path / "own_zero-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own_zero\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[gradsnap.strategies]\nzero2 = own_zero:strategy\nddp = own_zero:strategy\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_plug_in_keeps_its_name_over_a_later_built_in(own_zero2):
+    plugged, joined, older = gradsnap.verify(LLAMA, strategy="zero2,zero2+tp:1,ddp", device="cpu")
+    for report in (plugged, joined):
+        assert "all gradients are 2.00 × the golden" in str(report)
+        assert any("installed plug-in" in note and "zero:zero2" in note for note in report.notes)
+    assert older.passed and not any("plug-in" in note for note in older.notes)
+
+
+def test_doctor_says_which_can_run():
+    output = snap("doctor").output
+    assert "yes  fsdp1" in output and "yes  zero1, zero2, zero3" in output

@@ -20,7 +20,7 @@ from gradsnap.reports.report import Report
 from gradsnap.run.environment import choose_device, require_device
 from gradsnap.run.matrix import RunSpec, describe_run, expand, parse_strategy, run_id
 from gradsnap.run.precision import PRECISIONS
-from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS
+from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS, is_plugged_over
 from gradsnap.tasks.huggingface.config import refuse_code
 
 
@@ -170,5 +170,5 @@ def _runs_foreign_code(run: RunSpec) -> bool:
     names = [*parse_strategy(run.strategy), run.backend, run.layout, *([run.case] if run.case else [])]
     built_in = (*STRATEGIES, *BACKEND_NAMES, *LAYOUTS)
     return run.trust_remote_code or any(
-        name not in built_in and not name.startswith("gradsnap.") for name in names
+        is_plugged_over(name) or (name not in built_in and not name.startswith("gradsnap.")) for name in names
     )

@@ -180,6 +180,10 @@ def engine_of(model: nn.Module) -> Any:
     return model if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__) else None
 
 
+def loss_scale_of(engine: Any) -> float:
+    return float(engine._get_optimizer_loss_scale()) if engine.fp16_enabled() else 1.0
+
+
 def _refresh_unlinked_masters(module: nn.Module) -> None:
     """Without ZeRO, no parameter leads to its master copy."""
     engine = engine_of(module)

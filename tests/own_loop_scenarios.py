@@ -561,7 +561,8 @@ def trainer_that_compares_nothing():
     trainer.args.max_steps = -1
     with pytest.raises(gradsnap.CouldNotRun, match="nothing was compared"):
         check_trainer(trainer, golden)
-    with pytest.raises(gradsnap.InputError, match="3 rows do not divide among 2 ranks"):
+    trainer.args.gradient_accumulation_steps = 2
+    with pytest.raises(gradsnap.InputError, match="3 rows are too few for 2 ranks"):
         check_trainer(trainer, gradsnap.load(recorded("case")))
 
 

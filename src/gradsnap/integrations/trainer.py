@@ -1,5 +1,6 @@
 """Check one step of a Hugging Face Trainer."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from gradsnap.api.golden import Golden
+from gradsnap.compare.results import TensorResult
 from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.frameworks.deepspeed import engine_of, loss_scale_of
 from gradsnap.launch import collective
 from gradsnap.launch.meeting import meet_in
 from gradsnap.reports.report import Report
@@ -55,20 +58,29 @@ def check_trainer(
     own_step = trainer.training_step
 
     def training_step(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        loss = own_step(model, *args, **kwargs)
+        # Under DeepSpeed, Accelerate's last backward pass would also step, which takes the gradients away.
+        engine = engine_of(model) if trainer.accelerator.sync_gradients else None
+        with patch.object(engine, "step") if engine else contextlib.nullcontext():
+            loss = own_step(model, *args, **kwargs)
         losses.append(float(loss))
         if not trainer.accelerator.sync_gradients:
             return loss
         scaler = trainer.accelerator.scaler
+        loss_scale = scaler.get_scale() if scaler else loss_scale_of(engine) if engine else 1.0
         totals = collective.gather(sum(losses))
         report = golden.check(
             model,
             loss=sum(totals) / len(totals),  # as the Trainer logs it
             dtype=dtype,
             mapping=mapping,
-            loss_scale=scaler.get_scale() if scaler else 1.0,
+            loss_scale=loss_scale,
         )
         model.zero_grad()
+        if engine and loss_scale > 1 and any(map(_overflowed, report.tensors)):
+            raise CouldNotRun(
+                f"The gradients hold NaN or infinity at DeepSpeed's loss scale of {loss_scale:g}, so it would skip "
+                "this step. Lower fp16.initial_scale_power in its config for this check."
+            )
         raise _Captured(report)
 
     def get_train_dataloader() -> DataLoader[Any]:
@@ -89,12 +101,25 @@ def check_trainer(
     )
 
 
+def _overflowed(tensor: TensorResult) -> bool:
+    spoilt = any(check.name == "non_finite" and not check.passed for check in tensor.checks)
+    return spoilt and tensor.name.startswith("grad/")
+
+
 def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -> Any:
     # Ranks that share their rows are neighbours in Accelerate's mesh.
     sharing = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
     dp_rank, dp_size = trainer.args.process_index // sharing, trainer.args.world_size // sharing
     parts, task = trainer.args.gradient_accumulation_steps, golden._task
-    if not task.has_labels and (total := task.row_count(1)) % (dp_size * parts):
+    total = task.row_count(1)
+    # A case with a count is weighed by the Trainer's own loss, which is under test. Its rows need only go round.
+    counted = golden._manifest.task.num_targets[0] != total
+    if not task.has_labels and counted and total < dp_size * parts:
+        raise InputError(
+            f"The case's {total} rows are too few for {dp_size} ranks × {parts} accumulation steps. "
+            f"Record {dp_size * parts} rows or more."
+        )
+    if not task.has_labels and not counted and total % (dp_size * parts):
         raise InputError(
             f"The Trainer weighs micro-batches equally, and the case's {total} rows do not divide among "
             f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.frameworks.walking import named_parameters, unwrap
+from gradsnap.frameworks.walking import flattened_by, named_parameters, unwrap
 
 
 @dataclass
@@ -33,6 +33,11 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
     ]
     children = {id(child) for module in modules for child in module._modules.values()}
     tops = [called, *(module for module in modules if id(module) not in children)]
+    if library := next(filter(None, map(flattened_by, tops)), None):
+        raise CouldNotRun(
+            f"The script trains under {library}, whose flat gradients gradsnap cannot yet watch in an unedited "
+            "command. Call golden.check or check_trainer in the script, as docs/stacks.md shows."
+        )
     owned = {id(top): _parameters(top) for top in tops}
     loose = [tensor for tensor in optimized if not any(id(tensor) in held for held in owned.values())]
     around_call = max((top for top in tops if called in top.modules()), key=lambda top: len(owned[id(top)]))

@@ -12,6 +12,7 @@ import os
 import sys
 import traceback
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import gradsnap
 from gradsnap.launch import collective
+from gradsnap.trainer import check_trainer
 
 SCENARIOS = defaultdict(dict)
 PLANTED = "model.layers.1.mlp.up_proj.weight"
@@ -277,6 +279,71 @@ def fsdp1_out_of_reach_could_not_run(original):
         golden.check(stack.model)
 
 
+@on(2, **{name: (name,) for name in ("fsdp1", "zero1", "zero2", "zero3")})
+def built_in(strategy):
+    """On these ranks, as under torchrun. The loss scale starts too high, so fp16 must repeat a pass."""
+    with (
+        mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
+        mock.patch("gradsnap.replay.step.INITIAL_LOSS_SCALE", 2.0**22),
+    ):
+        options = {"dtype": "fp32,bf16-mixed,fp16-mixed", "nproc": 2, "accumulate": 2, "device": "cpu"}
+        reports = gradsnap.verify(recorded("decayed"), strategy=strategy, **options)
+    assert len(reports) == 3
+    for report in reports:
+        assert report.passed and "step2/update/model.norm.weight" in {t.name for t in report.tensors}, str(
+            report
+        )
+
+
+def zero_trainer(golden, stage, config=None, **arguments):
+    from accelerate.state import AcceleratorState, PartialState
+    from transformers import Trainer, TrainingArguments
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    # Left to itself on a CPU, Accelerate takes each of DeepSpeed's ranks for the only one.
+    with mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true"):
+        PartialState(backend="gloo")
+    arguments["accelerator_config"] = {"use_configured_state": True}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 5000)
+    config = (
+        dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": stage, **buckets}} | (config or {})
+    )
+    model = golden.build_model()
+    arguments |= {
+        "gradient_accumulation_steps": 2,
+        "max_steps": 1,
+        "disable_tqdm": True,
+        "optim": "adamw_torch",
+    }
+    return Trainer(model, TrainingArguments(recorded("trainer"), deepspeed=config, **arguments))
+
+
+@on(2, zero1=(1,), zero2=(2,), zero3=(3,))
+def the_trainer_under_deepspeed(stage):
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    golden = gradsnap.load(recorded("decayed"))
+    for honest in (True, False)[: 1 + (stage == 2)]:
+        trainer = zero_trainer(golden, stage, average_tokens_across_devices=honest)
+        report = check_trainer(trainer, golden)
+        unset_hf_deepspeed_config()
+        passes(report, ["logits"]) if honest else fails(report)
+        assert (trainer.deepspeed.zero_optimization_stage(), trainer.deepspeed.global_steps) == (stage, 0)
+        assert trainer.args.world_size == 2
+
+
+@on(2)
+def the_trainer_finds_deepspeeds_loss_scale():
+    golden = gradsnap.load(recorded("decayed"))
+    scaled = lambda power: zero_trainer(  # noqa: E731
+        golden, 2, {"fp16": {"enabled": True, "initial_scale_power": power}}, fp16=True
+    )
+    passes(check_trainer(scaled(8), golden, dtype="fp16-mixed"), ["logits"])
+    with pytest.raises(gradsnap.CouldNotRun, match="initial_scale_power"):
+        check_trainer(scaled(30), golden, dtype="fp16-mixed")
+
+
 def rank_main(rank, size, words):
     import deepspeed
 
@@ -331,7 +398,8 @@ def main():
     os.environ["DS_ACCELERATOR"] = "cpu"
     torch.set_num_threads(1)
     import deepspeed
-    import transformers.models.llama.modeling_llama  # noqa: F401
+    import transformers.models.llama.modeling_llama
+    import transformers.trainer  # noqa: F401
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU

@@ -1,28 +1,15 @@
 """The built-in strategies `fsdp1`, `zero1`, `zero2` and `zero3`."""
 
 import pytest
-from architectures import write_config
 from support import LLAMA, snap
 
 import gradsnap
 
-STRATEGIES = "fsdp1,zero1,zero2,zero3"
 
-
-def test_each_matches_through_optimizer_steps(tmp_path):
-    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "head_dim": 8, "intermediate_size": 50}
-    options = {"model": write_config(tmp_path / "config", "llama", **sizes), "rows": 5, "max_length": 16}
-    golden = gradsnap.record(
-        tmp_path / "golden", steps=2, device="cpu", calibrate="fp32,bf16,fp16", **options
-    )
-    reports = gradsnap.verify(
-        golden, strategy=STRATEGIES, nproc=2, dtype="fp32,bf16-mixed,fp16-mixed", accumulate=2, device="cpu"
-    )
-    assert len(reports) == 12
-    for report in reports:
-        assert report.passed and "step2/update/model.norm.weight" in {t.name for t in report.tensors}, str(
-            report
-        )
+def test_on_ranks_of_our_own():
+    """stack_scenarios.py has each of them in three dtypes, with optimizer steps."""
+    result = snap("verify", LLAMA, "--strategy", "zero3,fsdp1", "--nproc", 2, "--device", "cpu")
+    assert result.code == 0, result.output
 
 
 def test_they_join_with_no_other():

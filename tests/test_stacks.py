@@ -11,10 +11,12 @@ import torch
 from architectures import write_config
 from own_loop_scenarios import backward
 from stack_scenarios import SCENARIOS
-from support import LLAMA
+from support import LLAMA, ROOT
 from torch import nn
+from warm_launcher import TORCH, serve
 
 import gradsnap
+from gradsnap.trainer import check_trainer
 
 
 def record_goldens(folder):
@@ -76,3 +78,49 @@ def test_loading_proves_that_it_loaded():
     mlp.up_proj.weight = nn.Parameter(torch.ones_like(mlp.gate_proj.weight).to_sparse())
     with pytest.raises(gradsnap.CouldNotRun, match=r"up_proj.weight' does not hold"):
         golden.load_weights(model)
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_the_trainer_takes_uneven_rows_of_a_case_with_a_count(tmp_path, counted):
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+
+    class Tagger(nn.Linear):
+        def forward(self, x, labels, num_items_in_batch=None, **unused):
+            logits = super().forward(x).flatten(0, 1)
+            total = nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+            return {"loss": total / (num_items_in_batch or count({"labels": labels}))}
+
+    def count(batch):
+        return (batch["labels"] != -100).sum()
+
+    def check(weighs):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        arguments = TrainingArguments(
+            tmp_path / "out", use_cpu=True, gradient_accumulation_steps=4, max_steps=1
+        )
+        trainer = Trainer(golden.build_model(), arguments)
+        trainer.model_accepts_loss_kwargs = weighs
+        return check_trainer(trainer, golden)
+
+    torch.manual_seed(0)
+    labels = torch.randint(5, (19, 6)).masked_fill(torch.arange(6) > torch.randint(6, (19, 1)), -100)
+    batch, loss = {"x": torch.randn(19, 6, 16), "labels": labels}, lambda model, rows: model(**rows)["loss"]
+    case = gradsnap.Case(Tagger(16, 5), batch, loss, count=count if counted else None)
+    golden = gradsnap.record(tmp_path / "golden", case=case, device="cpu", calibrate="fp32")
+    if counted:
+        assert check(weighs=True).passed and check(weighs=False).verdict == "fail"
+    else:
+        with pytest.raises(gradsnap.InputError, match="19 rows do not divide"):
+            check(weighs=True)
+
+
+def test_an_unedited_command_could_not_run_yet(tmp_path):
+    script = ROOT / "tests" / "scripts" / "flat_stacks.py"
+    with serve([*TORCH, "deepspeed"]) as on:
+        golden = gradsnap.record(
+            tmp_path / "golden", command=on(1, script, "plain"), steps=1, calibrate="fp32"
+        )
+        for stack, library in {"zero2": "DeepSpeed", "fsdp1": "FSDP1"}.items():
+            (report,) = gradsnap.verify(golden, command=on(2, script, stack), timeout=200)
+            assert report.verdict == "error" and f"trains under {library}" in report.reason, str(report)

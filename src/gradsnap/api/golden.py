@@ -23,6 +23,7 @@ from gradsnap.launch.meeting import meet_in
 from gradsnap.replay.optimizer import make_optimizer
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.reports.report import Report
+from gradsnap.snapshot.inferring import infer
 from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.parameters import Parameters
@@ -246,6 +247,9 @@ class Golden:
 
     def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
         return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))
+
+    def _infer_mapping(self, model: nn.Module) -> Mapping:
+        return infer(model, self._reader)
 
     def _require_step(self, step: int) -> None:
         if not 1 <= step <= self.steps:

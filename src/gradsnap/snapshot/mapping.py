@@ -58,11 +58,9 @@ class Mapping:
         Call it on every rank, before a library shards the model. The model is not changed. What is
         ambiguous or matches nothing gets no rule, and is named in `unresolved`.
         """
-        from gradsnap.snapshot.inferring import infer
-
-        if not isinstance(model, nn.Module) or not hasattr(golden, "_reader"):
+        if not isinstance(model, nn.Module) or not hasattr(golden, "_infer_mapping"):
             raise InputError("Mapping.infer takes your model, and then a golden from gradsnap.load.")
-        return infer(model, golden._reader)
+        return golden._infer_mapping(model)
 
     def __str__(self) -> str:
         calls = [

@@ -113,7 +113,7 @@ def test_a_backend_is_held_to_its_dtype_and_fp8_must_show():
 
 
 def test_a_torch_dtype_is_refused_with_the_names():
-    with pytest.raises(gradsnap.InputError, match="torch.bfloat16.*bf16-mixed"):
+    with pytest.raises(gradsnap.InputError, match=r"torch\.bfloat16.*bf16-mixed"):
         gradsnap.load(LLAMA).check(nn.Identity(), dtype=torch.bfloat16)
 
 

@@ -1,6 +1,5 @@
 """Build the Hugging Face model that a golden describes, with no weights in it yet."""
 
-import copy
 import math
 from typing import Any
 
@@ -27,7 +26,8 @@ def auto_class(kind: str) -> Any:
 
 
 def make_config(task: TaskEntry, trusted: bool) -> Any:
-    fields = copy.deepcopy(task.config or {})
+    # Fields are kept as transformers writes them, with infinity as {"__float__": "Infinity"}.
+    fields = transformers.PreTrainedConfig._decode_special_floats(task.config or {})  # a deep copy
     if fields.get("auto_map") and trusted:
         found = transformers.AutoConfig.from_pretrained(
             task.model, revision=task.revision, trust_remote_code=True

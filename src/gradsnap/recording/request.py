@@ -57,6 +57,10 @@ class Request:
             raise InputError("--column names a column of --data. Add the file, or drop it.")
         if self.model is None and (self.revision or self.shrink):
             raise InputError(f"{'--shrink' if self.shrink else '--revision'} goes with --model. Drop it.")
+        if self.shrink and self.link_weights:
+            raise InputError(
+                "--shrink makes weights of its own, so there are none to link. Drop --link-weights."
+            )
         for name in ("rows", "max_length", "position_offset", "steps", "nproc"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give 1 or more.")

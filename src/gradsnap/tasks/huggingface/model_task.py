@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsnap.tasks.huggingface import building, source
+from gradsnap.errors import InputError
+from gradsnap.tasks.huggingface import building, shrink, source
 from gradsnap.tasks.task import Batches, BatchOptions, Task
 
 
@@ -30,13 +31,29 @@ class ModelTask(Task):
     def first_inputs(self, options: BatchOptions) -> tuple[nn.Module, Batches]:
         manifest, batches = self.reader.manifest, self.make_batches(options)
         for batch in batches:
-            self.check_batch(batch, options.data or "the built-in batch")
+            try:
+                self.check_batch(batch, options.data or "the built-in batch")
+            except InputError as error:
+                if options.shrink and "vocabulary" in str(error):
+                    raise InputError(
+                        f"{error} --shrink cut the vocabulary: keep it with --set vocab_size=N."
+                    ) from None
+                raise
         torch.manual_seed(options.seed)
-        model = source.load_model(manifest.task, self.trusted, manifest.warnings)
+        if options.shrink:
+            model = shrink.build_shrunk(manifest.task, self.trusted, batches[0])
+        else:
+            model = source.load_model(manifest.task, self.trusted, manifest.warnings)
+        _turn_cache_off(model)
         manifest.task.default_backend = source.default_backend(model, manifest.task.config or {})
         return model, batches
 
     def _new_model(self, dtype: torch.dtype, attention: str, eager_experts: bool) -> nn.Module:
         model: Any = building.build_empty(self.reader, self.trusted, dtype, attention, eager_experts)
-        model.config.get_text_config().use_cache = False  # a cache turns off the detection of packed rows
+        _turn_cache_off(model)
         return model
+
+
+def _turn_cache_off(model: Any) -> None:
+    """A cache turns off the detection of packed rows, and some hybrids cannot build one."""
+    model.config.get_text_config().use_cache = False

@@ -1,5 +1,6 @@
 """The Hugging Face model that a user names for recording: its config, weights and tokenizer."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from gradsnap.golden.manifest import TaskEntry
 from gradsnap.run.registry import TASKS
 from gradsnap.tasks.huggingface.building import auto_class, from_config, make_config
 from gradsnap.tasks.huggingface.config import refuse_code, settings
+from gradsnap.tasks.huggingface.shrink import describe_changes, shrink_config
 from gradsnap.tasks.structure import dropout_in_config, is_random_setting
 from gradsnap.tasks.task import task_class
 
@@ -44,8 +46,29 @@ def describe_model(
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Give a folder with a model's config.json.") from None
     task = TaskEntry("", [], model, commit, fields)
-    configure(task, overrides, trusted, str(path))
+    if fields.get("model_type") == "mistral" and "layer_types" in fields:
+        fields["model_type"] = "ministral"  # as AutoConfig reads it
+    if shrink:
+        _configure_shrunk(task, overrides, trusted, str(path), notes)
+    else:
+        configure(task, overrides, trusted, str(path))
     return task
+
+
+def _configure_shrunk(
+    task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: str, notes: list[str]
+) -> None:
+    """Switches are set first, since they decide what there is to shrink. Then all that was set is kept."""
+    assert task.config is not None
+    if task.config.pop("quantization_config", None):
+        notes.append("--shrink dropped quantization_config, since its weights are not quantized.")
+    switches = {name: value for name, value in overrides.items() if type(value) not in (int, list)}
+    configure(task, switches, trusted, where)
+    whole = copy.deepcopy(task.config)
+    task.config = shrink_config(task, overrides, trusted)
+    task.config |= {name: value for name, value in overrides.items() if name in whole}
+    configure(task, overrides, trusted, where)
+    notes.append(describe_changes(whole, task.config))
 
 
 def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: str) -> None:

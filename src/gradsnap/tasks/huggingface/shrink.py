@@ -1,0 +1,156 @@
+"""`--shrink`: a small model of the same architecture, from a config alone."""
+
+import copy
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import TaskEntry
+from gradsnap.run.registry import TASKS
+from gradsnap.tasks.huggingface.building import from_config, make_config
+from gradsnap.tasks.huggingface.shrink_layers import DEPTH, LAYERS, TOWER_LAYERS, shrink_layers
+from gradsnap.tasks.huggingface.shrink_sizes import VOCABULARY, WIDTH, Fields, shrink_sizes
+
+MOST_PARAMETERS = 100_000_000
+_TOKEN = r".*(token_id|token_ids|token_index|suppress_tokens)|(bos|eos|pad|unk|mask)_index"
+_SPREADS = ("initializer_range", "init_std")
+_SPREAD = round(
+    WIDTH**-0.5, 2
+)  # with a wide model's 0.02, attention would be even and hide any mistake in it
+
+
+def shrink_config(task: TaskEntry, overrides: dict[str, Any], trusted: bool) -> Fields:
+    """`task` has every default written out. Sizes that follow from others are left out, to follow again."""
+    assert task.config is not None
+    fields = _shrink(task.config, make_config(task, trusted), {}, LAYERS, overrides)
+    text = fields.get("text_config") or fields
+    _fill_in(text, TASKS[task.kind].causal)
+    given = overrides.get("vocab_size") or overrides.get("text_config.vocab_size")
+    _renumber_tokens(fields, given or text.get("vocab_size") or VOCABULARY)
+    return fields
+
+
+def _shrink(fields: Fields, config: Any, outer: Fields, least: int, overrides: dict[str, Any]) -> Fields:
+    wanted = next((v for name, v in overrides.items() if re.fullmatch(DEPTH, name) and type(v) is int), None)
+    small = fields | shrink_layers(fields, least, wanted)
+    small |= shrink_sizes(small, outer)
+    small |= {name: _SPREAD for name in _SPREADS if isinstance(fields.get(name), float)}
+    if layers := small.get("per_layer_config"):
+        small["per_layer_config"] = {layer: own | shrink_sizes(own, fields) for layer, own in layers.items()}
+    for name, value in fields.items():
+        if isinstance(value, dict) and name in getattr(config, "sub_configs", ()):
+            inner = {
+                key.removeprefix(f"{name}."): v for key, v in overrides.items() if key.startswith(f"{name}.")
+            }
+            is_tower = any(re.fullmatch(DEPTH, key) for key in value)
+            depth = LAYERS if name == "text_config" else TOWER_LAYERS
+            small[name] = _shrink(value, getattr(config, name), {} if is_tower else fields, depth, inner)
+    return {name: value for name, value in small.items() if not _follows(name, fields, config)}
+
+
+def _follows(name: str, fields: Fields, config: Any) -> bool:
+    """Whether the config's class computes this width from the others, when it is not given."""
+    is_width = type(fields[name]) is int and re.search("dim|size|rank|width|channels|head$|inner", name)
+    if not is_width or type(getattr(type(config), name, None)) is int or "window" in name:
+        return False
+    others = config._decode_special_floats({key: value for key, value in fields.items() if key != name})
+    try:
+        return bool(type(config)(**others).to_dict().get(name) == fields[name])
+    except Exception:  # the class cannot do without it
+        return False
+
+
+def _fill_in(fields: Fields, causal: bool) -> None:
+    """What a config may leave open, and training needs."""
+    needed = {"vocab_size": VOCABULARY, "decoder_start_token_id": fields.get("bos_token_id") or 0}
+    if heads := fields.get("num_attention_heads"):
+        needed |= {"num_key_value_heads": heads, "head_dim": fields.get("hidden_size", WIDTH) // heads}
+    if fields.get("n_routed_experts"):
+        needed["num_experts_per_tok"] = 2
+    if not causal:
+        needed |= {"pad_token_id": 1, "mask_token_id": 2}
+    if fields.get("languages"):
+        needed["default_language"] = fields["languages"][0]
+    fields |= {name: value for name, value in needed.items() if fields.get(name, "") is None}
+    if causal and fields.get("is_decoder") is False:
+        fields["is_decoder"] = True
+
+
+def _tables(fields: Fields) -> Iterator[Fields]:
+    yield fields
+    for value in fields.values():
+        if isinstance(value, dict):
+            yield from _tables(value)
+
+
+def _renumber_tokens(fields: Fields, vocabulary: int) -> None:
+    """Special tokens move into the vocabulary. Those that were the same still are, and no others."""
+    places = [(table, name) for table in _tables(fields) for name in table if re.fullmatch(_TOKEN, name)]
+    lists = [table[name] if isinstance(table[name], list) else [table[name]] for table, name in places]
+    tokens = {token for tokens in lists for token in tokens if type(token) is int}
+    free = itertools.cycle([token for token in range(vocabulary // 2) if token not in tokens] or [0])
+    moved = dict(zip(sorted(token for token in tokens if token >= vocabulary), free, strict=False))
+    for (table, name), old in zip(places, lists, strict=True):
+        new = [moved.get(token, token) for token in old]
+        table[name] = new if isinstance(table[name], list) else new[0]
+
+
+def describe_changes(old: Fields, new: Fields) -> str:
+    def changes(old: Fields, new: Fields, prefix: str) -> Iterator[str]:
+        for name, value in new.items():
+            before = old.get(name)
+            if isinstance(value, dict) and isinstance(before, dict):
+                yield from changes(before, value, f"{prefix}{name}.")
+            elif value != before:
+                yield f"{prefix}{name} {shown(before)} -> {shown(value)}"
+
+    def shown(value: Any) -> str:
+        long = isinstance(value, list | dict) and len(json.dumps(value)) > 24
+        return f"{len(value)} entries" if long else json.dumps(value)
+
+    return f"--shrink gave the model random weights, and changed {', '.join(changes(old, new, '')) or 'no size'}."
+
+
+def build_shrunk(task: TaskEntry, trusted: bool, batch: dict[str, Tensor]) -> nn.Module:
+    """With seeded random weights. A copy takes a step first, so that sizes that clash get a clear message."""
+    try:
+        with torch.device("meta"):
+            _require_small(from_config(task, trusted, torch.float32, "eager"))
+        model = from_config(task, trusted, torch.float32, "eager")
+        _stir(model)
+        inputs = {name: values[:2] for name, values in batch.items() if name != "labels"}
+        trial = copy.deepcopy(model).train()
+        trial.config.get_text_config().use_cache = False
+        trial(**inputs)["logits"].sum().backward()
+    except InputError:
+        raise
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise InputError(
+            f"--shrink made a '{(task.config or {}).get('model_type')}' that cannot take a training step "
+            f"({reason}). Correct its config with --set NAME=VALUE, or record it with --case FILE.py:NAME."
+        ) from None
+    return model
+
+
+def _require_small(model: nn.Module) -> None:
+    if (count := sum(parameter.numel() for parameter in model.parameters())) > MOST_PARAMETERS:
+        name, largest = max(model.named_parameters(), key=lambda item: item[1].numel())
+        raise InputError(
+            f"--shrink left {count:,} parameters, over its limit of {MOST_PARAMETERS:,}. The largest is {name}, "
+            f"of shape {list(largest.shape)}. Lower the sizes behind it with --set NAME=VALUE."
+        )
+
+
+@torch.no_grad()
+def _stir(model: nn.Module) -> None:
+    """A gate or projection that starts at zero hides every gradient behind it, and equal values hide a swap."""
+    for parameter in model.parameters():
+        if parameter.ndim < 2 or (parameter.numel() and (parameter == parameter.flatten()[:1]).all()):
+            parameter.add_(torch.randn_like(parameter), alpha=_SPREAD)

@@ -42,7 +42,20 @@ class FlatRange(NamedTuple):
             done += len(part)
 
 
-Held = Box | FlatRange
+class Interleaved(NamedTuple):
+    """Several boxes, which lie end to end along `dim` of `values`. `parts` gives each one's length and offset."""
+
+    values: Tensor
+    dim: int
+    parts: list[tuple[int, tuple[int, ...]]]
+    shape: tuple[int, ...]
+
+    def boxes(self) -> Iterator[Box]:
+        views = self.values.split([length for length, _ in self.parts], self.dim)
+        return (Box(view, offset, self.shape) for view, (_, offset) in zip(views, self.parts, strict=True))
+
+
+Held = Box | FlatRange | Interleaved
 Place = tuple[nn.Module, str]  # a module, and its name for a parameter
 
 

@@ -178,5 +178,5 @@ def test_a_package_adds_a_strategy_through_an_entry_point(tmp_path, monkeypatch)
 def test_a_model_that_fits_no_plan_is_refused(tmp_path):
     config = write_config(tmp_path / "model", "bert", model_type="mpnet", num_hidden_layers=2)
     gradsnap.record(tmp_path / "golden", model=config, device="cpu", calibrate="fp32")
-    tp, pp = gradsnap.verify(tmp_path / "golden", strategy="tp,pp", nproc=2, device="cpu")
-    assert "no tensor-parallel plan" in tp.reason and "MPNetLayer returns a tuple" in pp.reason
+    (tp,) = gradsnap.verify(tmp_path / "golden", strategy="tp", nproc=2, device="cpu")
+    assert "no tensor-parallel plan" in tp.reason

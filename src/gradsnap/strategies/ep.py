@@ -1,5 +1,6 @@
 """`ep`: each rank has its own rows and its own experts, and tokens travel to their experts and back."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -13,21 +14,35 @@ from gradsnap.frameworks.walking import named_parameters
 from gradsnap.run.context import Context, accepts_meta
 from gradsnap.run.mesh import require_split
 from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.strategies.tp_plan import library_style, planned_styles
+
+_DISPATCH = "ep_dispatch_experts"
 
 
 @accepts_meta
-def ep(model: nn.Module, context: Context) -> nn.Module:
+def ep(model: Any, context: Context) -> nn.Module:
     group, rank, size = context.mesh("ep").get_group(), context.coordinate("ep"), context.sizes["ep"]
     split: set[str] = set()
+    planned = planned_styles(model, getattr(model, "ep_plan", None) or {})
     for prefix, module in model.named_modules():
-        stacks = dict(module.named_parameters(recurse=False))
-        if hasattr(module, "num_experts") and any(parameter.ndim == 3 for parameter in stacks.values()):
-            require_split(size, {"experts": module.num_experts})
-            for name, parameter in stacks.items():
-                own = parameter.detach().chunk(size)[rank].clone()
-                setattr(module, name, nn.Parameter(own, parameter.requires_grad))
-                context.mapping.shard(f"{prefix}.{name}", dim=0, rank=rank, size=size)
-                split.add(f"{prefix}.{name}")
+        stacks = [name for name, _ in module.named_parameters(prefix, recurse=False)]
+        if not hasattr(module, "num_experts") or all(model.get_parameter(name).ndim != 3 for name in stacks):
+            continue
+        _require_routed_call(module, model.get_parameter(stacks[0]))
+        require_split(size, {"experts": module.num_experts})
+        deeper = [name for name, _ in module.named_parameters(prefix) if planned.get(name) == "grouped_gemm"]
+        for name in {*stacks, *deeper}:
+            parameter, (owner, _, attribute) = model.get_parameter(name), name.rpartition(".")
+            own = parameter.detach().chunk(size)[rank].clone()
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(own, parameter.requires_grad))
+            context.mapping.shard(name, dim=0, rank=rank, size=size)
+            split.add(name)
+        module.num_experts //= size
+        if planned.get(prefix) == _DISPATCH:
+            # Tensor-parallel ranks each dispatch all their tokens, so to transformers there is one of them.
+            alone = context.mesh("dp", "unit")["unit"]
+            library_style(_DISPATCH).install_forward(module, context.mesh("ep"), tp_mesh=alone)
+        else:
             _dispatch_tokens(module, group)
     if not split:
         raise CouldNotRun(
@@ -46,9 +61,18 @@ def ep(model: nn.Module, context: Context) -> nn.Module:
     return model
 
 
+def _require_routed_call(experts: Any, stack: Tensor) -> None:
+    routed = len(inspect.signature(experts.forward).parameters) >= 3
+    if not routed or len(stack) != experts.num_experts or getattr(experts, "zero_expert_num", 0):
+        raise CouldNotRun(
+            "ep needs experts that all have weights, and are called with tokens, their chosen experts and the "
+            f"weights of those. {type(experts).__name__} is not. Plug in your own with --strategy FILE.py:NAME."
+        )
+
+
 def _dispatch_tokens(experts: Any, group: dist.ProcessGroup) -> None:
+    """Where transformers has no dispatch for the model. In 5.17 its ranks must all hold the same rows."""
     size, compute = group.size(), experts.forward
-    experts.num_experts //= size
 
     def forward(hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         order = chosen.flatten().argsort(stable=True)

@@ -14,12 +14,14 @@ from torch.distributed.tensor import DTensor
 from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.launch import collective
+from gradsnap.replay.building import Blocks
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Batch, Context, accepts_meta
 from gradsnap.strategies.gradients import sum_gradients
+from gradsnap.strategies.pp_cuts import Cuts, find_cuts, hidden_of
 from gradsnap.tasks.language_model import logits_of
 from gradsnap.tasks.layouts import Shapes
-from gradsnap.tasks.structure import find_blocks, name_of
+from gradsnap.tasks.structure import find_blocks
 
 
 class _StageEnd(Exception):
@@ -29,25 +31,29 @@ class _StageEnd(Exception):
 class _OtherStage(nn.Module):
     """Stands in for a block, so that the remaining ones keep their names."""
 
-    def __init__(self, block: nn.Module, received: Callable[[], Any] | None) -> None:
+    def __init__(self, block: nn.Module, received: Callable[[], Any] | None, extras: int | None) -> None:
         """Before this rank's blocks it gives what the stage `received`. After them, it ends the stage."""
         super().__init__()
         # Models read plain attributes of their layers, such as the kind of attention.
         vars(self).update({k: v for k, v in vars(block).items() if isinstance(v, str | int) and k[0] != "_"})
-        self.received = received
+        self.received, self.extras = received, extras
+        # Some read a block's parts too. Those that hold no weights yet cost nothing, and stay unregistered.
+        if all(parameter.is_meta for parameter in block.parameters()):
+            vars(self).update(block.named_children())
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.received is None:
-            raise _StageEnd(hidden_states)
-        return self.received()
+            raise _StageEnd(hidden_of(args, kwargs).contiguous())
+        return self.received() if self.extras is None else (self.received(), *[None] * self.extras)
 
 
 class _NoEmbedding(nn.Module):
     """Later stages still run the model's preamble, which needs only a shape to build masks and rotary tables."""
 
-    def __init__(self, width: int, dtype: Callable[[], torch.dtype]) -> None:
+    def __init__(self, embedding: Any, dtype: Callable[[], torch.dtype]) -> None:
         super().__init__()
-        self.width, self.dtype = width, dtype
+        self.width, self.dtype = embedding.embedding_dim, dtype
+        self.weight = embedding.weight  # a blank, whose dtype and device some models read
 
     def forward(self, ids: Tensor) -> Tensor:
         return torch.zeros(*ids.shape, self.width, dtype=self.dtype(), device=ids.device)
@@ -83,62 +89,78 @@ def pp(model: Any, context: Context) -> nn.Module:
         raise CouldNotRun("pp splits Hugging Face language models. For a case, plug in your own strategy.")
     prefix, blocks = find_blocks(model)
     mine, stage, stages = context.stage_layers(len(blocks)), context.coordinate("pp"), context.sizes["pp"]
+    stage_of = [
+        sum(len(blocks) * later // stages <= i for later in range(1, stages)) for i in range(len(blocks))
+    ]
+    # A backend that splits the blocks has put its own in their place, which pass one tensor.
+    cuts = Cuts() if context.shared(Blocks).split_by_backend else find_cuts(context, stage_of)
+    holders = _holders(model, prefix, stage_of, cuts, context)
+    shared = [
+        (names, tuple(sorted({s for n in names for s in holders[n]}))) for names, _ in named_parameters(model)
+    ]
     part = PipelinePart(model, context)
-    tied = _keep_own_ends(model, prefix, context, stage == 0, stage == stages - 1)
+    elsewhere = [
+        name for name, held in holders.items() if stage not in held and not name.startswith(f"{prefix}.")
+    ]
+    _drop_parameters(model, elsewhere, context)
     for index in set(range(len(blocks))) - set(mine):
-        blocks[index] = _OtherStage(blocks[index], (lambda: part.received) if index < mine.start else None)
-    blocks[mine.start].register_forward_hook(_require_one_tensor)
+        received = (lambda: part.received) if index < mine.start else None
+        blocks[index] = _OtherStage(blocks[index], received, cuts.extras.get(index))
     shapes = context.shared(Shapes)
     shapes.equal, shapes.microbatches = True, stages
     context.shared(Loop).schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)
-    ends = _end_stages(collective.world_size(), stages) if tied else None
-    if ends is not None and stage in (0, stages - 1):
-        context.hooks.after_backward.append(
-            lambda: sum_gradients([p for names, p in named_parameters(model) if set(names) & tied], ends)
-        )
+    for names, held in shared:
+        group = _stage_group(collective.world_size(), stages, held) if len(held) > 1 else None
+        if group is not None and stage in held:
+            context.hooks.after_backward.append(functools.partial(_sum_over_stages, model, names, group))
     return part
 
 
-def _require_one_tensor(block: nn.Module, inputs: Any, output: Any) -> None:
-    if not isinstance(output, Tensor):
-        raise CouldNotRun(
-            f"pp passes one tensor between blocks, and {type(block).__name__} returns a "
-            f"{type(output).__name__}. Plug in your own with --strategy FILE.py:NAME."
-        )
+def _sum_over_stages(model: nn.Module, tied: list[str], group: dist.ProcessGroup) -> None:
+    sum_gradients([parameter for names, parameter in named_parameters(model) if {*names} & {*tied}], group)
 
 
 @functools.cache
-def _end_stages(world_size: int, stages: int) -> dist.ProcessGroup | None:
-    """The group of this rank and its twin at the pipeline's other end. Collective."""
+def _stage_group(world_size: int, stages: int, members: tuple[int, ...]) -> dist.ProcessGroup | None:
+    """The group of this rank's twins on those stages. Collective."""
     width = world_size // stages
-    pairs = [[rank, rank + world_size - width] for rank in range(width)]
-    return dist.new_subgroups_by_enumeration(pairs)[0] if stages > 1 else None
+    twins = [[rank + stage * width for stage in members] for rank in range(width)]
+    return dist.new_subgroups_by_enumeration(twins)[0]
 
 
-def _keep_own_ends(model: Any, prefix: str, context: Context, first: bool, last: bool) -> set[str]:
-    """Drop what comes before and after the blocks on other stages. Returns the names tied across stages."""
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    outside = {name for name in names if not name.startswith(f"{prefix}.")}
-    before = {name for name in outside if name.rpartition(".")[0] in context.reader.manifest.prologue}
-    after = outside - before
-    groups = [set(group) for group, _ in named_parameters(model)]
-    tied = {name for group in groups if before & group and after & group for name in group}
+def _holders(
+    model: Any, prefix: str, stage_of: list[int], cuts: Cuts, context: Context
+) -> dict[str, set[int]]:
+    """The stages that keep each parameter: those that read it, or else the end of the pipeline that it is at."""
+    holders = {}
+    for names, _ in named_parameters(model):
+        readers = {stage for name in names for stage in cuts.readers.get(name, ())}
+        for name in names:
+            if name.startswith(f"{prefix}."):
+                holders[name] = {stage_of[int(name.removeprefix(f"{prefix}.").partition(".")[0])]}
+            else:
+                end = 0 if name.rpartition(".")[0] in context.reader.manifest.prologue else stage_of[-1]
+                holders[name] = cuts.readers.get(name) or readers or {end}
+    return holders
+
+
+def _drop_parameters(model: Any, names: list[str], context: Context) -> None:
     embedding = model.get_input_embeddings()
-    embedding_name = name_of(model, embedding)
+    embedding_name = next((name for name, module in model.named_modules() if module is embedding), None)
 
     def dtype() -> torch.dtype:
         return context.weight_dtype if context.needs.autocast else context.compute_dtype
 
-    for name in (set() if first else before) | (set() if last else after):
+    for name in names:
         owner, _, attribute = name.rpartition(".")
-        module, shape = model.get_submodule(owner), model.get_parameter(name).shape
+        module = model.get_submodule(owner)
+        shape = getattr(module, attribute).shape
         delattr(module, attribute)
         # Learned positions and norms still run in the preamble, on zeros that take no memory.
         blank = torch.zeros((), dtype=context.compute_dtype, device=context.device).expand(shape)
         setattr(module, attribute, blank.to(context.weight_dtype) if len(shape) == 1 else blank)
-    if not first:
-        model.set_submodule(embedding_name, _NoEmbedding(embedding.embedding_dim, dtype))
-    return tied
+    if f"{embedding_name}.weight" in names and hasattr(embedding, "embedding_dim"):
+        model.set_submodule(embedding_name, _NoEmbedding(embedding, dtype))
 
 
 def _run_schedule(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from gradsnap.errors import CouldNotRun
 from gradsnap.launch.tensor_parallel import gather, scatter
 from gradsnap.run.context import Context
 
@@ -24,14 +25,31 @@ def split_sequence(blocks: nn.ModuleList, mesh: DeviceMesh, context: Context) ->
     """Only the blocks see a part: the model around them builds its masks from whole sequences."""
     stage = context.stage_layers(len(blocks))
     _change_input(blocks[stage[0]], lambda hidden: scatter(hidden, mesh, 1))
-    blocks[stage[-1]].register_forward_hook(lambda module, args, hidden: gather(hidden, mesh, 1))
+
+    def gather_output(module: nn.Module, args: Any, output: Any) -> Any:
+        return (
+            gather(output, mesh, 1)
+            if isinstance(output, Tensor)
+            else (gather(output[0], mesh, 1), *output[1:])
+        )
+
+    blocks[stage[-1]].register_forward_hook(gather_output)
 
 
 def split_sequence_in_block(block: nn.Module, column_linears: list[str], mesh: DeviceMesh) -> list[str]:
     """Gather the sequence for each column split. Returns the parameters whose gradients are now partial."""
     owners = {name.rpartition(".")[0] for name in column_linears}
+
+    def gather_sequence(hidden: Tensor) -> Tensor:
+        if hidden.ndim != 3:
+            raise CouldNotRun(
+                f"sp gathers each row's sequence, and {type(block).__name__} flattens its rows before a split "
+                "layer. Use --strategy tp."
+            )
+        return gather(hidden, mesh, 1)
+
     for owner in owners:
-        _change_input(block.get_submodule(owner), lambda hidden: gather(hidden, mesh, 1))
+        _change_input(block.get_submodule(owner), gather_sequence)
     return [
         name
         for name, parameter in block.named_parameters()

@@ -14,31 +14,22 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.replay.building import Blocks
 from gradsnap.run.context import Context, accepts_meta
-from gradsnap.run.mesh import require_split
 from gradsnap.strategies.gradients import sum_gradients
-from gradsnap.strategies.sp import split_sequence, split_sequence_in_block
+from gradsnap.strategies.sp import split_sequence
+from gradsnap.strategies.tp_plan import split_layers
 from gradsnap.tasks.language_model import TokenLoss, cross_entropy_sum
 from gradsnap.tasks.layouts import Shapes
 from gradsnap.tasks.structure import find_blocks
-
-# transformers has no plan for ESM, BERT and their kin, which share these names.
-_ENCODER_PLAN = {
-    **{f"*.attention.self.{name}": "colwise" for name in ("query", "key", "value")},
-    "*.intermediate.dense": "colwise",
-    "*.output.dense": "rowwise",
-}
-_HEAD_NORM = "replicated_with_grad_allreduce"
 
 
 @accepts_meta
 def tp(model: Any, context: Context) -> nn.Module:
     mesh, sequence_parallel = context.mesh("tp"), "sp" in context.axes
     if not context.shared(Blocks).split_by_backend:
-        _split_blocks(model, context, mesh, sequence_parallel)
+        split_layers(model, context, mesh, sequence_parallel)
     if context.task.tokens:
         _split_vocabulary(model, context, mesh)
     if context.task.tokens and sequence_parallel:
@@ -59,49 +50,6 @@ def tp(model: Any, context: Context) -> nn.Module:
 
     context.hooks.after_backward.append(sum_partial_gradients)
     return model
-
-
-def _split_blocks(model: Any, context: Context, mesh: DeviceMesh, sequence_parallel: bool) -> None:
-    config = getattr(model, "config", None)
-    plan = getattr(config, "base_model_tp_plan", None) or _ENCODER_PLAN
-    prefix, blocks = find_blocks(model)
-    for index, block in enumerate(blocks):
-        styles = {
-            name: style
-            for name, _ in block.named_modules()
-            for pattern, style in plan.items()
-            if fnmatch.fnmatchcase(f"{prefix}.{index}.{name}", f"*{pattern}")
-        }
-        # Experts stay whole: expert parallelism is what splits them.
-        styles = {name: style for name, style in styles.items() if "experts" not in name.split(".")}
-        if not {"colwise", "rowwise"} <= set(styles.values()) <= {"colwise", "rowwise", _HEAD_NORM}:
-            break
-        if plan is _ENCODER_PLAN and "attention.self.query" not in styles:  # only some of the names fit
-            break
-        heads = model.config.num_attention_heads
-        counts = {"heads": heads, "key-value heads": getattr(config, "num_key_value_heads", None) or heads}
-        linears: dict[str, Any] = {
-            name: block.get_submodule(name) for name, style in styles.items() if style == "colwise"
-        }
-        counts |= {f"outputs of {name}": linear.out_features for name, linear in linears.items()}
-        require_split(mesh.size(), counts)
-        output = Shard(1) if sequence_parallel else Replicate()
-        for name, style in styles.items():
-            if style == _HEAD_NORM:
-                context.shared(Blocks).partial_gradients.append(f"{prefix}.{index}.{name}.*")
-            else:
-                parallel = ColwiseParallel() if style == "colwise" else RowwiseParallel(output_layouts=output)
-                parallelize_module(block.get_submodule(name), mesh, parallel, src_data_rank=None)
-        if sequence_parallel:
-            partial = split_sequence_in_block(block, list(linears), mesh)
-            context.shared(Blocks).partial_gradients += [f"{prefix}.{index}.{name}" for name in partial]
-    else:
-        if len(blocks):
-            return
-    raise CouldNotRun(
-        f"{type(model).__name__} has no tensor-parallel plan made of plain column and row splits. "
-        "Plug in your own with --strategy FILE.py:NAME."
-    )
 
 
 def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:

@@ -37,7 +37,7 @@ def use_span_attention(model: Any, context: Context, purpose: str) -> None:
         kwargs.pop("attention_mask", None)
         if "spans" not in kwargs:
             raise CouldNotRun(f"{purpose} needs a model that passes keyword arguments on to its attention.")
-        allowed = _allowed(kwargs.pop("spans"), causal, kwargs.get("sliding_window"))
+        allowed = allowed_pairs(kwargs.pop("spans"), causal, kwargs.get("sliding_window"))
         if mesh is not None:
             key, value = _gather_sequence(key, mesh), _gather_sequence(value, mesh)
         if base == "sdpa":
@@ -53,7 +53,7 @@ def use_span_attention(model: Any, context: Context, purpose: str) -> None:
     provide_spans(model, context)
 
 
-def _allowed(spans: Spans, causal: bool, window: int | None) -> Tensor:
+def allowed_pairs(spans: Spans, causal: bool, window: int | None) -> Tensor:
     """[rows, 1, this rank's queries, all keys]."""
 
     def pair(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from torch import nn
 from gradsnap.backends.span_attention import use_span_attention
 from gradsnap.replay.building import Blocks
 from gradsnap.run.context import Context, accepts_meta
+from gradsnap.strategies.cp_limits import require_attention_only
 from gradsnap.tasks.layouts import Shapes
 
 
@@ -14,4 +15,5 @@ def cp(model: nn.Module, context: Context) -> nn.Module:
     context.shared(Shapes).sequence_multiple = 2 * context.sizes["cp"]
     if not context.shared(Blocks).split_by_backend:
         use_span_attention(model, context, "Context parallelism")
+        require_attention_only(context)
     return model

@@ -1,0 +1,75 @@
+"""Shrunk architectures under each layout: the census's fixed sample, and the limits that are refusals."""
+
+import json
+
+import census
+import pytest
+import transformers
+
+import gradsnap
+
+
+def shrunk(folder, model_type, layers=2, **changes):
+    transformers.AutoConfig.for_model(model_type, **changes).save_pretrained(folder / "config")
+    options = {"shrink": True, "device": "cpu", "calibrate": "fp32", "rows": 4, "max_length": 24}
+    overrides = {"num_hidden_layers": layers} if layers else {}
+    return gradsnap.record(folder / "golden", model=folder / "config", overrides=overrides, **options)
+
+
+def verify(golden, strategy, **options):
+    return gradsnap.verify(golden, strategy=strategy, device="cpu", **{"nproc": 2} | options)
+
+
+def refused(report, phrase):
+    assert report.verdict == "error" and phrase in report.reason and "Traceback" not in report.reason, report
+
+
+def test_the_census_of_a_mixture_of_experts_and_its_resumption(tmp_path, capsys):
+    out = tmp_path / "census.jsonl"
+    arguments = [str(out), "--only", "qwen3_moe,musicgen", "--rows", "3", "--keep", str(tmp_path), "--runs"]
+    assert census.main([*arguments, "fsdp2"]) == census.main([*arguments, "fsdp2,tp,ep"]) == 0
+    verified = [
+        line["run"] for line in map(json.loads, out.read_text().splitlines()) if line["run"] != "record"
+    ]
+    assert verified == ["fsdp2", "tp", "ep"]
+    table = capsys.readouterr().out
+    assert "| record | 1 | 0 | 1 | 0 | 50.0% | 90% |" in table
+    for run in ("fsdp2", "tp, with a plan", "ep"):
+        assert f"| {run} | 1 | 0 | 0 | 0 | 100.0% |" in table, out.read_text()
+
+
+def test_tp_splits_fused_projections(tmp_path):
+    tp, sp = verify(shrunk(tmp_path, "phi3", layers=1), "tp,sp", accumulate=2)
+    tp.raise_for_failure()
+    refused(sp, "Use --strategy tp")
+
+
+def test_tp_splits_latent_attention(tmp_path):
+    verify(shrunk(tmp_path, "deepseek_v3"), "tp").raise_for_failure()
+
+
+def test_tp_splits_experts_whose_gate_and_up_are_one_tensor(tmp_path):
+    golden = shrunk(tmp_path, "llama4_text", layers=1)
+    tp, cp, ep = verify(golden, "tp,cp,ep")
+    tp.raise_for_failure()
+    refused(cp, "a mask or bias of its own")
+    refused(ep, "Llama4TextExperts")
+
+
+def test_pp_takes_tuples_and_a_bias_that_every_stage_reads(tmp_path):
+    verify(shrunk(tmp_path, "mpnet"), "pp").raise_for_failure()
+
+
+def test_pp_refuses_layers_that_are_not_one_list_of_blocks(tmp_path):
+    (pp,) = verify(shrunk(tmp_path, "xlm", layers=None, n_layers=2), "pp")
+    refused(pp, "between its blocks")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("lfm2", {"full_attn_idxs": [1]}), ("minimax", {"num_local_experts": 2})],
+    ids=["convolutional", "recurrent"],
+)
+def test_cp_refuses_layers_that_carry_state_along_the_sequence(tmp_path, model_type, changes):
+    (cp,) = verify(shrunk(tmp_path, model_type, **changes), "cp")
+    refused(cp, "recurrent or convolutional")

@@ -4,7 +4,7 @@
 
 Each result is one line of OUT.jsonl, and a second call goes on where the first stopped. The types come in a
 fixed shuffled order, so that a census cut short is a fair sample. It needs no network.
-Exits 1 if a run ended in a traceback.
+Exits 1 if a run ended in a traceback, which includes a rank that hung or died.
 """
 
 import argparse
@@ -60,7 +60,8 @@ def write_default_config(model_type, folder):
 
 def outcome(verdict, reason):
     if verdict not in ("pass", "fail"):
-        verdict = "traceback" if "Traceback" in reason else "refused"
+        crashed = any(sign in reason for sign in ("Traceback", "Timed out", "was killed", "exited with code"))
+        verdict = "traceback" if crashed else "refused"
     return {
         "verdict": verdict,
         "reason": reason if len(reason) < 2000 else f"{reason[:300]} ... {reason[-1700:]}",

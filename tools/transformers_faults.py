@@ -25,6 +25,7 @@ CASES = {
     "head_norms_accumulated": ("qwen3", {}, 2),
     "activation_parameters": ("apertus", {}, 1),
     "norm_over_all_heads": ("esmc", {"hidden_size": 64, "num_key_value_heads": 4}, 1),
+    "mask_by_head": ("doge", {}, 1),
     "parameters_by_head": ("neomme", {"num_hidden_layers": 2}, 1),
 }
 

@@ -37,19 +37,12 @@ def require_attention_only(context: Context) -> None:
         if key.shape[2] != length:
             raise _refusal(model, "attends to more than its tokens' own keys")
         allowed = allowed_pairs(spans, context.task.causal, kwargs.get("sliding_window"))
-        bias = query.new_zeros(()) if attention_mask is None else attention_mask
-        same = (
-            torch.where(allowed, bias == 0, bias < -1e4).all()
-            if bias.is_floating_point()
-            else (bias == allowed).all()
-        )
         by_pair = any(isinstance(v, Tensor) and v.ndim > 2 for v in kwargs.values())
-        masks_differ.append(by_pair or not same)
+        masks_differ.append(by_pair or not _says_only(attention_mask, allowed))
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        # Sums, since a product of the two would cancel their rotary positions.
-        return (value + query.mean(-1, keepdim=True) + key.mean(-1, keepdim=True)).transpose(
-            1, 2
-        ).contiguous(), None
+        # A sum, since a product of query and key would cancel their rotary positions.
+        output = value + query.mean(-1, keepdim=True) + key.mean(-1, keepdim=True)
+        return output.transpose(1, 2).contiguous(), None
 
     AttentionInterface.register(_NAME, attend)
     AttentionMaskInterface.register(_NAME, eager_mask)
@@ -68,6 +61,14 @@ def require_attention_only(context: Context) -> None:
         raise _refusal(
             model, "has a mask or bias of its own in attention, such as chunks or a choice of keys"
         )
+
+
+def _says_only(mask: Tensor | None, allowed: Tensor) -> bool:
+    """Whether the model's own mask allows these pairs, and favours none of them."""
+    if mask is None:
+        return bool(allowed.all())
+    same = torch.where(allowed, mask == 0, mask < -1e4) if mask.is_floating_point() else mask == allowed
+    return bool(same.all())
 
 
 def _refusal(model: nn.Module, reason: str) -> CouldNotRun:

@@ -37,9 +37,12 @@ class _OtherStage(nn.Module):
         # Models read plain attributes of their layers, such as the kind of attention.
         vars(self).update({k: v for k, v in vars(block).items() if isinstance(v, str | int) and k[0] != "_"})
         self.received, self.extras = received, extras
-        # Some read a block's parts too. Those that hold no weights yet cost nothing, and stay unregistered.
+
+    def expose(self, block: nn.Module) -> None:
+        """Some models use a block's parts and methods too. With no weights yet, they cost nothing to keep."""
         if all(parameter.is_meta for parameter in block.parameters()):
-            vars(self).update(block.named_children())
+            methods = [name for name in vars(type(block)) if name[0] != "_" and not hasattr(nn.Module, name)]
+            vars(self).update({name: getattr(block, name, None) for name in (*block._modules, *methods)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.received is None:
@@ -105,7 +108,10 @@ def pp(model: Any, context: Context) -> nn.Module:
     _drop_parameters(model, elsewhere, context)
     for index in set(range(len(blocks))) - set(mine):
         received = (lambda: part.received) if index < mine.start else None
-        blocks[index] = _OtherStage(blocks[index], received, cuts.extras.get(index))
+        stand_in = _OtherStage(blocks[index], received, cuts.extras.get(index))
+        if not context.shared(Blocks).split_by_backend:
+            stand_in.expose(blocks[index])
+        blocks[index] = stand_in
     shapes = context.shared(Shapes)
     shapes.equal, shapes.microbatches = True, stages
     context.shared(Loop).schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)

@@ -14,6 +14,8 @@ from gradsnap.strategies.rehearsal import longest_row, rehearsal_model
 from gradsnap.tasks.language_model import logits_of
 from gradsnap.tasks.structure import find_blocks
 
+_TOKENS = 64  # one rank holds the activations of every stage
+
 
 @dataclass
 class Cuts:
@@ -31,7 +33,7 @@ def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 
 def find_cuts(context: Context, stage_of: list[int]) -> Cuts:
     """`stage_of` has an entry for each block. Raises CouldNotRun if more than the hidden states would cross."""
-    model, batch = rehearsal_model(context), {"input_ids": longest_row(context)}
+    model, batch = rehearsal_model(context), {"input_ids": longest_row(context)[:, :_TOKENS]}
     prefix, blocks = find_blocks(model)
     trace = _Trace(type(model).__name__, stage_of)
     for index, block in enumerate(blocks):

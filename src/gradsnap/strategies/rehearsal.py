@@ -21,6 +21,9 @@ def rehearsal_model(context: Context) -> Any:
             setattr(
                 module, name, nn.Parameter(values.to(context.device).as_strided(old.shape, [1] * old.ndim))
             )
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:  # made in a weight's likeness
+                setattr(module, name, torch.zeros_like(buffer, device=context.device))
     return model.to(context.device)
 
 

@@ -156,7 +156,7 @@ def _require_plain_blocks(model: nn.Module, styles: dict[str, str]) -> None:
 def _counts(config: Any, styles: dict[str, str], modules: dict[str, nn.Module]) -> dict[str, int]:
     """What the ranks must divide."""
     columns = {name: modules.get(name) for name, style in styles.items() if style == "colwise"}
-    counts = {}
+    counts: dict[str, int] = {}
     for layer in getattr(config, "per_layer_config", None) or [config]:
         heads = getattr(layer, "num_attention_heads", None)
         if heads and any(re.search("attn|attention|mixer", name) for name in columns):

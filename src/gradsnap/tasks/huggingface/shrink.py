@@ -127,7 +127,10 @@ def build_shrunk(task: TaskEntry, trusted: bool, batch: dict[str, Tensor]) -> nn
         inputs = {name: values[:2] for name, values in batch.items() if name != "labels"}
         trial = copy.deepcopy(model).train()
         trial.config.get_text_config().use_cache = False
-        trial(**inputs)["logits"].sum().backward()
+        logits = trial(**inputs)["logits"]
+        if TASKS[task.kind].tokens and logits.shape[:2] != inputs["input_ids"].shape:
+            raise ValueError(f"its logits, of shape {list(logits.shape)}, are not one for each token")
+        logits.sum().backward()
     except InputError:
         raise
     except Exception as error:

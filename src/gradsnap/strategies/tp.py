@@ -63,6 +63,8 @@ def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:
     ties = named_parameters(model)
     frozen = [names[0] for names, parameter in ties if not parameter.requires_grad]
     parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()), src_data_rank=None)
+    if not context.shared(Blocks).split_by_backend:  # some models add positions to the lookup in place
+        embedding.register_forward_hook(lambda module, args, summed: summed.clone())
     parallelize_module(head, mesh, ColwiseParallel(use_local_output=False), src_data_rank=None)
     owner = next(module for module in model.modules() if head in module.children())
     for name, bias in owner.named_parameters(recurse=False):  # ESM adds its head's bias outside the Linear

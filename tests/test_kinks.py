@@ -1,9 +1,12 @@
 """The probe that takes the other side of near-ties: it flips what rounding could, and nothing else."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -117,6 +120,7 @@ UNTOUCHED = {
     "an infinite mask": lambda x: x.masked_fill(PADDING, -torch.inf).topk(2).values,
     "small probabilities": lambda x: (x * 5).softmax(1).clamp(min=1e-12).log(),
     "an unclipped ratio": lambda x: torch.minimum((x - x.detach()).exp(), (x - x.detach()).exp().clamp(0.8, 1.2)),
+    "a tolerance": lambda x: x * (torch.cdist(x, x, p=3) <= 1e-7 * x.norm(dim=1)),
     "a fixed grid": lambda x: x * (torch.arange(64) * 0.1 > 0.9000001),
     "a bound that all keep": lambda x: x * ((x * 9).sigmoid() <= 1).all(),
 }  # fmt: skip
@@ -195,3 +199,11 @@ def test_a_flipped_pool_passes_and_a_small_bug_still_fails(tmp_path):
     assert (after - before).norm() > 1e-3 * before.norm()
     assert kept.passed and flipped.passed, flipped
     assert check(0.0, 1.0001)[0].verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", [1000190, 1000446], ids=["a pool in fp16", "a ReLU in bf16 at step 2"])
+def test_a_rare_flip_in_low_precision_is_no_alarm(seed, tmp_path):
+    flags = ["--first-seed", str(seed), "--runs", "20", "--workers", "1"]
+    command = [sys.executable, ROOT / "tools/campaign.py", tmp_path / "runs.jsonl", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "| all | 20 | 0 |" in done.stdout, done.stdout + done.stderr

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
 LOWERED_MARK = "low-precision-turned-off"  # a file there
-# This fp32 probe rounds as the truth did, so that each near-tie that it flips is across from the golden's.
+# This probe rounds as the truth did, so that each near-tie that it flips is across from the golden's.
 KINK_SEED = 99
 # The supervisor touches the plan as it waits. Past this age, it is gone.
 _ABANDONED_SECONDS = 60

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.recording.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
 from gradsnap.recording.kinks import FlippedKinks
+from gradsnap.run.precision import ROUNDOFF
 from gradsnap.snapshot.pieces import Piece
 
 aten = torch.ops.aten
@@ -89,13 +90,13 @@ class Probe:
     """With no probe in the plan, it disturbs nothing."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.kinks = plan, FlippedKinks()
+        self._plan, self.kinks = plan, FlippedKinks(ROUNDOFF["bf16"] * (plan.probe == "bf16"))
         self._jitters = plan.probe == "fp32" and plan.seed != KINK_SEED
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
 
     def arithmetic(self) -> AbstractContextManager[Any]:
-        if self._plan.probe == "fp32":
+        if self._plan.probe == "fp32" or self._plan.seed == KINK_SEED:
             return self.kinks if self._plan.seed else TruncatedAttention()
         return _Bfloat16(self._plan) if self._plan.probe else contextlib.nullcontext()
 

@@ -22,6 +22,7 @@ from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import unexercised_parameters
+from gradsnap.recording.kinks import LOW_FLIPS_SHARE
 from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
 
@@ -92,6 +93,9 @@ class CommandRecorder:
                 .at_least(noise.get("fp32"))
             )
             noise |= {} if own == "bf16" else dict.fromkeys(("fp16", "tf32"), finer)
+        if self._has_kinks and "bf16" in noise:
+            flips = Noise(self._probe("bf16", KINK_SEED) * LOW_FLIPS_SHARE, 1)
+            noise |= {name: found.at_least(flips) for name, found in noise.items() if name != "fp32"}
         return {name: self._with_floors(found) for name, found in noise.items()}
 
     def _fed_probe(self, kind: str, first: Floats) -> Floats | None:

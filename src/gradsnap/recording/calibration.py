@@ -12,7 +12,9 @@ from gradsnap.compare.measure import measure
 from gradsnap.compare.statistics import Floats
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import OPTIMIZER_KINDS, Key
+from gradsnap.launch import collective
 from gradsnap.recording.emulation import Emulation, Probe
+from gradsnap.recording.kinks import LOW_FLIPS_SHARE
 from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.recording.routing_noise import Decide, RoutingNoise
 from gradsnap.replay.memory import release_model
@@ -72,7 +74,7 @@ class Calibration:
     def __init__(self, task: Task, run: RunSpec, device: torch.device) -> None:
         self._task, self._run, self._device = task, run, device
         self._manifest = task.reader.manifest
-        self.table = NoiseTable(self._manifest)
+        self.table, self._has_kinks = NoiseTable(self._manifest), False
 
     def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
         probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
@@ -99,6 +101,9 @@ class Calibration:
         self._require_repeatable(errors["fp32"])
         pooled = {name: self._pool(name, found) for name, found in errors.items() if name not in failed}
         noise = self._derive(pooled, {PRECISIONS[name].noise for name in dtypes})
+        if "bf16" in pooled and any(collective.gather(self._has_kinks)):
+            progress("Measuring the noise of near-ties in low precision")
+            noise = self._with_low_kinks(noise, pooled["bf16"])
 
         def with_free_routing(probe: Probe, decide: Decide) -> Floats | None:
             progress("Measuring the noise of routing that is not replayed")
@@ -107,6 +112,29 @@ class Calibration:
             return found if np.isfinite(found).all() else None
 
         return routing.extend(noise, with_free_routing)
+
+    def _with_low_kinks(self, noise: dict[str, Noise], bf16: Noise) -> dict[str, Noise]:
+        """A flip costs as much in any precision, and where few values tie, the other probes may meet none."""
+        fine = self._flips(bf16, ROUNDOFF["fp16"])
+        # A wide probe's own flips can carry a closer tie across, which it then flips back. So narrower ones count too.
+        between = math.sqrt(ROUNDOFF["fp16"] * ROUNDOFF["bf16"])
+        coarse = fine.at_least(*(self._flips(bf16, unit) for unit in (between, ROUNDOFF["bf16"])))
+        floors = {"fp16": fine, "tf32": fine, "bf16": coarse, "fp8": coarse}
+        return {name: found.at_least(floors.get(name.partition("@")[0])) for name, found in noise.items()}
+
+    def _flips(self, bf16: Noise, roundoff: float) -> Noise:
+        """A probe for each step, so that earlier flips have not moved its weights from the golden's."""
+        levels = [self.table.level(bf16.values, "logits", n + 1) for n in range(self._manifest.steps)]
+        found = []
+        for step, level in enumerate(levels, 1):
+            release_model(self._manifest)
+            # An optimizer turns noise in the gradients into other weights, so later steps' ties are wider.
+            wider = roundoff * (max(1.0, level / levels[0]) if levels[0] else 1.0)
+            probe = Probe(
+                "fp32", "fp32", 99, True, flip_kinks=True, kink_roundoff=wider, first_flipped_step=step
+            )
+            found.append(self._probe(probe, RoutingNoise(self._task.reader, self.table).measuring("fp32")))
+        return Noise(np.nan_to_num(found, posinf=0.0).max(0) * LOW_FLIPS_SHARE, len(found))
 
     def _probe(self, probe: Probe, decide: Decide) -> Floats:
         precision, run = PRECISIONS[probe.dtype], dataclasses.replace(self._run, dtype=probe.dtype)
@@ -120,9 +148,13 @@ class Calibration:
             replay = Replay(self._task, context)
             replay.loss_scale = min(replay.loss_scale, _PROBE_LOSS_SCALE)
             replay.routing.decide = lambda match: decide(match, context)
-            Emulation(probe, replay.model, self._task, context)
+            emulation = Emulation(probe, replay.model, self._task, context)
             for _, _, snapshot in replay.phases():
                 self.table.fill(errors, measure(snapshot, FullMeasurer(self._task.reader)).stats)
+        routers = (
+            {torch.ops.aten.topk} if self._manifest.keys("routing") else set()
+        )  # they have their own noise
+        self._has_kinks |= bool(emulation.kinks.met - routers)
         return errors
 
     def _require_repeatable(self, errors: list[Floats]) -> None:

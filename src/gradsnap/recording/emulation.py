@@ -41,6 +41,8 @@ class Probe:
     random_rounding: bool = False
     jitter: float = 0.0  # the relative noise put on fp32 weights
     flip_kinks: bool = False
+    kink_roundoff: float = 0.0  # of a lower precision, whose near-ties are flipped too
+    first_flipped_step: int = 1
     truncate_attention: bool = False
 
 
@@ -180,6 +182,7 @@ class Emulation:
             _emulate_fp8(task.fp8_part(model), self._headroom) if probe.noise == "fp8" else set()
         )
         self._needs_masters = context.reader.manifest.optimizer is not None
+        self.kinks, self._step = FlippedKinks(probe.kink_roundoff), 0
         self._masters: list[tuple[nn.Parameter, Tensor]] = []
         self._modes = context.cleanup.enter_context(contextlib.ExitStack())
         context.needs.autocast = False
@@ -196,6 +199,7 @@ class Emulation:
                     buffer.copy_(self._perturb(buffer, False))
 
     def _begin(self) -> None:
+        self._step += 1
         for parameter in self._model.parameters():
             master = to_local(parameter)
             sharded = isinstance(parameter, DTensor)  # then FSDP's policy does the cast
@@ -208,8 +212,8 @@ class Emulation:
                 parameter.data = noisy.to(self._dtype)
         if self._dtype in _LOW:
             self._modes.enter_context(_WideAccumulation(self._probe))
-        elif self._probe.flip_kinks:
-            self._modes.enter_context(FlippedKinks())
+        elif self._probe.flip_kinks and self._step >= self._probe.first_flipped_step:
+            self._modes.enter_context(self.kinks)
         elif self._probe.truncate_attention:
             self._modes.enter_context(_RoughConvolutions())
             if self._generator.device.type == "cpu":

@@ -17,6 +17,10 @@ Arguments = dict[str, Any]
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
 # How far rounding can move a value, as a share of its size. Winograd's convolutions round ten times as much.
 _WIDTH, _WINOGRAD_WIDTH = 4e-6, 3e-5
+_LOW_ROUNDINGS = 6  # the same for a low precision, in its rounding units
+# In a low precision an honest run makes only some of these flips. Each limit is four times its noise or more,
+# so this share of their error, taken as noise, covers them all.
+LOW_FLIPS_SHARE = 1 / 3
 # Shared by all instances, since a forward pass and its recomputation may run under different ones.
 _WIDTHS = WeakIdKeyDictionary()
 
@@ -86,14 +90,18 @@ def _pixels(given: Arguments) -> Tensor:
 
 
 class FlippedKinks(TorchDispatchMode):
-    """Takes the other side of every decision that is within fp32's rounding of a tie.
+    """Takes the other side of every decision that is within rounding of a tie: fp32's, or a coarser `roundoff`.
 
     An honest run may land on either side, and the gradient jumps there. Enter it around both passes.
     It draws no random numbers, so a recomputed forward pass decides as the first did.
     """
 
     supports_higher_order_operators = True
-    met_one = False  # whether it has seen an operation that it may flip
+
+    def __init__(self, roundoff: float = 0.0) -> None:
+        super().__init__()
+        self._least_width = _LOW_ROUNDINGS * roundoff
+        self.met: set[Any] = set()  # the operations that it has seen, and may flip
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):
@@ -109,7 +117,8 @@ class FlippedKinks(TorchDispatchMode):
         flip = _step if family in _STEPS else _pick if family in _PICKS else family is aten.eq and _winners
         given = _by_name(func, args, kwargs) if flip else {}
         if flip and _can_flip(func, given):
-            self.met_one, result = True, flip(func, given, width)
+            self.met.add(family)
+            result = flip(func, given, max(width, self._least_width))
         else:
             result = func(*args, **kwargs)
         if not family.__name__.endswith("_like") and not family.__name__.startswith("new_"):

@@ -47,8 +47,8 @@ def across(values: Tensor, kinks: Iterable[Tensor | float], width: float) -> Ten
     """`values`, with those that are within rounding of a kink put on its other side."""
     usual, moved, signed = _reach(values, width), values, bool((values < 0).any())
     for kink in kinks:
-        # Probabilities and variances round in proportion, however small their floor is.
-        is_floor = not signed and not isinstance(kink, Tensor) and kink > 0
+        # Probabilities, variances and distances round in proportion, however small their floor or tolerance.
+        is_floor = not signed and bool(torch.as_tensor(kink > 0).any())
         gap, reach = values - kink, values * width if is_floor else usual
         close = gap.abs() < reach
         if close.any():

@@ -17,6 +17,7 @@ from gradsnap.recording.emulation import Emulation, Probe
 from gradsnap.recording.kinks import LOW_FLIPS_SHARE
 from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.recording.routing_noise import Decide, RoutingNoise
+from gradsnap.recording.update_noise import with_small_updates
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
@@ -101,6 +102,8 @@ class Calibration:
         self._require_repeatable(errors["fp32"])
         pooled = {name: self._pool(name, found) for name, found in errors.items() if name not in failed}
         noise = self._derive(pooled, {PRECISIONS[name].noise for name in dtypes})
+        for name in noise.keys() - {"fp32"}:  # whose amplified probes do this
+            noise[name] = with_small_updates(noise[name], self.table, self._task.reader)
         if "bf16" in pooled and any(collective.gather(self._has_kinks)):
             progress("Measuring the noise of near-ties in low precision")
             noise = self._with_low_kinks(noise, pooled["bf16"])

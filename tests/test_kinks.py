@@ -6,12 +6,14 @@ import sys
 
 import pytest
 import torch
+from architectures import write_config
 from support import ROOT
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
+from gradsnap.golden.manifest import read_manifest
 from gradsnap.recording.kinks import FlippedKinks
 
 GAP = 5e-7
@@ -207,3 +209,10 @@ def test_a_rare_flip_in_low_precision_is_no_alarm(seed, tmp_path):
     command = [sys.executable, ROOT / "tools/campaign.py", tmp_path / "runs.jsonl", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "| all | 20 | 0 |" in done.stdout, done.stdout + done.stderr
+
+
+def test_replayed_routing_does_not_blunt_a_golden(tmp_path):
+    model = write_config(tmp_path / "config", "mixtral")
+    gradsnap.record(tmp_path / "golden", model=model, seed=19, rows=5, calibrate="fp16", device="cpu")
+    noise = read_manifest(tmp_path / "golden").noise
+    assert noise["fp32"].typical < 1e-5 and noise["fp16"].typical < 0.01

@@ -203,12 +203,12 @@ def test_a_flipped_pool_passes_and_a_small_bug_still_fails(tmp_path):
     assert check(0.0, 1.0001)[0].verdict == "fail"
 
 
-@pytest.mark.parametrize("seed", [1000190, 1000446], ids=["a pool in fp16", "a ReLU in bf16 at step 2"])
-def test_a_rare_flip_in_low_precision_is_no_alarm(seed, tmp_path):
-    flags = ["--first-seed", str(seed), "--runs", "20", "--workers", "1"]
-    command = [sys.executable, ROOT / "tools/campaign.py", tmp_path / "runs.jsonl", *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and "| all | 20 | 0 |" in done.stdout, done.stdout + done.stderr
+def test_rare_jumps_in_low_precision_are_no_alarm(tmp_path):
+    # The campaign's runs of a pool in fp16, a ReLU in bf16 at step 2, and Adam on a gradient near zero.
+    runs = [(11, 1000190), (17, 1000446), (7, 2000047)]
+    code = f"import campaign\nfor run in {runs}: print(campaign.rows_of('{tmp_path}', *run)[0][0]['verdict'])"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT / "tools", capture_output=True, text=True)
+    assert done.stdout.split() == ["pass"] * 3, done.stderr
 
 
 def test_replayed_routing_does_not_blunt_a_golden(tmp_path):

@@ -266,7 +266,7 @@ class Watcher:
         record.dtype, record.asked_for = precision_of_step(
             self._trained.model, self._optimized, self._conditions
         )
-        record.had_dropout, record.has_kinks = self._conditions.had_dropout, bool(self._probe.kinks.met)
+        record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
         self._sink.finish()
         send(self._folder, self.step, *self._place, record)
         if self.step == self._plan.steps and stop:

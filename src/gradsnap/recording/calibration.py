@@ -154,10 +154,7 @@ class Calibration:
             emulation = Emulation(probe, replay.model, self._task, context)
             for _, _, snapshot in replay.phases():
                 self.table.fill(errors, measure(snapshot, FullMeasurer(self._task.reader)).stats)
-        routers = (
-            {torch.ops.aten.topk} if self._manifest.keys("routing") else set()
-        )  # they have their own noise
-        self._has_kinks |= bool(emulation.kinks.met - routers)
+        self._has_kinks |= emulation.kinks.met_one
         return errors
 
     def _require_repeatable(self, errors: list[Floats]) -> None:

@@ -101,7 +101,7 @@ class FlippedKinks(TorchDispatchMode):
     def __init__(self, roundoff: float = 0.0) -> None:
         super().__init__()
         self._least_width = _LOW_ROUNDINGS * roundoff
-        self.met: set[Any] = set()  # the operations that it has seen, and may flip
+        self.met_one = False  # whether it has seen an operation that it may flip
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):
@@ -117,8 +117,7 @@ class FlippedKinks(TorchDispatchMode):
         flip = _step if family in _STEPS else _pick if family in _PICKS else family is aten.eq and _winners
         given = _by_name(func, args, kwargs) if flip else {}
         if flip and _can_flip(func, given):
-            self.met.add(family)
-            result = flip(func, given, max(width, self._least_width))
+            self.met_one, result = True, flip(func, given, max(width, self._least_width))
         else:
             result = func(*args, **kwargs)
         if not family.__name__.endswith("_like") and not family.__name__.startswith("new_"):

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import click
 
+from gradsnap.api.recording import record_golden
 from gradsnap.golden.manifest import read_manifest
+from gradsnap.recording.request import Request
 
 SNAP = [sys.executable, "-m", "gradsnap"]
 
@@ -32,14 +34,9 @@ def seconds(command, repeats):
 
 def launch_seconds(command, golden):
     """From one launch's announcement to the next, so that all of gradsnap's own work is counted."""
-    marks = [time.perf_counter()]
-    words = [*SNAP, "record", "--calibrate", "fp32", "--out", golden, "--", *command]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        lines = [(time.perf_counter(), line) for line in process.stdout]
-    if process.returncode:
-        raise click.ClickException("".join(line for _, line in lines))
-    marks += [at for at, line in lines if "Running the command again" in line] + [time.perf_counter()]
-    return [end - start for start, end in itertools.pairwise(marks)]
+    marks, request = [], Request(command=command, calibrate="fp32")
+    record_golden(request, Path(golden), False, lambda line: marks.append(time.perf_counter()))
+    return [end - start for start, end in itertools.pairwise([*marks, time.perf_counter()])]
 
 
 @click.command(help=__doc__)

@@ -15,7 +15,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/snap verify goldens/tiny-llama --strategy ddp,fsdp2 --nproc 2 --dtype fp32,bf16
 
+# Compiled first, since hundreds of processes import the source, and may be told to write no bytecode.
 test: setup
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not gpu' --numprocesses 2 --dist loadfile
 
 # The oldest versions that pyproject.toml allows, laid over the main environment.

@@ -32,6 +32,4 @@ if __name__ == "__main__":
         )
         seconds = time.perf_counter() - marks[1]  # the first mark is before loading
         step = plain_step_seconds(gradsnap.load(folder))
-    print(
-        f"recording {seconds:.1f} s with {len(marks) - 2} probes, a plain step {step:.2f} s: {seconds / step:.1f} steps"
-    )
+    print(f"recording {seconds:.1f} s, a plain step {step:.2f} s: {seconds / step:.1f} steps")

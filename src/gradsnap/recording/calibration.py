@@ -66,7 +66,7 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
         for index in range(count)
     ]
     # The first again, rounding for rounding, so that one of the two is across each near-tie from the golden.
-    return [probes[0], dataclasses.replace(probes[0], seed=99, flip_kinks=True), *probes[1:]]
+    return [dataclasses.replace(probes[0], seed=99, flip_kinks=True), *probes]
 
 
 class Calibration:
@@ -83,6 +83,9 @@ class Calibration:
         routing = RoutingNoise(self._task.reader, self.table)
         for number, probe in enumerate(probes, 1):
             progress(f"Measuring {probe.noise} noise, probe {number} of {len(probes)}")
+            if number == 2 and "fp32" in errors and not any(collective.gather(self._has_kinks)):
+                errors["fp32"] *= 2  # with nothing to flip, its twin was this very probe
+                continue
             release_model(self._manifest)
             try:
                 found = None if probe.noise in failed else self._probe(probe, routing.measuring(probe.noise))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.golden.keys import DIAGNOSTIC_KINDS, key_of, parse_key
 from gradsnap.launch import collective
@@ -83,7 +84,8 @@ class InnerTracer:
             return value.shape[: len(leading)] == leading or value.shape[:-1] == (count,)
 
         def sketch(value: Tensor) -> Tensor:
-            return project(value.detach().reshape(count, -1), SKETCH_WIDTH)
+            with _disable_current_modes():  # under a probe's, these many small products are slow
+                return project(value.detach().reshape(count, -1), SKETCH_WIDTH)
 
         if not fits(first):
             return

@@ -80,6 +80,14 @@ def test_pure_weights_are_not_mixed_unless_they_have_masters():
     assert golden.check(model, loss=loss, dtype="bf16-mixed").passed
 
 
+def test_check_finds_masters_that_only_an_optimizer_holds():
+    golden, model, loss = stepped(torch.bfloat16)
+    optimizers = [torch.optim.SGD(model.parameters()), torch.optim.SGD(nn.Linear(4, 4).parameters())]
+    assert golden.check(model, loss=loss, dtype="bf16-mixed").verdict == "error"
+    optimizers.append(torch.optim.SGD([parameter.detach().float() for parameter in model.parameters()]))
+    assert golden.check(model, loss=loss, dtype="bf16-mixed").passed
+
+
 def test_a_run_may_be_more_precise_than_it_claims():
     golden, model, loss = stepped(torch.float32)
     report = golden.check(model, loss=loss, dtype="bf16")

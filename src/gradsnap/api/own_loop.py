@@ -14,7 +14,7 @@ from gradsnap.errors import InputError
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.golden.keys import key_of
 from gradsnap.launch import collective
-from gradsnap.replay.observing import Observed, attention_kernel, observe_precision
+from gradsnap.replay.observing import Observed, attention_kernel, observe_precision, optimizers_of
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
@@ -134,8 +134,12 @@ class LoopCheck:
         self._observe([loss, loss_sum, logits])
         return snapshot
 
+    def _optimizers(self) -> list[Any]:
+        """Looked for only where the dtype claims master weights."""
+        return optimizers_of(self._model) if self._comparison.precision.has_master_weights else []
+
     def _observe(self, outputs: list[Any]) -> None:
-        self._observed = observe_precision(self._model, outputs)
+        self._observed = observe_precision(self._model, outputs, self._optimizers())
         self._kernel = next(filter(None, map(attention_kernel, outputs)), None)
         if self._task.reader.manifest.keys("routing") and (replay := RoutingReplay.of(self._model)):
             self._routing = replay.tally(self.step, self._comparison.precision.noise)
@@ -184,7 +188,8 @@ class LoopCheck:
 
     def update(self, snapshot: Snapshot, routed_freely: bool = False) -> Report:
         """Collective."""
-        observed = functools.reduce(Observed.__or__, collective.gather(observe_precision(self._model)))
+        own = observe_precision(self._model, optimizers=self._optimizers())
+        observed = functools.reduce(Observed.__or__, collective.gather(own))
         self._comparison.refusal = Observed(observed.weights).refusal(self._comparison.precision)
         if routed_freely:
             self._comparison.add_routing(None, self.step)

@@ -1,5 +1,6 @@
 """What a step really ran in, whatever its labels say: its precision and its attention kernel."""
 
+import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
+from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.replay.autograd_graph import graph_nodes
 from gradsnap.run.precision import ROUNDOFF, Precision
@@ -125,6 +127,25 @@ def _holds_masters(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:
     return bool(getattr(optimizer, "master_weights", False)) or any(
         parameter.dtype == torch.float32 and id(parameter) not in own for parameter in stepped
     )
+
+
+def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
+    """The live ones that step its low-precision weights, or copies of them. A user's loop shows us none."""
+    low = (p for _, p in named_parameters(model) if p.requires_grad and _is_low(p.dtype))
+    if (sample := max(low, key=Tensor.numel, default=None)) is None:
+        return []
+    values = to_local(sample).detach()
+
+    def stands_for_it(tensor: Tensor) -> bool:
+        held = to_local(tensor).detach()
+        return held.shape == values.shape and torch.equal(held.to(values), values)
+
+    return [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), torch.optim.Optimizer)
+        and any(stands_for_it(p) for group in vars(found).get("param_groups", []) for p in group["params"])
+    ]
 
 
 def _policy_dtype(module: Any) -> torch.dtype | None:

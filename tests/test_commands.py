@@ -11,6 +11,8 @@ from support import LLAMA, ROOT, read_runs, snap
 from warm_launcher import TORCH, serve
 
 import gradsnap
+from gradsnap.api.recording import record_golden
+from gradsnap.recording.request import Request
 
 SCRIPTS = ROOT / "tests" / "scripts"
 LOOP = SCRIPTS / "loop.py"
@@ -154,6 +156,13 @@ def test_a_golden_of_bf16_weights_says_how_blunt_it_is(loop):
     passes("blunt", loop(2, "--batch 8 --precision bf16"))
     fails("blunt", loop(1, "--precision bf16 --bug doubled_loss"), "scale", "2.0")
     assert snap("verify", "blunt", "--dtype", "fp32", "--", *loop(1)).code == 3
+
+
+@pytest.mark.parametrize(("activation", "kink_probes"), [("gelu", 0), ("relu", 1)])
+def test_only_a_model_with_kinks_is_launched_for_them(loop, activation, kink_probes):
+    request, lines = Request(command=loop(1, f"--activation {activation}"), calibrate="fp32", steps=1), []
+    record_golden(request, Path("counted"), False, lines.append)
+    assert sum("near-ties" in line for line in lines) == kink_probes and len(lines) <= 4 + kink_probes
 
 
 def test_several_optimizers_and_no_clipping(loop):

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.capture.conditions import Conditions, skipped_step
 from gradsnap.capture.discovery import find_trained
@@ -167,7 +168,7 @@ class Watcher:
         entropies = [node for node in graph_nodes(loss) if node.name().startswith("NllLoss")]
         if len(entropies) == 1:  # its gradient at a target is that target's weight
             entropies[0].register_hook(
-                lambda inputs, _: passes.token_weights.append(-float(to_local(inputs[0]).min()))
+                lambda inputs, _: passes.token_weights.append(_token_weight(inputs[0]))
             )
 
     def on_zero_grad(self) -> None:
@@ -284,6 +285,11 @@ class Watcher:
         some = copy.copy(self._parameters)
         some.bound = bound
         return some
+
+
+def _token_weight(gradient: Tensor) -> float:
+    with _disable_current_modes():  # or a probe would take this minimum for a kink of the model's
+        return -float(to_local(gradient).min())
 
 
 def _tensors_of(optimizer: Any) -> list[Tensor]:

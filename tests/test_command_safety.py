@@ -106,7 +106,7 @@ def test_a_python_without_gradsnap_is_named_and_stopped(golden, tmp_path, monkey
 
 def watched(command, tmp_path):
     """The output of a command that trains nothing."""
-    with launch(Command(command), Plan(1), None, tmp_path, 60) as running:
+    with launch(Command(command), Plan(1), tmp_path, 60) as running:
         running.wait()
         assert "never stepped" in running.problem and not running.crashed, running.problem
         return (running.folder / "output").read_text()
@@ -200,7 +200,7 @@ def test_a_trainer_that_saves_each_step_and_rotates_leaves_an_old_checkpoint_who
     before = tree()
     flags = ["--output_dir", "out", "--save_steps", "1", "--save_total_limit", "1"]
     command = Command([sys.executable, ROOT / "tests/scripts/with_trainer.py", *flags])
-    with launch(command, Plan(3), None, tmp_path, 300) as running:
+    with launch(command, Plan(3), tmp_path, 300) as running:
         running.wait()
         assert (
             running.problem is None

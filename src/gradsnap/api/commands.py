@@ -114,7 +114,8 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
             f"The golden was recorded in {recorded}, which gradsnap could not turn off, so it is too blunt to "
             "check fp32. Drop --dtype, or record a reference with fp32 weights."
         )
-    with launch(item.command, item.plan, item.manifest, scratch_parent(), settings.timeout) as running:
+    with launch(item.command, item.plan, scratch_parent(), settings.timeout) as running:
+        running.give(item.manifest)
         # Imported while the command starts, for that takes as long.
         import torch
 

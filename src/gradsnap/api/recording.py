@@ -118,7 +118,7 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     for full_precision in (True, False):  # some kernels have no fp32
         progress("Running the command for the truth")
         plan = Plan(request.steps or _COMMAND_STEPS, full_precision=full_precision)
-        with launch(command, plan, None, folder, timeout) as running:
+        with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.
             from gradsnap.capture.recording import CommandRecorder
             from gradsnap.capture.sinks import require_room
@@ -126,13 +126,14 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
 
             running.wait()
             if running.problem is None:
-                truth = Truth(running, command.text, folder)
-                break
+                # Each probe writes what this launch did, such as checkpoints, before that is removed again.
+                require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
+                CommandRecorder(command, folder, timeout, progress).record(
+                    Truth(running, command.text), plan, dtypes
+                )
+                return
             if not (full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
                 raise CouldNotRun(running.problem)
-    # Each probe writes what this launch did, such as checkpoints, before that is removed again.
-    require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
-    CommandRecorder(command, folder, timeout, progress).record(truth, plan, dtypes)
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

@@ -3,6 +3,7 @@
 They share only a folder. So watching adds no collective to the script's own, and needs no port.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
 LOWERED_MARK = "low-precision-turned-off"  # a file there
+MANIFEST = "manifest.pickle"  # another
 # This probe rounds as the truth did, so that each near-tie that it flips is across from the golden's.
 KINK_SEED = 99
 # The supervisor touches the plan as it waits. Past this age, it is gone.
@@ -65,13 +67,22 @@ def read_events(folder: Path) -> list[Event]:
     return sorted(Event(int(step), int(rank), int(world), path) for (step, rank, world, _), path in found)
 
 
-def wait_to_be_stopped(folder: Path) -> NoReturn:
-    """Not an exit: a launcher would answer one by killing the ranks that have not finished."""
+def wait_for(folder: Path, name: str) -> Path:
+    """Until the supervisor has left a file of this name. If the supervisor is gone, this process ends."""
     last, changed = None, time.monotonic()
-    try:
+    with contextlib.suppress(OSError):
         while time.monotonic() - changed < _ABANDONED_SECONDS:
-            time.sleep(0.2)
+            if (folder / name).exists():
+                return folder / name
+            time.sleep(0.05)
             if (touched := (folder / "plan.json").stat().st_mtime) != last:
                 last, changed = touched, time.monotonic()
+    os._exit(3)
+
+
+def wait_to_be_stopped(folder: Path) -> NoReturn:
+    """Not an exit: a launcher would answer one by killing the ranks that have not finished."""
+    try:
+        wait_for(folder, "never")
     finally:
         os._exit(3)

@@ -19,7 +19,7 @@ import psutil
 
 from gradsnap.capture.command import Command
 from gradsnap.capture.overlay import remove_new_files
-from gradsnap.capture.plan import VARIABLE, Event, Plan, read_events
+from gradsnap.capture.plan import MANIFEST, VARIABLE, Event, Plan, read_events
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 
@@ -61,6 +61,17 @@ class Launch:
         ours |= {"NVIDIA_TF32_OVERRIDE": "0"} if self._plan.full_precision else {}
         return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
 
+    def give(self, golden: Manifest) -> None:
+        """Ranks wait for this before their first step, so the golden may still be written while they start."""
+        (self.folder / "partial").write_bytes(pickle.dumps(golden))
+        (self.folder / "partial").rename(self.folder / MANIFEST)
+        self._deadline = time.monotonic() + self._timeout
+
+    def keep_alive(self) -> None:
+        (self.folder / "plan.json").touch()
+        self._show_output()
+        time.sleep(0.03)
+
     def wait(self) -> None:
         """Until every rank has made the last step, or none will. The command is then stopped."""
         try:
@@ -82,9 +93,7 @@ class Launch:
                         bool(self._process.returncode),
                     )
                     return
-                (self.folder / "plan.json").touch()
-                self._show_output()
-                time.sleep(0.03)
+                self.keep_alive()
         finally:
             self.stop()
             self._show_output()
@@ -172,14 +181,11 @@ class Launch:
 
 
 @contextlib.contextmanager
-def launch(
-    command: Command, plan: Plan, golden: Manifest | None, parent: Path, timeout: float
-) -> Iterator[Launch]:
+def launch(command: Command, plan: Plan, parent: Path, timeout: float) -> Iterator[Launch]:
     """The command is running on entry. `parent` must be a folder that all its ranks can reach."""
     with tempfile.TemporaryDirectory(prefix="launch-", dir=parent, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         plan.write(folder)
-        (folder / "manifest.pickle").write_bytes(pickle.dumps(golden))
         running = Launch(command, plan, folder, timeout)
         try:
             yield running

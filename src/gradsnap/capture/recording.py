@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from gradsnap.capture.command import Command
 from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights, rows_of
 from gradsnap.capture.plan import KINK_SEED, Plan
-from gradsnap.capture.process import launch
+from gradsnap.capture.process import Launch, launch
 from gradsnap.capture.records import Start, Step
 from gradsnap.capture.truth import Truth
 from gradsnap.compare.full import FullMeasurer
@@ -45,11 +46,6 @@ class CommandRecorder:
         """`plan` is the one that gave `truth`."""
         self._truth, self._plan = truth, dataclasses.replace(plan, golden=str(self._folder))
         self._manifest = manifest = truth.manifest
-        if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):
-            raise InputError(
-                "Every gradient of the command is zero or absent, so nothing could be checked. Check its loss."
-            )
-        self._reader, self._table = Reader(self._folder, manifest), NoiseTable(manifest)
         own = PRECISIONS[manifest.reference["dtype"]].noise
         asked = {name for rank in truth.steps[-1] for name in rank.asked_for}
         wanted = asked | ({PRECISIONS[name].noise for name in calibrate} if calibrate else {"bf16"})
@@ -69,6 +65,19 @@ class CommandRecorder:
         manifest.unexercised += unexercised_parameters(manifest)
         self._table.write(self._folder, noise)
         (self._folder / MANIFEST_NAME).write_text(dump_manifest(manifest))
+
+    def _write_truth(self, waiting: Launch) -> None:
+        """While the first probe starts, for that takes longer."""
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(self._truth.write, self._folder)
+            while not writing.done():
+                waiting.keep_alive()
+            writing.result()
+        if not any(self._manifest.tensors[key].norm for key in self._manifest.keys("grad")):
+            raise InputError(
+                "Every gradient of the command is zero or absent, so nothing could be checked. Check its loss."
+            )
+        self._reader, self._table = Reader(self._folder, self._manifest), NoiseTable(self._manifest)
 
     def _measure(self, own: str, wanted: set[str]) -> dict[str, Noise]:
         """`own` is the noise of the precision that the truth ran in."""
@@ -125,8 +134,12 @@ class CommandRecorder:
     def _probe(self, kind: str, seed: int, feed: bool = False, checks_repeating: bool = False) -> Floats:
         which = "near-ties flipped" if seed == KINK_SEED else f"probe {seed + 1} of {PROBES}"
         self._progress(f"Running the command again, for {kind} noise: {which}")
-        plan, errors = dataclasses.replace(self._plan, probe=kind, seed=seed, feed=feed), self._table.zeros()
-        with launch(self._command, plan, self._manifest, self._folder, self._timeout) as running:
+        plan = dataclasses.replace(self._plan, probe=kind, seed=seed, feed=feed)
+        with launch(self._command, plan, self._folder, self._timeout) as running:
+            if not self._manifest.tensors:
+                self._write_truth(running)
+            running.give(self._manifest)
+            errors = self._table.zeros()
             running.wait()
             if running.problem is not None:
                 raise CouldNotRun(

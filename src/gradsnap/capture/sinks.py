@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradsnap.capture.plan import Plan
+from gradsnap.capture.plan import MANIFEST, Plan, wait_for
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import RankSums
 from gradsnap.errors import InputError
@@ -95,7 +95,7 @@ class TruthSink:
 class MeasuringSink:
     def __init__(self, plan: Plan, folder: Path) -> None:
         assert plan.golden is not None
-        self.manifest = pickle.loads((folder / "manifest.pickle").read_bytes())
+        self.manifest = pickle.loads(wait_for(folder, MANIFEST).read_bytes())
         self.reader, self._elementwise = Reader(Path(plan.golden), self.manifest), plan.elementwise
 
     def take(self, snapshot: Snapshot) -> RankSums:

@@ -1,7 +1,11 @@
 """Turn the pieces that a reference command's ranks stored into a golden's tensors."""
 
+import functools
 import math
+import os
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,37 +23,66 @@ from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, M
 from gradsnap.golden.writer import Writer
 from gradsnap.recording.truth import write_result
 
+_MOST_THREADS = 8  # each holds a shard in memory
 DROPOUT = "dropout, which was turned off. Nothing checks how its masks are drawn: test those by themselves"
 
 
 class Truth:
-    def __init__(self, launch: Launch, text: str, folder: Path) -> None:
+    """Its manifest lists no tensors until `write` has run."""
+
+    def __init__(self, launch: Launch, text: str) -> None:
         starts: list[Start] = launch.records(0)
         self.steps: list[list[Step]] = [launch.records(step) for step in range(1, launch.steps_made() + 1)]
-        self.manifest = manifest = _describe(starts, self.steps, text)
-        self.norm_error = 0.0  # how far, relatively, an fp32 sum of these gradients' squares strays
-        writer, weights = Writer(folder, manifest), [start.weights for start in starts]
-        for name in manifest.parameters:
-            writer.add("weights", key_of("weight", name), _whole(weights, key_of("weight", name)))
-        buffers = {name: _whole(weights, key_of("buffer", name)) for name in manifest.buffers}
+        self.manifest, self._weights = (
+            _describe(starts, self.steps, text),
+            [start.weights for start in starts],
+        )
+        self._norm_errors = [0.0]
+
+    @property
+    def norm_error(self) -> float:
+        """How far, relatively, an fp32 sum of these gradients' squares strays."""
+        return max(self._norm_errors)
+
+    def write(self, folder: Path) -> None:
+        """Each part fills files of its own, so that they are written side by side."""
+        manifest, steps = self.manifest, range(1, len(self.steps) + 1)
+        parts: list[Callable[[Writer], None]] = [self._write_weights, self._write_inputs]
+        parts += [
+            functools.partial(write, step) for step in steps for write in (self._backward, self._update)
+        ]
+
+        def written(part: Callable[[Writer], None]) -> Manifest:
+            writer = Writer(folder, Manifest(manifest.task))
+            part(writer)
+            writer.flush()
+            return writer.manifest
+
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+            for found in pool.map(written, parts):
+                manifest.files |= found.files
+                manifest.tensors |= found.tensors
+                manifest.losses += found.losses
+        for name, entry in manifest.parameters.items():
+            reached = any(key_of("grad", name, step) in manifest.tensors for step in steps)
+            entry.gradient = "none" if entry.gradient == "recorded" and not reached else entry.gradient
+
+    def _write_weights(self, writer: Writer) -> None:
+        for name in self.manifest.parameters:
+            writer.add("weights", key_of("weight", name), _whole(self._weights, key_of("weight", name)))
+
+    def _write_inputs(self, writer: Writer) -> None:
+        buffers = {name: _whole(self._weights, key_of("buffer", name)) for name in self.manifest.buffers}
         for name, values in buffers.items():
             writer.add("inputs", key_of("buffer", name), values)
         for step, ranks in enumerate(self.steps, 1):
             calls = _calls_in_order(ranks)
-            manifest.task.num_targets.append(sum(len(fingerprints(call)) for call in calls))
+            self.manifest.task.num_targets.append(sum(len(fingerprints(call)) for call in calls))
             for number, call in enumerate(calls):
                 for order, (path, values) in enumerate(call.items()):
                     if str(values.dtype).removeprefix("torch.") in ELEMENT_BYTES:
                         writer.add("inputs", key_of("batch", f"{number}/{order}/{path}", step), values)
         self._write_buffers(writer, buffers)
-        for step, ranks in enumerate(self.steps, 1):
-            self._write_step(writer, step, ranks)
-        writer.flush()
-        for name, entry in manifest.parameters.items():
-            reached = any(
-                key_of("grad", name, step) in manifest.tensors for step in range(1, manifest.steps + 1)
-            )
-            entry.gradient = "none" if entry.gradient == "recorded" and not reached else entry.gradient
 
     def _write_buffers(self, writer: Writer, first: dict[str, Tensor]) -> None:
         for name, before in first.items():
@@ -62,21 +95,27 @@ class Truth:
                 for key, values in zip(keys, after, strict=True):
                     write_result(writer, key, values.float())
 
-    def _write_step(self, writer: Writer, step: int, ranks: list[Step]) -> None:
-        backward, update = [rank.backward for rank in ranks], [rank.update for rank in ranks]
+    def _reached(self, step: int) -> list[str]:
+        backward = [rank.backward for rank in self.steps[step - 1]]
+        return [name for name in self.manifest.parameters if _held(backward, key_of("grad", name, step))]
+
+    def _backward(self, step: int, writer: Writer) -> None:
+        ranks, rough, exact = self.steps[step - 1], [], []
         if (loss := mean_loss(ranks)) is not None:
             write_result(writer, key_of("loss", step=step), torch.tensor(loss))
-        reached = [name for name in self.manifest.parameters if _held(backward, key_of("grad", name, step))]
-        rough, exact = [], []
-        for name in reached:
-            values = _whole(backward, key_of("grad", name, step))
+        for name in self._reached(step):
+            values = _whole([rank.backward for rank in ranks], key_of("grad", name, step))
             write_result(writer, key_of("grad", name, step), values)
             rough.append(float(values.norm()))
             exact.append(float(values.norm(dtype=torch.float64)))
-        self.norm_error = max(
-            self.norm_error, abs(math.hypot(*rough) / (math.hypot(*exact) or 1) - 1) * any(exact)
-        )
-        for key in (key_of("grad_norm", step=step), *(key_of("update", name, step) for name in reached)):
+        self._norm_errors.append(abs(math.hypot(*rough) / (math.hypot(*exact) or 1) - 1) * any(exact))
+
+    def _update(self, step: int, writer: Writer) -> None:
+        update = [rank.update for rank in self.steps[step - 1]]
+        for key in (
+            key_of("grad_norm", step=step),
+            *(key_of("update", n, step) for n in self._reached(step)),
+        ):
             if _held(update, key):
                 write_result(writer, key, _whole(update, key))
 

@@ -11,9 +11,8 @@ import torch
 from architectures import write_config
 from own_loop_scenarios import backward
 from stack_scenarios import SCENARIOS
-from support import LLAMA, ROOT
+from support import LLAMA
 from torch import nn
-from warm_launcher import TORCH, serve
 
 import gradsnap
 from gradsnap.trainer import check_trainer
@@ -113,14 +112,3 @@ def test_the_trainer_takes_uneven_rows_of_a_case_with_a_count(tmp_path, counted)
     else:
         with pytest.raises(gradsnap.InputError, match="19 rows do not divide"):
             check(weighs=True)
-
-
-def test_an_unedited_command_could_not_run_yet(tmp_path):
-    script = ROOT / "tests" / "scripts" / "flat_stacks.py"
-    with serve([*TORCH, "deepspeed"]) as on:
-        golden = gradsnap.record(
-            tmp_path / "golden", command=on(1, script, "plain"), steps=1, calibrate="fp32"
-        )
-        for stack, library in {"zero2": "DeepSpeed", "fsdp1": "FSDP1"}.items():
-            (report,) = gradsnap.verify(golden, command=on(2, script, stack), timeout=200)
-            assert report.verdict == "error" and f"trains under {library}" in report.reason, str(report)

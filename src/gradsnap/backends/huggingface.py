@@ -66,6 +66,7 @@ def attention(context: Context) -> str:
 @accepts_meta
 def huggingface(model: nn.Module, context: Context) -> nn.Module:
     name, _, pinned = context.run.backend.partition(":")
+    pinned = pinned if name == "sdpa" else ""  # other backends end here too
     if not context.task.from_case:  # a case's model was not built with this attention
         context.shared(Loop).kernel = lambda loss: attention_kernel(loss, f"{name}:{pinned or 'compiled'}")
     causal = context.task.causal

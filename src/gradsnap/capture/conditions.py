@@ -34,6 +34,7 @@ class Conditions:
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
     tf32: bool = False
     loss_scale: float = 1.0
+    loss_is_known: bool = True
 
     def install(self) -> None:
         for name in _DROPOUTS:
@@ -43,9 +44,11 @@ class Conditions:
         wrap(torch.autocast, "__enter__", self._enter_autocast)
         wrap(torch.amp.GradScaler, "__init__", _new_scaler)
         wrap(torch.amp.GradScaler, "scale", self._scale)
-        after_import(
-            "torch.distributed.fsdp", lambda m: wrap(m.MixedPrecisionPolicy, "__init__", self._new_policy)
-        )
+        after_import("torch.distributed.fsdp", self._watch_policies)
+
+    def _watch_policies(self, fsdp: Any) -> None:
+        for kind in (fsdp.MixedPrecisionPolicy, fsdp.MixedPrecision):
+            wrap(kind, "__init__", self._new_policy)
 
     def before_forward(self) -> None:
         # Triton's products follow this flag, and not NVIDIA_TF32_OVERRIDE.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.frameworks.walking import flattened_by, named_parameters, unwrap
+from gradsnap.frameworks.walking import named_storages, needs_wrappers, shown_parameters, unwrap
 
 
 @dataclass
@@ -33,11 +33,6 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
     ]
     children = {id(child) for module in modules for child in module._modules.values()}
     tops = [called, *(module for module in modules if id(module) not in children)]
-    if library := next(filter(None, map(flattened_by, tops)), None):
-        raise CouldNotRun(
-            f"The script trains under {library}, whose flat gradients gradsnap cannot yet watch in an unedited "
-            "command. Call golden.check or check_trainer in the script, as docs/stacks.md shows."
-        )
     owned = {id(top): _parameters(top) for top in tops}
     loose = [tensor for tensor in optimized if not any(id(tensor) in held for held in owned.values())]
     around_call = max((top for top in tops if called in top.modules()), key=lambda top: len(owned[id(top)]))
@@ -49,7 +44,7 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
     for key in wanted:
         if key not in covered and (holders := [top for top in tops if key in owned[id(top)]]):
             top = max(holders, key=lambda top: len(owned[id(top)]))
-            roots.append(_innermost(top, len(owned[id(top)])))
+            roots.append(_root(top))
             covered |= owned[id(top)].keys()
     if not roots:
         raise CouldNotRun(
@@ -65,14 +60,29 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
 
 
 def _parameters(module: nn.Module) -> dict[int, nn.Parameter]:
-    return {id(parameter): parameter for _, parameter in named_parameters(module)}
+    """Those that an optimizer could hold. Under ZeRO-3 and FSDP1, they may be empty on this rank."""
+    return {id(parameter): parameter for _, parameter in shown_parameters(module)}
 
 
-def _innermost(module: nn.Module, count: int) -> nn.Module:
+class Enclosed(nn.Module):
+    """Has the names of `module`, and leads to the wrappers around it, which know where its shards lie."""
+
+    def __init__(self, module: nn.Module, outermost: nn.Module) -> None:
+        super().__init__()
+        self.module, self.outermost = module, outermost
+
+
+def _root(top: nn.Module) -> nn.Module:
     """Past every shell that adds no parameter, so that names are the same under any harness."""
-    module = unwrap(module)
-    inner = next((child for child in module.children() if len(_parameters(child)) == count), None)
-    return module if inner is None else _innermost(inner, count)
+    names, module, prefix = [names for names, _ in named_storages(top)], unwrap(top), ""
+    while True:
+        children = ((f"{prefix}{name}.", child) for name, child in module.named_children())
+        holds_all = (
+            pair for pair in children if all(any(n.startswith(pair[0]) for n in tied) for tied in names)
+        )
+        if (inner := next(holds_all, None)) is None:
+            return Enclosed(module, top) if needs_wrappers(top) else module
+        prefix, module = inner[0], unwrap(inner[1])
 
 
 def _match_masters(loose: list[Tensor], parameters: list[nn.Parameter]) -> dict[int, Tensor]:

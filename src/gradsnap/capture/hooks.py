@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsnap.capture.conditions import Conditions, share_gpus, shift_seeds, skipped_step
-from gradsnap.capture.patching import wrap
+from gradsnap.capture.engines import deepspeed, megatron
+from gradsnap.capture.engines.engine import Update
+from gradsnap.capture.patching import after_import, wrap
 from gradsnap.capture.plan import Plan, send, wait_to_be_stopped
 from gradsnap.errors import CouldNotRun, InputError
 
@@ -37,7 +39,9 @@ class _Hooks:
         self.optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = (
             weakref.WeakValueDictionary()
         )
+        self._engines: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
         self.watcher: Any = None
+        self._in_engine = False
         self._inside = False  # a module's call or a backward pass, on any thread
         self._clipping = False
         self._step_depth = 0  # an optimizer may step another, or its parent class
@@ -68,6 +72,29 @@ class _Hooks:
         self.optimizers[id(optimizer)] = optimizer
         add(optimizer, *args, **kwargs)
 
+    def add_engine(self, engine: nn.Module, trained: list[Tensor]) -> None:
+        self._engines[engine] = trained
+
+    def engine_tensors(self) -> list[Tensor]:
+        return [tensor for trained in self._engines.values() for tensor in trained]
+
+    @contextlib.contextmanager
+    def engine_step(self, update: Update) -> Iterator[None]:
+        with self._ours():
+            self._before_update(update)
+        self._in_engine = True
+        try:
+            yield
+        finally:
+            self._in_engine = False
+        if self.watcher is not None:
+            with self._ours():
+                self.watcher.after_clipping(update.norm, update.most)
+                self.watcher.after_step()
+
+    def _watches(self) -> bool:
+        return self.watcher is not None and not self._in_engine
+
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._inside or not self._trains():
             return call(module, *args, **kwargs)
@@ -76,7 +103,10 @@ class _Hooks:
             self.conditions.before_forward()
             if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
                 kind = importlib.import_module("gradsnap.capture.watcher").Watcher
-                self.watcher = kind(self.plan, self.folder, self.conditions, self.optimizers, module, place())
+                optimized = self.engine_tensors() or [
+                    t for each in self.optimizers.values() for t in _tensors_of(each)
+                ]
+                self.watcher = kind(self.plan, self.folder, self.conditions, optimized, module, place())
             if training and self.watcher is not None:
                 args, kwargs = self.watcher.before_forward(module, args, kwargs)
         if self.watcher is None:
@@ -105,12 +135,16 @@ class _Hooks:
             run(tensors, grad_tensors, *args, **kwargs)
 
     def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.watcher is None or self._clipping:
+        """`parameters` may be a module that clips its own, as FSDP1 does."""
+        if not self._watches() or self._clipping:
             return clip(parameters, *args, **kwargs)
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if isinstance(parameters, nn.Module):
+            tensors = list(parameters.parameters())
+        else:
+            tensors = parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         with self._ours():
             fresh = self.watcher.read_gradients(
-                parameters, clip=functools.partial(clip, parameters, *args, **kwargs)
+                tensors, clip=functools.partial(clip, parameters, *args, **kwargs)
             )
         self._clipping = True
         try:
@@ -124,18 +158,18 @@ class _Hooks:
         return returned
 
     def zero_grad(self, zero: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.watcher is not None:
+        if self._watches():
             self.watcher.on_zero_grad()
         zero(*args, **kwargs)
 
     def step_scheduler(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.watcher is not None:
+        if self._watches():
             self.watcher.record.scheduler_steps += 1
         step(*args, **kwargs)
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._step_depth += 1
-        if self._step_depth > 1:
+        if self._step_depth > 1 or self._in_engine:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -157,27 +191,45 @@ class _Hooks:
 
     def _gradients_are_ready(self, optimizer: Any) -> None:
         with self._ours():
-            if self.watcher is not None:
-                self.watcher.before_step(optimizer)
-            elif self._unwatched_backwards:
+            if self.watcher is not None and self._engines:
                 raise CouldNotRun(
-                    "The script stepped an optimizer, and had called no nn.Module since it made it, so its starting "
-                    "weights were never seen. Make the optimizer first, and call the model as model(...)."
+                    f"The script steps its {type(optimizer).__name__} by itself, beside DeepSpeed's or Megatron's own "
+                    "step, and gradsnap cannot watch both. Call golden.check in the script."
                 )
+            # A gradient scaler leaves unscaling and skipping to a fused optimizer.
+            if self.watcher is not None and getattr(optimizer, "found_inf", None):
+                raise skipped_step(self.watcher.step)
+            scale = getattr(optimizer, "grad_scale", None)
+            divisor = float(scale) if isinstance(scale, Tensor) else 1.0
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            self._before_update(Update(_tensors_of(optimizer), groups, divisor))
+
+    def _before_update(self, update: Update) -> None:
+        if self.watcher is not None:
+            self.watcher.before_step(update)
+        elif self._unwatched_backwards:
+            raise CouldNotRun(
+                "The script stepped an optimizer, and had called no nn.Module since it made it, so its starting "
+                "weights were never seen. Make the optimizer first, and call the model as model(...)."
+            )
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._step_depth -= 1
-        if self.watcher is not None and not self._step_depth:
+        if self._watches() and not self._step_depth:
             with self._ours():
                 self.watcher.after_step()
 
     def scaler_step(self, step: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         steps = self.watcher and self.watcher.optimizer_steps
         returned = step(scaler, *args, **kwargs)
-        if self.watcher is not None and self.watcher.optimizer_steps == steps:
+        if self._watches() and self.watcher.optimizer_steps == steps:
             with self._ours():
                 raise skipped_step(self.watcher.step)
         return returned
+
+
+def _tensors_of(optimizer: Any) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def install(plan: Plan, folder: Path) -> None:
@@ -194,6 +246,11 @@ def install(plan: Plan, folder: Path) -> None:
         for owner in (nn.utils, nn.utils.clip_grad):
             if hasattr(owner, name):
                 wrap(owner, name, hooks.clip)
+    after_import(
+        "torch.distributed.fsdp", lambda m: wrap(m.FullyShardedDataParallel, "clip_grad_norm_", hooks.clip)
+    )
+    for engine in (deepspeed, megatron):
+        engine.install(hooks)
     for kind in (torch.optim.Optimizer, nn.Module):
         wrap(kind, "zero_grad", hooks.zero_grad)
     wrap(torch.optim.lr_scheduler.LRScheduler, "step", hooks.step_scheduler)

@@ -209,7 +209,7 @@ def _observed_causes(comparison: Comparison, steps: list[list[Step]]) -> list[Ca
 
 def _learning_rate(ranks: list[Step], golden: list[float], scheduler_steps: int) -> Cause | None:
     own, stepped = learning_rates(ranks), ranks[0].scheduler_steps
-    if len(own) == len(golden) and all(map(math.isclose, own, golden)):
+    if not own or not golden or (len(own) == len(golden) and all(map(math.isclose, own, golden))):
         return None
     listed = [", ".join(f"{rate:.6g}" for rate in rates) for rates in (own, golden)]
     text = f"the gradients are right, and the learning rate is {listed[0]} where the golden's is {listed[1]}"

@@ -4,17 +4,17 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradsnap.capture.conditions import LOW_DTYPES, Conditions
 from gradsnap.replay.observing import has_fp8_modules
 
 
 def precision_of_step(
-    model: nn.Module, optimized: list[Tensor], conditions: Conditions
+    model: nn.Module, device: torch.device, updated: set[torch.dtype], conditions: Conditions
 ) -> tuple[str, set[str]]:
     """The dtype as `--dtype` names it, and the noises of all that the script chose, even if it was turned off."""
-    device, modules = optimized[0].device, list(model.modules())
+    modules = list(model.modules())
     autocasts = {dtype for device_type, dtype in conditions.autocasts if device_type == device.type}
     chosen = {LOW_DTYPES[dtype] for dtype in autocasts | conditions.casts if dtype in LOW_DTYPES}
     fixed = {LOW_DTYPES[p.dtype] for p in model.parameters() if p.dtype in LOW_DTYPES}
@@ -28,5 +28,5 @@ def precision_of_step(
             chosen.add("tf32")
     ran = fixed if conditions.full_precision else fixed | chosen
     lowest = next((name for name in ("fp8", "bf16", "fp16", "tf32") if name in ran), "fp32")
-    has_masters = not any(tensor.dtype in LOW_DTYPES for tensor in optimized)
+    has_masters = not updated & LOW_DTYPES.keys()
     return lowest + "-mixed" * (has_masters and lowest in LOW_DTYPES.values()), fixed | chosen

@@ -1,6 +1,10 @@
 """What a watched rank tells the supervisor."""
 
+import io
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from gradsnap.capture.rows import Call
 from gradsnap.compare.measure import RankSums
@@ -30,6 +34,14 @@ class Passes:
     token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
     backwards: int = 0
     model_gave_loss: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Megatron replaces the function that a pickled tensor names, and the supervisor would have to import it."""
+        torch.save(self.calls, saved := io.BytesIO())
+        return vars(self) | {"calls": saved.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, calls=torch.load(io.BytesIO(state["calls"])))
 
     def extend(self, later: "Passes") -> None:
         self.loss = None if self.loss is None or later.loss is None else self.loss + later.loss

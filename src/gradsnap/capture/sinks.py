@@ -18,7 +18,7 @@ from gradsnap.capture.plan import MANIFEST, Plan, wait_for
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import RankSums
 from gradsnap.errors import InputError
-from gradsnap.frameworks.walking import named_parameters, storage_of
+from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
 from gradsnap.golden.reader import Reader
@@ -51,10 +51,11 @@ def require_room(folder: Path, needed: float, what: str) -> None:
 class TruthSink:
     def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
         self.manifest, self._folder = Manifest(TaskEntry("command", [])), folder
-        for (name, *aliases), parameter in named_parameters(model):
-            shape = list(storage_of(name, parameter).weight().shape)
+        for (name, *aliases), storage in named_storages(model):
+            if 0 in (shape := list(storage.shape())):
+                continue
             self.manifest.parameters[name] = ParameterEntry(
-                "recorded" if id(parameter) in optimized else "frozen", aliases
+                "recorded" if id(storage.parameter) in optimized else "frozen", aliases
             )
             self.manifest.tensors[key_of("weight", name)] = TensorEntry("", 0, "float32", shape, 1, [])
         self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.capture.conditions import Conditions, skipped_step
 from gradsnap.capture.discovery import find_trained
+from gradsnap.capture.engines.engine import Update
+from gradsnap.capture.engines.megatron_layout import mapping_to_one_rank, split_config
 from gradsnap.capture.overlay import TRAINING_MARK
 from gradsnap.capture.plan import Plan, send, wait_to_be_stopped
 from gradsnap.capture.precision import precision_of_step
@@ -30,10 +32,10 @@ from gradsnap.capture.records import Passes, Start, Step
 from gradsnap.capture.rows import Feeder, call_of, fingerprints, map_tensors, stored_calls
 from gradsnap.capture.sinks import MeasuringSink, TruthSink
 from gradsnap.compare.measure import RankSums
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
-from gradsnap.frameworks.walking import named_parameters, storage_of
+from gradsnap.frameworks.walking import named_storages, storage_of
 from gradsnap.golden.keys import key_of
 from gradsnap.replay.autograd_graph import graph_nodes
 from gradsnap.run.environment import describe_environment
@@ -54,12 +56,12 @@ class Watcher:
         plan: Plan,
         folder: Path,
         conditions: Conditions,
-        optimizers: Mapping[int, Any],
+        optimized: list[Tensor],
         called: nn.Module,
         place: tuple[int, int],
     ) -> None:
         self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
-        self._optimized = [tensor for optimizer in optimizers.values() for tensor in _tensors_of(optimizer)]
+        self._optimized = optimized
         self._trained, self._probe = find_trained(self._optimized, called), Probe(plan)
         self._entry: nn.Module | None = None  # the module that is given the rows
         self.step, self.optimizer_steps, self.record, self._passes = 1, 0, Step(), Passes()
@@ -76,15 +78,22 @@ class Watcher:
         settings = _dropout_settings(model)
         disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
-        optimized, own_parameters = set(map(id, self._optimized)), (p for _, p in named_parameters(model))
+        optimized, own_parameters = (
+            set(map(id, self._optimized)),
+            (s.parameter for _, s in named_storages(model)),
+        )
         ids = {id(p) for p in own_parameters if p.requires_grad and id(masters.get(id(p), p)) in optimized}
+        if not plan.golden and split_config(model):
+            raise CouldNotRun(
+                "Record a Megatron script without tensor, pipeline or expert parallelism, and verify it with them."
+            )
         self._sink = (
             MeasuringSink(plan, self._folder) if plan.golden else TruthSink(plan, self._folder, model, ids)
         )
-        rules = _load_mapping(plan)
+        rules = _load_mapping(plan) if plan.mapping else mapping_to_one_rank(model, self._sink.manifest)
         self._parameters = Parameters(model, self._sink.manifest, rules)
-        # Each tensor that the script may clip or step, with its parameter's number.
-        self._bound: dict[int, tuple[int, Bound]] = {}
+        # Each tensor that the script may clip or step, with its parameters by number. A flat one has several.
+        self._bound: dict[int, dict[int, Bound]] = {}
         for number, shown in enumerate(self._parameters.bound):
             master = masters.get(id(shown.storage.parameter))
             own = (
@@ -93,8 +102,9 @@ class Watcher:
                 else dataclasses.replace(shown, storage=storage_of(shown.names[0], master))
             )
             self._parameters.bound[number] = own
-            if id(shown.storage.parameter) in ids:
-                self._bound |= {id(bound.storage.parameter): (number, bound) for bound in (shown, own)}
+            for bound in (shown, own) if id(shown.storage.parameter) in ids else ():
+                self._bound.setdefault(id(bound.storage.parameter), {})[number] = bound
+        self._numbers = {number for held in self._bound.values() for number in held}
         weights = Snapshot()
         self._parameters.add_weights(weights)
         if isinstance(self._sink, TruthSink):
@@ -161,7 +171,12 @@ class Watcher:
             self._read, self._norms = set(self._stepped), []
         self._undo, passes = [], self._passes
         passes.backwards += 1
-        if type(loss) is not Tensor or loss.numel() != 1 or passes.loss is None:
+        if (
+            not self._conditions.loss_is_known
+            or type(loss) is not Tensor
+            or loss.numel() != 1
+            or passes.loss is None
+        ):
             passes.loss = None
             return
         passes.loss += float(loss) / self._conditions.loss_scale
@@ -180,13 +195,15 @@ class Watcher:
         self, tensors: Iterable[Tensor], divisor: float = 1.0, clip: Callable[[], object] | None = None
     ) -> bool:
         """Take those that this step has not, and put the golden's in. Returns whether there were any."""
-        found = dict(self._bound[id(tensor)] for tensor in tensors if id(tensor) in self._bound)
+        found = self._bound_to(tensors)
         if found.keys() & self._stepped and (clip is None or self._passes.backwards):
             self._end_step()  # some optimizer steps less often than the others
         fresh = self._some([bound for number, bound in found.items() if number not in self._read])
         self._read |= found.keys()
         snapshot = Snapshot()
         fresh.add(snapshot, "grad", self.step, map(_settled_gradient, fresh.bound), divisor)
+        if divisor != 1 and not all(piece.values.isfinite().all() for piece in _all_pieces(snapshot)):
+            raise skipped_step(self.step)
         _merge(self.record.backward, self._sink.take(snapshot))
         if isinstance(self._sink, MeasuringSink):
             known = {
@@ -197,28 +214,20 @@ class Watcher:
                 self._undo += [functools.partial(p.values.copy_, p.values.clone()) for p in pieces] + [clip]
             overwrite(known, self._sink.reader)
             self._probe.disturb_gradients(pieces)
-            for piece in pieces if divisor != 1 else ():
-                piece.values.mul_(divisor)
         return bool(fresh.bound)
 
-    def after_clipping(self, norm: Tensor | None, most: float | None) -> None:
+    def after_clipping(self, norm: Tensor | float | None, most: float | None) -> None:
         if norm is not None and most is not None:
-            self._norms.append(float(to_local(reduced(norm))))
+            self._norms.append(float(to_local(reduced(norm)) if isinstance(norm, Tensor) else norm))
             self.record.clipping_acted = bool(self.record.clipping_acted or self._norms[-1] > most)
 
-    def before_step(self, optimizer: Any) -> None:
-        # A gradient scaler leaves unscaling and skipping to a fused optimizer.
-        if getattr(optimizer, "found_inf", None):
-            raise skipped_step(self.step)
-        scale, tensors = getattr(optimizer, "grad_scale", None), _tensors_of(optimizer)
-        self.read_gradients(tensors, float(scale) if isinstance(scale, Tensor) else 1.0)
-        found = dict(self._bound[id(tensor)] for tensor in tensors if id(tensor) in self._bound)
+    def before_step(self, update: Update) -> None:
+        self.read_gradients(update.tensors, update.loss_scale)
+        found = self._bound_to(update.tensors)
         self._stepped |= found.keys()
         self._undo, stepping = [], self._some(list(found.values()))
         self._before = stepping, stepping.copy_weights()
-        self.record.learning_rates |= {
-            float(g["lr"]) for g in optimizer.param_groups if g["params"] and g.get("lr") is not None
-        }
+        self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
 
     def after_step(self) -> None:
         if self._before is None:
@@ -230,7 +239,7 @@ class Watcher:
         self.record.passes.extend(self._passes)
         self._passes = Passes()
         self.optimizer_steps += 1
-        if self._stepped >= {number for number, _ in self._bound.values()}:
+        if self._stepped >= self._numbers:
             self._end_step()
 
     def _steady_buffers(self) -> dict[str, Tensor]:
@@ -264,8 +273,10 @@ class Watcher:
         else:
             snapshot.not_given.add(key_of("grad_norm", step=self.step))
         _merge(record.update, self._sink.take(snapshot))
+        held = (self._parameters.bound[number].storage.weight().values for number in self._numbers)
+        updated = {values.dtype for values in held if values.numel()}
         record.dtype, record.asked_for = precision_of_step(
-            self._trained.model, self._optimized, self._conditions
+            self._trained.model, self._optimized[0].device, updated, self._conditions
         )
         record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
         self._sink.finish()
@@ -281,6 +292,9 @@ class Watcher:
         )
         self._feeder = self._new_feeder()
 
+    def _bound_to(self, tensors: Iterable[Tensor]) -> dict[int, Bound]:
+        return {number: bound for t in tensors for number, bound in self._bound.get(id(t), {}).items()}
+
     def _some(self, bound: list[Bound]) -> Parameters:
         some = copy.copy(self._parameters)
         some.bound = bound
@@ -290,10 +304,6 @@ class Watcher:
 def _token_weight(gradient: Tensor) -> float:
     with _disable_current_modes():  # or a probe would take this minimum for a kink of the model's
         return -float(to_local(gradient).min())
-
-
-def _tensors_of(optimizer: Any) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _dropout_settings(model: nn.Module) -> list[float]:
@@ -322,9 +332,8 @@ def _merge(sums: RankSums, later: RankSums) -> None:
     sums.not_given.update(later.not_given)
 
 
-def _load_mapping(plan: Plan) -> mapping.Mapping | None:
-    if plan.mapping is None:
-        return None
+def _load_mapping(plan: Plan) -> mapping.Mapping:
+    assert plan.mapping is not None
     with contextlib.chdir(plan.working_folder):
         found = load_plugin("mappings", plan.mapping)
     found = found() if callable(found) else found

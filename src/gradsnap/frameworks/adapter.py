@@ -102,8 +102,8 @@ class Framework:
     # Given the model, or one parameter: why it cannot be read and what to do, if so.
     unreadable_model: Callable[[Any], str | None] = lambda model: None
     unreadable: Callable[[Any], str | None] = lambda parameter: None
-    # Those of them that leave no parameter as it was, each with the library's name.
-    flattening: dict[str, str] = field(default_factory=dict)
+    # Given one module: whether it is a wrapper without which the parameters inside cannot be located.
+    keeps_layout: Callable[[Any], bool] = lambda module: False
     # Given one module: pairs of a parameter that it shows, and the one behind it that trains.
     stand_ins: Callable[[Any], Iterable[tuple[Tensor, nn.Parameter]]] = lambda module: ()
     # Given a parameter: the class that locates it, if it is this library's.

@@ -193,7 +193,7 @@ def _refresh_unlinked_masters(module: nn.Module) -> None:
 
 FRAMEWORK = Framework(
     wrappers={"DeepSpeedEngine": "module"},
-    flattening={"DeepSpeedEngine": "DeepSpeed"},
+    keeps_layout=lambda module: engine_of(module) is not None,
     merged=_round_robin,
     storage=_storage,
     unreadable_model=_unreadable_model,

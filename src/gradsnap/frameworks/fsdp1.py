@@ -91,7 +91,7 @@ def _free_gathered(module: nn.Module) -> None:
 
 FRAMEWORK = Framework(
     wrappers={"FullyShardedDataParallel": "_fsdp_wrapped_module"},
-    flattening={"FullyShardedDataParallel": "FSDP1"},
+    keeps_layout=lambda module: isinstance(module, FullyShardedDataParallel),
     merged=_merged,
     unreadable_model=_unreadable_model,
     unreadable=_unreadable,

@@ -1,31 +1,108 @@
-"""Megatron-Core. Its distributed optimizer reduces only each rank's range of `main_grad`, and is not read yet."""
+"""Megatron-Core. Its distributed optimizer reduces and updates only one range of each bucket on each rank."""
 
+import gc
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from gradsnap.frameworks.adapter import Framework
+from gradsnap.errors import CouldNotRun
+from gradsnap.frameworks.adapter import FlatRange, Framework, Held, Place, Storage
 from gradsnap.frameworks.unknown import SAVE_AND_DIFF
 
-_WHY = f"Megatron's distributed optimizer shards it. Set use_distributed_optimizer=False, or {SAVE_AND_DIFF}"
+
+class _MasterStorage(Storage):
+    """Without the distributed optimizer, a low-precision weight has a whole master copy."""
+
+    def weight(self) -> Held:
+        return self.locate(self.parameter.main_param)
+
+    def copies(self) -> list[Held]:
+        return [self.locate(self.parameter)]
 
 
-def _unreadable_model(model: Any) -> str | None:
-    # Megatron-FSDP has this setting too, and is read through its DTensors.
-    wrappers = (module for module in model.modules() if type(module).__name__ == "DistributedDataParallel")
-    configs = (getattr(wrapper, "ddp_config", None) for wrapper in wrappers)
-    return _WHY if any(getattr(config, "use_distributed_optimizer", False) for config in configs) else None
+class _RangeStorage(Storage):
+    """Every rank has the whole weight and `main_grad`, and only its own range of that is reduced."""
+
+    def __init__(self, name: str, parameter: Any, buckets: Any) -> None:
+        super().__init__(name, parameter)
+        self._buckets, bucket = buckets, buckets.param_to_bucket[parameter]
+        share = bucket.grad_data.numel() // buckets.intra_distributed_optimizer_instance_size
+        start = (
+            share * buckets.intra_distributed_optimizer_instance_rank - bucket.param_to_index[parameter][0]
+        )
+        self._range = slice(max(0, start), max(0, start + share))
+
+    def weight(self) -> Held:
+        master = getattr(self.parameter, "main_param", None)
+        return self.locate(self.parameter.detach().view(-1)[self._range] if master is None else master)
+
+    def copies(self) -> list[Held]:
+        return [super().locate(self.parameter)]
+
+    def gradient_tensor(self) -> Tensor | None:
+        if self._buckets.grad_reduce_handle is not None:
+            raise CouldNotRun("Megatron is still reducing the gradients. Check after finalize_model_grads.")
+        return self.parameter.main_grad.view(-1)[self._range]
+
+    def locate(self, tensor: Tensor) -> Held:
+        return FlatRange(tensor.detach(), self._range.start, self.shape())
+
+
+def is_data_parallel(module: Any) -> bool:
+    return type(module).__name__ == "DistributedDataParallel" and "param_to_bucket_group" in vars(module)
+
+
+def _in_buckets(parameter: Any) -> bool:
+    """Megatron-FSDP sets the same mark, and is read through its DTensors."""
+    return hasattr(parameter, "grad_added_to_main_grad") and not hasattr(parameter, "__fsdp_param__")
+
+
+def _wrappers(model: nn.Module) -> list[Any]:
+    """No parameter leads to its wrapper, so for the module inside one, every living wrapper is considered."""
+    inside = list(filter(is_data_parallel, model.modules()))
+    if inside or not any(map(_in_buckets, model.parameters())):
+        return inside
+    return list(filter(is_data_parallel, gc.get_objects()))
+
+
+def _ranges(model: nn.Module) -> Iterator[tuple[list[Place], Storage]]:
+    buckets = {
+        parameter: found
+        for wrapper in _wrappers(model)
+        if wrapper.ddp_config.use_distributed_optimizer
+        for parameter, found in wrapper.param_to_bucket_group.items()
+        # An earlier wrapper of the same model may still live.
+        if _shares_memory(parameter, found.param_to_bucket[parameter].param_data)
+    }
+    places: dict[Any, list[Place]] = {}
+    for module in model.modules() if buckets else ():
+        for name, parameter in module._parameters.items():
+            if parameter in buckets:
+                places.setdefault(parameter, []).append((module, name))
+    return (
+        (held, _RangeStorage(held[0][1], parameter, buckets[parameter])) for parameter, held in places.items()
+    )
+
+
+def _shares_memory(parameter: Tensor, bucket: Tensor | None) -> bool:
+    plain = type(parameter) is nn.Parameter and bucket is not None
+    return plain and parameter.untyped_storage().data_ptr() == bucket.untyped_storage().data_ptr()  # type: ignore[union-attr]
 
 
 def _unreadable(parameter: Any) -> str | None:
-    """Without the wrapper, the sign is that the weights too were moved into a flat buffer."""
-    if type(parameter) is not nn.Parameter or not hasattr(parameter, "grad_added_to_main_grad"):
+    """Reached only by a parameter for which no range was found."""
+    if not _in_buckets(parameter):
         return None
-    # Megatron-FSDP's gathered weights lie in one too.
-    flat = parameter.untyped_storage().nbytes() > parameter.nbytes and not hasattr(
-        parameter, "__fsdp_param__"
-    )
-    return _WHY if flat else None
+    flat = type(parameter) is nn.Parameter and parameter.untyped_storage().nbytes() > parameter.nbytes
+    if flat or getattr(parameter, "main_param_sharded", False):
+        return f"Megatron keeps it quantized, or in a buffer that is not known here. Turn that off, or {SAVE_AND_DIFF}"
+    return None
 
 
-FRAMEWORK = Framework(unreadable_model=_unreadable_model, unreadable=_unreadable)
+def _storage(parameter: Any) -> type[Storage] | None:
+    master = getattr(parameter, "main_param", None)
+    return _MasterStorage if isinstance(master, Tensor) and master.shape == parameter.shape else None
+
+
+FRAMEWORK = Framework(merged=_ranges, unreadable=_unreadable, storage=_storage, keeps_layout=is_data_parallel)

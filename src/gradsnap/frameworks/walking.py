@@ -9,7 +9,6 @@ from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.registry import FRAMEWORKS
 
 _WRAPPED_CHILD = {name: child for framework in FRAMEWORKS for name, child in framework.wrappers.items()}
-_FLATTENING = {name: library for framework in FRAMEWORKS for name, library in framework.flattening.items()}
 
 
 def _inner(module: nn.Module) -> nn.Module | None:
@@ -43,16 +42,14 @@ def join(prefix: str, name: str) -> str:
 def named_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
     """Each parameter once, with all the names that it is tied under. For what may be flat, see `named_storages`."""
     # Transformer Engine keeps empty placeholders where there is no bias.
-    return [(names, parameter) for names, parameter in _shown_parameters(model) if parameter.numel()]
+    return [(names, parameter) for names, parameter in shown_parameters(model) if parameter.numel()]
 
 
-def flattened_by(model: nn.Module) -> str | None:
-    """The library, if any, under which a parameter and its `.grad` are not the plain model's."""
-    kinds = (kind.__name__ for module in model.modules() for kind in type(module).__mro__)
-    return next(filter(None, map(_FLATTENING.get, kinds)), None)
+def needs_wrappers(model: nn.Module) -> bool:
+    return any(framework.keeps_layout(module) for module in model.modules() for framework in FRAMEWORKS)
 
 
-def _shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
+def shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
     found: dict[int, tuple[list[str], nn.Parameter]] = {}
     pairs = (pair for module in model.modules() for f in FRAMEWORKS for pair in f.stand_ins(module))
     behind = {id(shown): parameter for shown, parameter in pairs}
@@ -77,7 +74,7 @@ def named_storages(model: nn.Module) -> list[tuple[list[str], Storage]]:
     ]
     taken = {name for names, _ in merged for name in names}
     flat, found = {id(storage.parameter) for _, storage in merged}, []
-    for names, parameter in _shown_parameters(model):
+    for names, parameter in shown_parameters(model):
         if names[0] not in taken and id(parameter) not in flat:
             _refuse(f"'{names[0]}'", (framework.unreadable(parameter) for framework in FRAMEWORKS))
             found.append((names, storage_of(names[0], parameter)))

@@ -155,6 +155,8 @@ class Replay:
             for name in self.manifest.task.input_gradients:
                 if (gradient := batch["inputs"][name].grad) is not None:
                     outputs.add("input_grad", name, gradient, batch["positions"], output_divisor)
+        if context.shared(TokenLoss).fused:
+            snapshot.not_given.add(key_of("logits", step=step))
         self._tracer.drain(outputs, output_divisor)
         self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
         self._parameters().add_gradients(snapshot, step, self.loss_scale)

@@ -13,7 +13,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.run.matrix import RunSpec
 from gradsnap.run.mesh import Place
 from gradsnap.run.precision import Precision
-from gradsnap.run.registry import STRATEGIES, TASKS, is_plugged_over
+from gradsnap.run.registry import TASKS, plugged_over_notes
 from gradsnap.snapshot.loading import load_weights
 from gradsnap.snapshot.mapping import Mapping
 
@@ -50,10 +50,7 @@ class Context(Place):
         self.weight_dtype: torch.dtype = getattr(torch, precision.weights)
         self.compute_dtype: torch.dtype = getattr(torch, precision.compute)
         self.mapping, self.hooks, self.needs = Mapping(), Hooks(), Needs()
-        self.notes = [
-            f"'{name}' is an installed plug-in's. For the built-in strategy, write {STRATEGIES[name].code}."
-            for name in filter(is_plugged_over, self.axes)
-        ]
+        self.notes = plugged_over_notes(self.axes, run.backend)
         self.failure_notes: list[str] = []  # reported only if the run fails
         self.cleanup = ExitStack()  # unwound when the run ends
         self.batch: Batch | None = None  # the micro-batch whose forward pass is running

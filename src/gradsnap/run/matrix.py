@@ -164,7 +164,9 @@ def _settle(run: RunSpec) -> RunSpec:
     axes = strategy_sizes(run.strategy, run.nproc)
     backend = backend_named(run.backend)
     if run.dtype == "fp8" and "fp8" not in backend.supports:
-        raise InvalidCombination("fp8 needs a Transformer Engine backend")
+        raise InvalidCombination("fp8 needs a Transformer Engine backend, or torchao")
+    if run.dtype != "fp8" and "only fp8" in backend.supports:
+        raise InvalidCombination(f"{run.backend} runs only with --dtype fp8")
     declared = [*backend.options, *(option for name in axes for option in strategy_named(name).options)]
     declared += [FP8_RECIPE] * (run.dtype == "fp8")
     variants = tuple(

@@ -3,7 +3,7 @@
 `code` is `package.module:NAME`, as a plug-in's is, and one function loads both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,12 @@ class Strategy:
 @dataclass(frozen=True)
 class Backend:
     code: str
-    supports: tuple[str, ...] = ("fp64", "fp8")  # any of those, and "cp": its own context parallelism
+    # Any of those, "cp" for its own context parallelism, and "only fp8".
+    supports: tuple[str, ...] = ("fp64", "fp8", "recipes")
     kernels: tuple[str, ...] = ()
     attention: str | None = None  # code that names the attention for transformers to build the model with
     options: tuple[Option, ...] = ()
+    added_later: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class TaskKind:
     stored: tuple[str, ...] = ()  # what each step must hold, besides its loss and gradients
 
 
-FP8_RECIPE = Option("fp8_recipe", ("delayed", "current", "block", "mxfp8", "nvfp4"), "How FP8 is scaled")
+FP8_RECIPE = Option(
+    "fp8_recipe", ("delayed", "current", "block", "mxfp8", "nvfp4"), "How FP8 is scaled", "recipes"
+)
 _SHARDINGS = ("optim_grads_params", "optim_grads", "optim", "no_shard", "hybrid", "hybrid_optim")
 _MFSDP = (
     Option("mfsdp_sharding", _SHARDINGS, "What Megatron-FSDP shards"),
@@ -84,8 +88,11 @@ BACKENDS = {
     "sdpa": Backend(f"{_HF}:huggingface", ("fp64",), ("math", "flash", "cudnn", "efficient"), f"{_HF}:attention"),
     "flex": Backend(f"{_HF}:huggingface", (), (), f"{_HF}:attention"),
     "flash": Backend(f"{_HF}:huggingface", (), (), f"{_HF}:attention"),
-    "te": Backend("gradsnap.backends.te.faithful:te", ("fp8", "cp"), _TE),
-    "te-layer": Backend("gradsnap.backends.te.whole_layer:te_layer", ("fp8", "cp"), _TE),
+    "te": Backend("gradsnap.backends.te.faithful:te", ("fp8", "recipes", "cp"), _TE),
+    "te-layer": Backend("gradsnap.backends.te.whole_layer:te_layer", ("fp8", "recipes", "cp"), _TE),
+    "liger": Backend("gradsnap.backends.liger:liger", (), added_later=True),
+    "varlen": Backend("gradsnap.backends.varlen:varlen", (), added_later=True),
+    "torchao": Backend("gradsnap.backends.torchao:torchao", ("fp8", "only fp8"), added_later=True),
 }  # fmt: skip
 LAYOUTS = {"padded": "gradsnap.tasks.layouts:padded", "packed": "gradsnap.tasks.layouts:packed"}
 TASKS = {
@@ -103,8 +110,21 @@ BACKEND_NAMES = [
 
 
 def is_plugged_over(name: str) -> bool:
-    """Whether an installed plug-in keeps a name that a built-in strategy has since been given."""
-    return name in STRATEGIES and STRATEGIES[name].added_later and name in entry_point_names("strategies")
+    """Whether an installed plug-in keeps a name that a built-in strategy or backend has since been given."""
+    group, entry = (
+        ("strategies", STRATEGIES[name]) if name in STRATEGIES else ("backends", BACKENDS.get(name))
+    )
+    return entry is not None and entry.added_later and name in entry_point_names(group)
+
+
+def plugged_over_notes(strategies: Iterable[str], backend: str) -> list[str]:
+    used = [(name, "strategy", STRATEGIES[name].code) for name in strategies if name in STRATEGIES]
+    used += [(backend, "backend", BACKENDS[backend].code)] if backend in BACKENDS else []
+    return [
+        f"'{name}' is an installed plug-in's. For the built-in {kind}, write {code}."
+        for name, kind, code in used
+        if is_plugged_over(name)
+    ]
 
 
 def strategy_named(name: str) -> Strategy:
@@ -113,4 +133,8 @@ def strategy_named(name: str) -> Strategy:
 
 
 def backend_named(name: str) -> Backend:
-    return BACKENDS[name.partition(":")[0]] if name in BACKEND_NAMES else Backend(name)
+    return (
+        BACKENDS[name.partition(":")[0]]
+        if name in BACKEND_NAMES and not is_plugged_over(name)
+        else Backend(name)
+    )

@@ -90,13 +90,13 @@ def _read_back(model: nn.Module, reader: Reader, mapping: Mapping | None) -> Non
 
 
 def overwrite(targets: dict[str, list[Piece]], reader: Reader) -> None:
-    """Fill each piece with the golden's values for its key."""
+    """Fill each piece, so that it stands for the golden's values for its key."""
     windows = [w for key, pieces in targets.items() for w in reader.windows(key, (p.rows for p in pieces))]
     devices = (piece.values.device for pieces in targets.values() for piece in pieces)
     for window, values in reader.stream(windows, next(devices, torch.device("cpu"))):
         for piece in targets[window.key]:
             if found := piece.overlap(window.start, values):
-                found[1].copy_(found[2])
+                found[1].copy_(found[2] if piece.divisor == 1 else found[2] * piece.divisor)
 
 
 def _load_buffers(model: nn.Module, reader: Reader) -> None:

@@ -42,6 +42,9 @@ class TokenLoss:
     """Logits and targets to the summed loss. A strategy that shards the vocabulary puts its own here."""
 
     total: Callable[[Tensor, Tensor], Tensor] = cross_entropy_sum
+    fused: Callable[[nn.Module, Batch], Tensor] | None = (
+        None  # the forward pass too, where it makes no logits
+    )
 
 
 class LanguageModel(ModelTask):
@@ -158,5 +161,7 @@ class LanguageModel(ModelTask):
         return batches
 
     def forward(self, model: nn.Module, batch: Batch, context: Context) -> tuple[Tensor, Tensor | None]:
+        if fused := context.shared(TokenLoss).fused:
+            return fused(model, batch), None
         logits = logits_of(model, batch)
         return context.shared(TokenLoss).total(logits, batch["targets"]), logits

@@ -1,0 +1,1 @@
+"""Libraries that unscale, clip and step for a script, on buffers of their own: one file each."""

@@ -55,6 +55,7 @@ def record(
     column: str | None = None,
     position_offset: int | None = None,
     shrink: bool = False,
+    lora: int | None = None,
     command: str | Sequence[PathLike] | None = None,
     timeout: float | None = None,
 ) -> "Golden":
@@ -72,7 +73,7 @@ def record(
     request = Request(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
-        column, position_offset, shrink, command, timeout,
+        column, position_offset, shrink, command, timeout, lora=lora,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)

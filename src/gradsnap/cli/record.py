@@ -22,6 +22,9 @@ from gradsnap.recording.request import Request
 @click.option("--out", required=True, type=PATH, metavar="DIR", help="The golden's folder.")
 @click.option("--force", is_flag=True, help="Replace the golden there, and print what moved.")
 @click.option("--shrink", is_flag=True, help="Make a small model with random weights from the config alone.")
+@click.option(
+    "--lora", type=int, metavar="RANK", help="Train only a LoRA adapter, on every linear layer but the head."
+)
 @click.option("--revision", help="The Hub model's branch, tag or commit.")
 @click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config value. Repeatable."

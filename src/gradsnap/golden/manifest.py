@@ -86,6 +86,7 @@ class TaskEntry:
     revision: str | None = None
     config: dict[str, Any] | None = None
     default_backend: str = "eager"
+    adapter: dict[str, Any] | None = field(default=None, kw_only=True)  # fields of PEFT's LoraConfig
     input_gradients: list[str] = field(default_factory=list)
     position_offset: int = 0
     dropout: dict[str, float] = field(default_factory=dict)  # the settings that recording turned off

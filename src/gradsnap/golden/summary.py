@@ -25,6 +25,7 @@ def describe_golden(manifest: Manifest) -> list[str]:
     gradients = f"{states.count('recorded')} gradients{others}"
     rows = {
         "model": f"{task.model or 'a case'}{revision} ({task.kind})",
+        "adapter": task.adapter and f"LoRA: {_listed(task.adapter)}",
         "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
         "batch": f"{batch}, {task.num_targets[0]:g} targets",
         "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),

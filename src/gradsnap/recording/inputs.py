@@ -17,6 +17,7 @@ from gradsnap.hub.locate import locate
 from gradsnap.recording.request import Request
 from gradsnap.run.registry import TASKS
 from gradsnap.snapshot.loading import allocate, load_weights
+from gradsnap.tasks.huggingface import adapters
 from gradsnap.tasks.huggingface import source as hf_source
 from gradsnap.tasks.opening import open_reader
 from gradsnap.tasks.task import Batches, BatchOptions, Task, open_task
@@ -24,7 +25,11 @@ from gradsnap.tasks.task import Batches, BatchOptions, Task, open_task
 
 def write_inputs(request: Request, folder: Path) -> Manifest:
     torch.manual_seed(request.seed)
+    adapter = request.model if adapters.is_adapter(request.model) else request.lora
+    request = _on_base_model(request) if adapter else request
     task, model, batches = (_from_golden if request.from_golden else _from_source)(request, folder)
+    if adapter:
+        adapters.add_adapter(model, task.reader.manifest.task, adapter, request.shrink)
     manifest = task.reader.manifest
     manifest.task.num_targets = manifest.task.num_targets or [task.count(b, 1) for b in batches]
     if request.link_weights and not manifest.task.revision:
@@ -54,6 +59,19 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
             writer.add("inputs", key_of("batch", name, step), values)
     writer.flush()
     return manifest
+
+
+def _on_base_model(request: Request) -> Request:
+    if request.link_weights:
+        raise InputError("An adapter's golden holds its weights. Drop --link-weights.")
+    if request.model is None or not adapters.is_adapter(request.model):
+        return request
+    if request.lora is not None:
+        raise InputError(f"{request.model} holds an adapter already. Drop --lora.")
+    base, revision, head = adapters.base_of(request.model)
+    return dataclasses.replace(
+        request, model=base, revision=request.revision or revision, overrides=head | request.overrides
+    )
 
 
 def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:

@@ -33,6 +33,7 @@ class Request:
     column: str | None = None
     position_offset: int | None = None
     shrink: bool = False
+    lora: int | None = field(default=None, kw_only=True)  # an adapter's rank
     command: Any = None  # text, or a list of words
     timeout: float | None = None  # for each launch of a command
 
@@ -57,6 +58,10 @@ class Request:
             raise InputError("--column names a column of --data. Add the file, or drop it.")
         if self.model is None and (self.revision or self.shrink):
             raise InputError(f"{'--shrink' if self.shrink else '--revision'} goes with --model. Drop it.")
+        if self.lora is not None and (self.model is None or self.lora < 1):
+            raise InputError(
+                "--lora takes a rank of 1 or more, and goes with --model. Correct it, or drop it."
+            )
         if self.shrink and self.link_weights:
             raise InputError(
                 "--shrink makes weights of its own, so there are none to link. Drop --link-weights."

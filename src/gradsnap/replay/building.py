@@ -37,6 +37,12 @@ class _Weights:
 
 def build_model(task: Task, context: Context) -> nn.Module:
     run, weights = context.run, context.shared(_Weights)
+    if task.reader.manifest.task.adapter and (
+        context.sizes["tp"] > 1 or run.backend.partition(":")[0] in ("te", "te-layer")
+    ):
+        raise CouldNotRun(
+            "An adapter does not run under tp, sp or Transformer Engine here. Check that in your own loop."
+        )
     attention = task.reader.manifest.task.default_backend
     if choose := backend_named(run.backend).attention:
         attention = load_plugin("backends", choose)(context)

@@ -11,6 +11,7 @@ from torch.nn.modules import module as module_hooks
 from gradsnap.errors import CouldNotRun, InputError, Unavailable
 from gradsnap.golden.manifest import MANIFEST_NAME, TaskEntry
 from gradsnap.golden.reader import Reader
+from gradsnap.tasks.huggingface.adapters import with_adapter
 from gradsnap.tasks.huggingface.config import refuse_code, refuse_huge_counts
 from gradsnap.tasks.task import task_class
 
@@ -65,7 +66,9 @@ def build_empty(
     check_config(reader, trusted)
     try:
         with module_hooks.register_module_parameter_registration_hook(_to_meta):
-            return from_config(manifest.task, trusted, dtype, attention, eager_experts)
+            return with_adapter(
+                from_config(manifest.task, trusted, dtype, attention, eager_experts), manifest.task
+            )
     except ImportError as error:
         raise Unavailable(f"Attention '{attention}' cannot be loaded: {error}") from None
     except ValueError as error:
@@ -101,7 +104,7 @@ def check_config(reader: Reader, trusted: bool) -> None:
         torch.device("meta"),
     ):
         try:
-            from_config(manifest.task, trusted, torch.float32, "eager")
+            with_adapter(from_config(manifest.task, trusted, torch.float32, "eager"), manifest.task)
         except (InputError, CouldNotRun):
             raise
         except (ImportError, OSError) as error:  # this machine's lack, and not the golden's fault

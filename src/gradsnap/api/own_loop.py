@@ -85,7 +85,7 @@ class LoopCheck:
         if size != dp_size:
             numbers["the world size"] = size
             numbers["the model-parallel size"] = size / dp_size if dp_size > 1 else 1
-        self._facts = RunFacts(numbers, own_loop=True)
+        self.facts = RunFacts(numbers, own_loop=True)
         self._comparison = Comparison(task.reader, rule, dtype, device)
 
     def given(
@@ -129,7 +129,7 @@ class LoopCheck:
                 places = layout.place(gradient, positions, own_rows)
                 outputs.add("input_grad", name, gradient, places, loss_scale)
         if loss_scale != 1:
-            self._facts.numbers["the loss scale"] = loss_scale
+            self.facts.numbers["the loss scale"] = loss_scale
         add_new_buffers(snapshot, self._model, reader, mapping or Mapping(), self.step)
         self._observe([loss, loss_sum, logits])
         return snapshot
@@ -202,4 +202,4 @@ class LoopCheck:
         name += f" step={self.step}" * (comparison.reader.manifest.steps > 1)
         fields |= {"id": name, "golden": self._source, "nproc": size}
         environment = describe_environment(comparison.device or "cpu")
-        return build_report(comparison, self._facts, self._task.layout, environment=environment, **fields)
+        return build_report(comparison, self.facts, self._task.layout, environment=environment, **fields)

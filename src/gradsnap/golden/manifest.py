@@ -102,6 +102,8 @@ class OptimizerSettings:
     # Far above the usual 1e-8, where the first update is ±lr whatever the gradient's size: that
     # hides every scale error and turns rounding noise into sign flips.
     eps: float = 1e-4
+    schedule: str = "constant"
+    warmup: int = 0  # steps, over which the learning rate rises from 0
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradsnap.errors import InputError
 from gradsnap.run.plugins import load_plugin
@@ -21,12 +22,15 @@ class Case:
         loss: Called with the (wrapped) model and some rows of the batch. Returns their *mean*
             loss, or that and the model's output, which is then compared as `logits`.
         count: How many terms that mean is over, for some rows. By default, the number of rows.
+        optimizer: Builds your own from the model, with any parameter groups. By default, the
+            one that `record` is asked for.
     """
 
     model: nn.Module | Callable[[], nn.Module]
     batch: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
     loss: Callable[[nn.Module, dict[str, Tensor]], Tensor | tuple[Tensor, Tensor]]
     count: Callable[[dict[str, Tensor]], float] | None = None
+    optimizer: Callable[[nn.Module], Optimizer] | None = None
 
 
 CaseSource = Case | Callable[[], Case] | str

@@ -3,15 +3,17 @@
 import math
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradsnap.api import own_loop
 from gradsnap.compare.rules import Rule
+from gradsnap.diagnosis.optimizers import sharpness
 from gradsnap.errors import InputError
 from gradsnap.frameworks.adapter import Held
 from gradsnap.golden.keys import key_of
@@ -20,9 +22,19 @@ from gradsnap.hub.locate import locate
 from gradsnap.launch import collective
 from gradsnap.launch.copies import require_same_golden
 from gradsnap.launch.meeting import meet_in
-from gradsnap.replay.optimizer import make_optimizer
+from gradsnap.replay.dropout_settings import (
+    Setting,
+    find_settings,
+    not_turned_on,
+    recorded_dropout,
+    turned_on,
+)
+from gradsnap.replay.dropout_verdict import judge_dropout
+from gradsnap.replay.dropout_watch import DropoutWatch
+from gradsnap.replay.optimizer import RateWatch, make_optimizer, make_schedule
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.reports.report import Report
+from gradsnap.run.optimizers import CUSTOM
 from gradsnap.snapshot.inferring import infer
 from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.snapshot.mapping import Mapping
@@ -31,7 +43,7 @@ from gradsnap.snapshot.pieces import Snapshot
 from gradsnap.tasks.case import CaseSource
 from gradsnap.tasks.opening import open_reader
 from gradsnap.tasks.splitting import FILLER, rows_of_rank
-from gradsnap.tasks.structure import disable_dropout
+from gradsnap.tasks.structure import disable_dropout, dropout_in_model
 from gradsnap.tasks.task import open_task
 
 
@@ -53,6 +65,7 @@ class _BeforeUpdate:
     rule: Rule
     routed_freely: bool
     weights: list[Held] = field(repr=False)
+    rates: RateWatch = field(default_factory=RateWatch)
 
 
 class Golden:
@@ -68,6 +81,7 @@ class Golden:
         self._routing: weakref.WeakSet[RoutingReplay] = weakref.WeakSet()
         self._accumulates = False  # whether a part of this rank's rows has been taken as a micro-batch
         self._before_update: _BeforeUpdate | None = None
+        self._own_dropout = weakref.WeakKeyDictionary[nn.Module, dict[str, float]]()  # that was turned off
 
     def __fspath__(self) -> str:
         return self._source
@@ -87,7 +101,7 @@ class Golden:
 
     @property
     def optimizer_settings(self) -> OptimizerSettings | None:
-        """`name`, `lr`, `weight_decay`, `clip`, `beta1`, `beta2` and `eps`, if recorded with `--steps`."""
+        """`name`, `lr`, `weight_decay`, `clip`, `beta1`, `beta2`, `eps`, `schedule` and `warmup`, or None."""
         return self._manifest.optimizer
 
     def build_model(
@@ -113,6 +127,9 @@ class Golden:
         In a mixture of experts, routing near-ties follow the golden from then on.
         """
         load_weights(model, self._reader, mapping)
+        for path, value in dropout_in_model(model).items():
+            owner, _, attribute = path.rpartition(".")
+            self._own_dropout.setdefault(model.get_submodule(owner), {})[attribute] = value
         disable_dropout(model)
         routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader)
         routing.follow(self._reader, self._step)
@@ -121,9 +138,18 @@ class Golden:
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """The recorded optimizer. Clipping, to `optimizer_settings.clip`, is left to you."""
+        if self._settings().name == CUSTOM:
+            raise InputError(f"{self._source} was recorded with your own optimizer. Build that yourself.")
+        return make_optimizer(parameters, self._settings())
+
+    def build_schedule(self, optimizer: torch.optim.Optimizer) -> LRScheduler:
+        """The recorded schedule, to step once after each of the optimizer's steps."""
+        return make_schedule(optimizer, self._settings(), self.steps)
+
+    def _settings(self) -> OptimizerSettings:
         if self._manifest.optimizer is None:
             raise InputError(f"{self._source} has no optimizer steps. Record it with --steps.")
-        return make_optimizer(parameters, self._manifest.optimizer)
+        return self._manifest.optimizer
 
     def batch(self, dp_rank: int = 0, dp_size: int = 1, *, step: int = 1) -> dict[str, Tensor]:
         """This rank's rows, on the CPU. Labels are unshifted, with -100 for none.
@@ -243,7 +269,41 @@ class Golden:
             return check, snapshot
 
         check, snapshot = collective.fail_together(prepare)
-        return check.update(snapshot, before is not None and before.routed_freely)
+        assert before is not None
+        check.facts.learning_rates[before.step] = set().union(*collective.gather(before.rates.seen))
+        report = check.update(snapshot, before.routed_freely)
+        report.notes += sharpness(self._manifest, report.tensors)
+        return report
+
+    def check_dropout(
+        self, model: nn.Module, step: Callable[[], object], *, mapping: Mapping | None = None
+    ) -> Report:
+        """Call `step` with dropout on, and check that recomputation repeats it and that replicas agree.
+
+        `step` runs your forward and backward passes, up to the reduced gradients, which it leaves in the model.
+        The dropout is what `load_weights` turned off, or else the golden's. Call it on every rank.
+        """
+        meet_in("check_dropout")
+
+        def prepare() -> tuple[dict[str, float], dict[str, Setting], list[Setting]]:
+            if not isinstance(model, nn.Module) or not callable(step):
+                raise InputError("check_dropout takes the model, and a function that runs your step.")
+            own = [
+                Setting(m, *item) for m in model.modules() for item in self._own_dropout.get(m, {}).items()
+            ]
+            paths = {} if own else recorded_dropout(self._task)
+            return paths, find_settings(model, paths), own
+
+        paths, found, own = collective.fail_together(prepare)
+        with turned_on([*own, *found.values()]), DropoutWatch(model) as watch:
+            step()
+        gradients = Snapshot()
+        parameters = collective.fail_together(lambda: Parameters(model, self._manifest, mapping))
+        parameters.add_gradients(gradients, 1)
+        records, found_by_rank = zip(*collective.gather((watch.record(gradients), list(found))), strict=True)
+        fields = {"golden": self._source, "nproc": len(records), "options": {"dropout": True}}
+        name = f"{self._source} check nproc={len(records)} dropout"
+        return judge_dropout(records, not_turned_on(paths, found_by_rank), id=name, **fields)
 
     def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
         return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))

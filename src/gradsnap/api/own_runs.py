@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import re
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gradsnap.api.asking import Matrix, Observer, Settings
 from gradsnap.api.expectations import apply_expectations
+from gradsnap.api.halves import check_resuming, run_in_halves
 from gradsnap.compare.rules import Rule
 from gradsnap.errors import CouldNotRun, InputError, Unavailable
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
@@ -18,10 +20,16 @@ from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.reports.report import Report
 from gradsnap.run.environment import choose_device, require_device
-from gradsnap.run.matrix import RunSpec, describe_run, expand, parse_strategy, run_id
+from gradsnap.run.matrix import RunSpec, check_options, describe_run, expand, parse_strategy, run_id
+from gradsnap.run.optimizers import CUSTOM, code_of
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.run.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS, is_plugged_over
 from gradsnap.tasks.huggingface.config import refuse_code
+
+_WITHOUT_DROPOUT_RUN: dict[str, Callable[[RunSpec, Manifest], bool]] = {
+    "its model has none": lambda run, manifest: not manifest.task.dropout,
+    "compiled code cannot be watched. Drop --compile": lambda run, manifest: run.compile,
+}
 
 
 @dataclass
@@ -76,6 +84,7 @@ def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned
     for matrix in matrices:
         folder, manifest = locate_once(matrix.golden)
         options = matrix.options
+        options = options | {"optimizer": _own_optimizer(options.get("optimizer"), matrix.golden, manifest)}
         if world_size and not options.get("nproc"):
             options = options | {"nproc": world_size}
         runs, left_out = expand(matrix.golden, manifest.task.default_backend, options)
@@ -84,6 +93,10 @@ def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned
                 f"Left out {len(other)} runs: this job has {world_size} ranks, and they need another count."
             )
             runs = [run for run in runs if run.nproc == world_size]
+        for why, concerns in _WITHOUT_DROPOUT_RUN.items():
+            if any(run.dropout and concerns(run, manifest) for run in runs):
+                left_out.append(f"Left out the run of {matrix.golden} with dropout: {why}.")
+                runs = [run for run in runs if not (run.dropout and concerns(run, manifest))]
         notes += left_out
         for run in runs:
             _check_fit(run, matrix.rule, folder, manifest)
@@ -115,6 +128,20 @@ def _locate_on_every_rank(golden: str) -> tuple[Path, Manifest]:
     return folder, manifest
 
 
+def _own_optimizer(given: Any, golden: str, manifest: Manifest) -> str | None:
+    """The code to build it with. A built-in one may be named too, if it is the golden's."""
+    check_options({"optimizer": given})
+    recorded = manifest.optimizer.name if manifest.optimizer else "no optimizer"
+    if given is not None and recorded != (CUSTOM if code_of(given) else given):
+        raise InputError(f"{golden} was recorded with {recorded}, not {given}. Drop --optimizer.")
+    if given is None and recorded == CUSTOM and not TASKS[manifest.task.kind].from_case:
+        raise InputError(
+            f"{golden} was recorded with your own optimizer, and a golden never names code to run. Add "
+            "--optimizer FILE.py:NAME."
+        )
+    return code_of(given)
+
+
 def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> None:
     refuse_code(manifest.task.config or {}, str(folder / MANIFEST_NAME), run.trust_remote_code)
     if not isinstance(run.case, str | None):
@@ -124,6 +151,7 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
             f"{run.golden} was recorded from a command, and a golden never runs one. Give the command to check: "
             f"snap verify {run.golden} -- COMMAND"
         )
+    check_resuming(run, manifest)
     kind = TASKS[manifest.task.kind]
     if run.case and not kind.from_case:
         raise InputError(f"{run.golden} was not recorded from a case. Drop --case.")
@@ -150,24 +178,39 @@ def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     name = re.sub(r"[^\w.=+-]+", "_", run_id(run)).strip("._")[-200:]
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
-    job = Job(item.ranks, "gradsnap.replay.verify_run:verify_run", arguments, settings.timeout)
+
+    def run_on_ranks(function: str, count: int, leading: tuple[Any, ...]) -> Any:
+        placement, code = (
+            dataclasses.replace(item.ranks, count=count),
+            f"gradsnap.replay.verify_run:{function}",
+        )
+        return ranks.run(Job(placement, code, (*leading, *arguments), settings.timeout), print)
+
     try:
         require_device(run.device, ranks.gpu_count())
-        report = ranks.run(job, print)
+        if run.resume_after:
+            report = run_in_halves(run, ranks, run_on_ranks)
+        else:
+            report = run_on_ranks("dropout_run" if run.dropout else "verify_run", run.nproc, ())
     except CouldNotRun as error:
         skipped = isinstance(error, Unavailable) and settings.allow_skip
         report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)
     finally:
         if _runs_foreign_code(run):
             ranks.release()  # it may have changed anything
-    if rule.elementwise is not None and (recorded := item.manifest.reference.get("dtype")) != run.dtype:
+    if (
+        rule.elementwise
+        and not run.dropout
+        and (recorded := item.manifest.reference.get("dtype")) != run.dtype
+    ):
         note = f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
         report = dataclasses.replace(report, notes=[*report.notes, note])
     return apply_expectations(report, item.matrix.expected_failures)
 
 
 def _runs_foreign_code(run: RunSpec) -> bool:
-    names = [*parse_strategy(run.strategy), run.backend, run.layout, *([run.case] if run.case else [])]
+    names = [*parse_strategy(run.strategy), run.backend, run.layout, *filter(None, [run.case, run.optimizer])]
+    names += parse_strategy(run.resume_strategy or run.strategy)
     built_in = (*STRATEGIES, *BACKEND_NAMES, *LAYOUTS)
     return run.trust_remote_code or any(
         is_plugged_over(name) or (name not in built_in and not name.startswith("gradsnap.")) for name in names

@@ -6,7 +6,7 @@ Where several causes fit, the answer is `unknown`, and its text names them.
 import numpy as np
 
 from gradsnap.compare.budgets import NORM_MARGIN, Budget
-from gradsnap.diagnosis import locating, patterns, weighting
+from gradsnap.diagnosis import locating, optimizers, patterns, weighting
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.locating import OUTPUT_HEAD
@@ -59,6 +59,9 @@ def _forward(evidence: Evidence) -> Finding:
     has_history = evidence.step > 1 and evidence.reader.manifest.command is None
     if places:
         causes = [Cause("forward", text), *places]
+    elif evidence.step == evidence.facts.resumed_at:
+        rivals = "the weights in use are not the loaded ones, or this layout computes another function"
+        causes = [Cause("unknown", f"the forward pass differs{where}: {rivals}")]
     elif has_history:
         text = (
             f"the forward pass differs{where}: the weights in use may not be the updated ones, or state left "
@@ -204,6 +207,8 @@ def _optimizer(evidence: Evidence) -> list[Cause]:
     """The step's gradients were right, so no factor here comes from averaging them."""
     if evidence.failing(check="non_finite"):
         return []
+    if rate := optimizers.learning_rate(evidence):
+        return rate
     norm = ", and so is the gradient norm used for clipping" if evidence.differs("grad_norm") else ""
     updates = [key for key in evidence.failing("update") if key in evidence.measured]
     factor = patterns.common_factor(evidence)
@@ -222,6 +227,11 @@ def _optimizer(evidence: Evidence) -> list[Cause]:
     vectors = all(len(evidence.measured[key].shape) == 1 for key in updates)
     if vectors and evidence.reader.manifest.command is None:
         text += ". They are all norms and biases, which the golden does not decay"
+    elif optimizers.only_muon_is_off(evidence, updates) and not norm:
+        text += (
+            ". They are all matrices, which Muon steps: it may orthogonalise each shard by itself, or have "
+            "another momentum, iteration or scale than torch's"
+        )
     elif within and not norm:
         text += f" ({within[0].evidence})"
     return [Cause("optimizer", text), *([] if norm else patterns.replicas(evidence))]

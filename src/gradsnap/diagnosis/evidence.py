@@ -20,6 +20,8 @@ class RunFacts:
     # Numbers that a wrong factor might equal, by what they are: {"the data-parallel size": 2}.
     numbers: dict[str, float] = field(default_factory=dict)
     own_loop: bool = False
+    learning_rates: dict[int, set[float]] = field(default_factory=dict)  # that each step was seen to use
+    resumed_at: int | None = None  # the first step after a checkpoint was loaded
 
 
 @dataclass

@@ -36,6 +36,7 @@ class State:
 
     weights: Marks = field(default_factory=dict)  # the master copies, by the golden's names
     moments: Marks = field(default_factory=dict)  # by the optimizer's name for each, a slash and the weight's
+    moments_hidden: bool = False  # the optimizer also has some that could not be placed
     buffers: Marks = field(default_factory=dict)
     fp8_scaling: Marks = field(default_factory=dict)
     untied: set[str] = field(default_factory=set)  # weights that are held in several parameters
@@ -167,6 +168,8 @@ def _tensors(saved: Sequence[State], loaded: Sequence[State], kind: str, text: s
 
 def _moments(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
     before, after = _join(saved, "moments"), _join(loaded, "moments")
+    if any(rank.moments_hidden for rank in loaded):
+        before = {name: whole for name, whole in before.items() if name in after}
     if not (lost := list(_gaps(before, after))):
         return
     if not any(after[name].norm for name in lost if name in after):
@@ -201,7 +204,9 @@ def _schedule(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause
     causes = list(_number(saved, loaded, "schedule_place", "schedule", text))
     if before and after and _listed(before) != _listed(after):
         rates = f"the next learning rate is {_listed(after)}, and was {_listed(before)}"
-        known = causes[0].evidence + "; " if causes else "the learning rate or the schedule's place was lost: "
+        known = (
+            causes[0].evidence + "; " if causes else "the learning rate or the schedule's place was lost: "
+        )
         causes = [Cause("schedule", known + rates)]
     yield from causes
 
@@ -217,7 +222,9 @@ def _settings(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause
             yield Cause("optimizer", f"{text} when saved")
 
 
-def _number(saved: Sequence[State], loaded: Sequence[State], name: str, cause: str, text: str) -> Iterator[Cause]:
+def _number(
+    saved: Sequence[State], loaded: Sequence[State], name: str, cause: str, text: str
+) -> Iterator[Cause]:
     before, after = ({getattr(rank, name) for rank in ranks} - {None} for ranks in (saved, loaded))
     if before and after and before != after:
         yield Cause(cause, f"{text} {_listed(after)}, and was {_listed(before)} when saved")

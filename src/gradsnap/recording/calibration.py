@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
+from gradsnap.compare.budgets import FP32_MARGIN
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import measure
 from gradsnap.compare.statistics import Floats
@@ -23,6 +24,7 @@ from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
 from gradsnap.run.context import Context
 from gradsnap.run.matrix import RunSpec
+from gradsnap.run.optimizers import is_elementwise
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
 from gradsnap.run.registry import backend_named
 from gradsnap.tasks.task import Task
@@ -39,7 +41,7 @@ _KINKED = 1.5
 _NOT_REPEATABLE = 0.01
 
 
-def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
+def plan(dtypes: Iterable[str], has_optimizer: bool, optimizer_may_round: bool = False) -> list[Probe]:
     wanted = {PRECISIONS[name].noise for name in dtypes}
     counts = {
         "fp32": 4,
@@ -48,8 +50,9 @@ def plan(dtypes: Iterable[str], has_optimizer: bool) -> list[Probe]:
         "fp16": (3 if has_optimizer else 1) * bool(wanted & {"fp16", "tf32"}),
         "fp8": 3 * ("fp8" in wanted),
         "amplified": 3 * has_optimizer,
+        "optimizer": 3 * optimizer_may_round,
     }
-    jitters = {"fp32": _FP32_JITTER, "amplified": _AMPLIFIED_JITTER}
+    jitters = {"fp32": _FP32_JITTER, "amplified": _AMPLIFIED_JITTER, "optimizer": _FP32_JITTER}
     probes = [
         Probe(
             noise,
@@ -78,7 +81,8 @@ class Calibration:
         self.table, self._has_kinks = NoiseTable(self._manifest), False
 
     def measure(self, dtypes: list[str], progress: Callable[[str], None]) -> dict[str, Noise]:
-        probes, errors = plan(dtypes, self._manifest.optimizer is not None), dict[str, list[Floats]]()
+        settings, errors = self._manifest.optimizer, dict[str, list[Floats]]()
+        probes = plan(dtypes, settings is not None, settings is not None and not is_elementwise(settings))
         failed: dict[str, str] = {}
         routing = RoutingNoise(self._task.reader, self.table)
         for number, probe in enumerate(probes, 1):
@@ -185,7 +189,10 @@ class Calibration:
         """Rounding noise is linear in the rounding unit, so bf16's many probes also serve fp16 and TF32."""
         later = self.table.mask(lambda key: key.step > 1 or key.kind == "update")
         fp32 = pooled["fp32"].at_least(pooled["amplified"].times(later) if "amplified" in pooled else None)
-        noise = {"fp32": fp32}
+        # The optimizer's own rounding is no matter of the order of sums, so it needs no margin for that.
+        own = pooled["optimizer"].times(later) if "optimizer" in pooled else None
+        noise = {"fp32": fp32.at_least(own and own.times(1 / FP32_MARGIN))}
+        fp32 = fp32.at_least(own)
         if "bf16" in pooled:
             ratio = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
             if "fp16" in pooled:

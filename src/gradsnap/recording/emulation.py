@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.recording.kinks import FlippedKinks, may_use_winograd
+from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
 from gradsnap.tasks.task import Task
 
@@ -72,6 +73,27 @@ class _WideAccumulation(TorchDispatchMode):
         # Far below one rounding, yet enough to tip a few, after which all later ones fall afresh.
         nudge = 1 + self._random.uniform(-1, 1) * torch.finfo(dtype).eps / 128
         return tree_map_only(Tensor, lambda a: a.mul_(nudge).to(dtype), result)
+
+
+class _FreshRoundings(_WideAccumulation):
+    """For an optimizer that computes in a low dtype, as Muon does, whatever the step's precision.
+
+    The truth holds one draw of its roundings. Nearly equal gradients would repeat that draw, and another
+    machine or layout would not.
+    """
+
+    def __init__(self, probe: Probe, generator: torch.Generator) -> None:
+        super().__init__(probe)
+        self._generator = generator
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        dtype = (kwargs or {}).get("dtype")
+        narrows = func.overloadpacket is aten._to_copy and dtype in _LOW and args[0].dtype == torch.float32
+        if narrows and args[0].device.type == self._generator.device.type:
+            args = (_round_at_random(args[0].contiguous(), dtype, self._generator), *args[1:])
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -188,6 +210,9 @@ class Emulation:
         context.needs.autocast = False
         context.hooks.before_step.append(self._begin)
         context.hooks.after_backward.append(self._end)
+        if probe.noise == "optimizer":
+            roundings = _FreshRoundings(probe, self._generator)
+            context.shared(Loop).around_update = lambda: roundings
         # Batch norm wants its statistics to match. transformers keeps its own buffers in fp32.
         for module in model.modules() if context.task.from_case else ():
             for name, buffer in module.named_buffers(recurse=False):

@@ -22,3 +22,11 @@ def signs(features: int, width: int, device: torch.device, dtype: torch.dtype) -
     numbers = torch.arange(1, features * width + 1, device="cpu") * 48_271 % prime
     drawn = (numbers * numbers % prime * numbers % prime) % 2 * 2 - 1
     return drawn.view(features, width).to(device, dtype)
+
+
+def factors(axis: int, first: int, count: int, device: torch.device) -> Tensor:
+    """For each place on an axis from `first` on, a fixed float64 of either sign and of a size near 1."""
+    prime = 2_147_483_647
+    numbers = (torch.arange(first, first + count, device=device) + 1 + 7919 * axis) * 48_271 % prime
+    drawn = numbers * numbers % prime * numbers % prime
+    return (0.5 + drawn.double() / prime) * (drawn % 2 * 2 - 1)

@@ -13,6 +13,8 @@ from gradsnap.diagnosis.resuming import Mark, Marks, State
 from gradsnap.frameworks.adapter import FlatRange, Held
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import named_modules, storage_of
+from gradsnap.replay.optimizer import learning_rates
+from gradsnap.replay.projection import factors
 from gradsnap.snapshot.buffers import named_buffers
 from gradsnap.snapshot.parameters import Bound, Parameters
 
@@ -32,6 +34,7 @@ def summarize(model: nn.Module, parameters: Parameters, optimizers: Iterable[Opt
             for name, piece in (pair for placed in parameters.place(bound, held) for pair in placed.pieces):
                 marks, key = (state.moments, f"{kind}/{name}") if kind else (state.weights, name)
                 _add(marks, key, piece.values, piece.offset)
+    state.moments_hidden = moments.any_hidden()
     holders = collections.Counter(tuple(bound.golden_names) for bound in parameters.bound)
     tied = {name for name, entry in parameters.manifest.parameters.items() if entry.aliases}
     state.untied = {name for names, count in holders.items() for name in names if count > 1} & tied
@@ -46,11 +49,12 @@ def summarize(model: nn.Module, parameters: Parameters, optimizers: Iterable[Opt
 
 
 def _add_numbers(state: State, optimizer: Optimizer) -> None:
-    counters = (held["step"] for held in (*optimizer.state.values(), *optimizer.param_groups) if "step" in held)
+    counters = (
+        held["step"] for held in (*optimizer.state.values(), *optimizer.param_groups) if "step" in held
+    )
     state.step_counts |= {float(to_local(c) if isinstance(c, Tensor) else c) for c in counters}
+    state.learning_rates |= learning_rates(optimizer)
     for group in optimizer.param_groups:
-        if group.get("lr") is not None:
-            state.learning_rates.add(float(group["lr"]))
         for name, value in group.items():
             numbers = value if isinstance(value, tuple | list) else [value]
             is_number = (isinstance(number, Real) and not isinstance(number, bool) for number in numbers)
@@ -63,6 +67,7 @@ class _Moments:
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
         self._states = {id(p): held for optimizer in optimizers for p, held in optimizer.state.items()}
+        self._claimed: set[int] = set()
         self._by_memory: dict[int, list[Tensor]] = {}
         for stepped in (p for optimizer in optimizers for p in optimizer.state if isinstance(p, Tensor)):
             if type(stepped) in (Tensor, nn.Parameter) and stepped.ndim == 1:
@@ -72,18 +77,35 @@ class _Moments:
         values = weight.values
         if not values.numel():
             return
-        if not isinstance(weight, FlatRange):
-            yield from ((n, weight._replace(values=v)) for n, v in self._like(bound.storage.parameter, values))
+        parameter = bound.storage.parameter
+        if id(parameter) in self._states and to_local(parameter).numel() == values.numel():
+            for name, own in self._like(parameter):
+                yield name, weight._replace(values=own.reshape(values.shape))
             return
-        for flat in self._by_memory.get(values.untyped_storage().data_ptr(), []):
+        for flat in (
+            self._by_memory.get(values.untyped_storage().data_ptr(), [])
+            if isinstance(weight, FlatRange)
+            else ()
+        ):
             at = values.storage_offset() - flat.storage_offset()
             if 0 <= at <= len(flat) - len(values):
-                for name, whole in self._like(flat, flat):
+                for name, whole in self._like(flat):
                     yield name, weight._replace(values=whole[at : at + len(values)])
 
-    def _like(self, stepped: Tensor, model: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for name, value in self._states.get(id(stepped), {}).items():
-            if name != "step" and isinstance(value, Tensor) and to_local(value).shape == model.shape:
+    def any_hidden(self) -> bool:
+        """Whether some state belongs to no weight that was asked for."""
+        unclaimed = (held for key, held in self._states.items() if key not in self._claimed)
+        tensors = (value for held in unclaimed for value in held.values() if isinstance(value, Tensor))
+        return any(value.ndim and to_local(value).any() for value in tensors)
+
+    def _like(self, stepped: Tensor) -> Iterator[tuple[str, Tensor]]:
+        self._claimed.add(id(stepped))
+        for name, value in self._states[id(stepped)].items():
+            if (
+                name != "step"
+                and isinstance(value, Tensor)
+                and to_local(value).shape == to_local(stepped).shape
+            ):
                 yield str(name), to_local(value)
 
 
@@ -110,14 +132,6 @@ def _add(marks: Marks, name: str, values: Tensor, offset: tuple[int, ...]) -> No
         fits = {low for low in fits if torch.equal(window.to(_LOW[low]).double(), window)}
         for axis in reversed(range(window.ndim)):
             first = offset[axis] + (start if axis == 0 else 0)
-            window = (window * _factors(axis, first, window.shape[-1]).to(window.device)).sum(-1)
+            window = (window * factors(axis, first, window.shape[-1], window.device)).sum(-1)
         mixture += float(window)
     marks.setdefault(name, []).append(Mark(box, squares, mixture, frozenset(fits)))
-
-
-def _factors(axis: int, first: int, count: int) -> Tensor:
-    """For each place on an axis, a fixed number of either sign and of a size near 1."""
-    prime = 2_147_483_647
-    numbers = (torch.arange(first, first + count, device="cpu") + 1 + 7919 * axis) * 48_271 % prime
-    drawn = numbers * numbers % prime * numbers % prime
-    return (0.5 + drawn.double() / prime) * (drawn % 2 * 2 - 1)

@@ -10,18 +10,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
 from gradsnap.replay.building import build_model
+from gradsnap.replay.checkpoints import Checkpointer
 from gradsnap.replay.numerics import make_attention_repeatable
 from gradsnap.replay.observing import Fp8Watch, Observed, attention_kernel, observe_precision
-from gradsnap.replay.optimizer import clip_factor, gradient_norm, make_optimizer
+from gradsnap.replay.optimizer import (
+    clip_factor,
+    gradient_norm,
+    learning_rates,
+    make_optimizer,
+    make_schedule,
+)
+from gradsnap.replay.own_optimizer import build_own, cut_matrix, refuse_muon
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.run.context import Batch, Context
+from gradsnap.run.optimizers import CUSTOM, has_schedule, is_elementwise
 from gradsnap.snapshot.buffers import SavedBuffers, add_new_buffers
 from gradsnap.snapshot.outputs import Outputs
 from gradsnap.snapshot.parameters import Parameters
@@ -47,6 +58,11 @@ class Loop:
     before_training: list[Callable[[], None]] = field(default_factory=list)
     warm_up_passes: int = 0
     kernel: Callable[[Tensor], str | None] = attention_kernel  # the attention kernel that ran
+    # Builds the run's optimizer, for a strategy that needs it before it wraps the model. The replay sets it.
+    build_optimizer: Callable[[nn.Module], torch.optim.Optimizer] = field(init=False)
+    around_update: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    checkpointer: Checkpointer = field(default_factory=Checkpointer)
+    after_loading: list[Callable[["Replay"], None]] = field(default_factory=list)  # a checkpoint
 
 
 class Replay:
@@ -54,6 +70,8 @@ class Replay:
 
     def __init__(self, task: Task, context: Context) -> None:
         self.task, self.context, self.manifest = task, context, context.reader.manifest
+        self._loop = context.shared(Loop)
+        self._loop.build_optimizer = self._build_optimizer
         with self.phase("build"):
             self.model = build_model(task, context)
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
@@ -63,7 +81,11 @@ class Replay:
         self.seconds = 0.0
         self.padded_tokens = 0
         self._tracer = Tracer(self.model, context, task.layout(1))
-        self._loop = context.shared(Loop)
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.schedule: LRScheduler | None = None
+        self.next_batch = 1
+        self.learning_rates: dict[int, set[float]] = {}  # by step
+        self._started = False
         self._first_loss: Tensor | None = None
         self._observed = Observed()
         self._fp8 = Fp8Watch()
@@ -78,21 +100,44 @@ class Replay:
 
     def weights(self) -> Snapshot:
         snapshot = Snapshot()
-        self._parameters().add_weights(snapshot)
+        self.parameters().add_weights(snapshot)
         return snapshot
 
-    def phases(self) -> Iterator[tuple[int, bool, Snapshot]]:
-        """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
+    def start(self) -> None:
+        """All that precedes the first step, or the loading of a checkpoint."""
+        self._started = True
         _call(self._loop.before_training)
-        settings = self.manifest.optimizer
-        optimizer = (
-            (self._loop.optimizer or make_optimizer(self.model.parameters(), settings)) if settings else None
-        )
-        for _ in range(self._loop.warm_up_passes):
+        if settings := self.manifest.optimizer:
+            if not is_elementwise(settings):
+                self._check_matrices(settings)
+            self.optimizer = self._loop.optimizer or self._build_optimizer(self.model)
+            if has_schedule(settings):
+                self.schedule = make_schedule(self.optimizer, settings, self.manifest.steps)
+        # What these passes find is in a checkpoint, and must come from there.
+        for _ in range(0 if self.context.resumes else self._loop.warm_up_passes):
             buffers = SavedBuffers(self.model)
             self._backward(1)
             buffers.restore()
-        for step in range(1, self.manifest.steps + 1):
+
+    def _build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        settings = self.manifest.optimizer or OptimizerSettings()
+        if settings.name == CUSTOM:
+            return build_own(model, self.context.run.optimizer, self.task)
+        return make_optimizer(model.parameters(), settings)
+
+    def _check_matrices(self, settings: OptimizerSettings) -> None:
+        if not (name := next(filter(None, collective.gather(cut_matrix(self.parameters()))), None)):
+            return
+        what = f"this layout flattens, fuses or cuts '{name}'"
+        if settings.name == "muon" and self._loop.optimizer is None:
+            raise refuse_muon(what)
+        self.context.failure_notes.append(f"The optimizer may need whole matrices, and {what}.")
+
+    def phases(self, steps: range | None = None) -> Iterator[tuple[int, bool, Snapshot]]:
+        """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
+        if not self._started:
+            self.start()
+        for step in steps or range(1, self.manifest.steps + 1):
             self.routing.step = step
             # A pass that is thrown away must not count in a running mean.
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
@@ -102,16 +147,17 @@ class Replay:
                 before.restore()
                 self.loss_scale /= 4
                 snapshot = self._backward(step)
+            self.next_batch += 1
             yield step, False, snapshot
-            if optimizer is not None:
-                yield step, True, self._update(step, optimizer, snapshot)
+            if self.optimizer is not None:
+                yield step, True, self._update(step, self.optimizer, snapshot)
 
-    def _parameters(self) -> Parameters:
+    def parameters(self) -> Parameters:
         return Parameters(self.model, self.manifest, self.context.mapping)
 
     def _backward(self, step: int) -> Snapshot:
         context, hooks = self.context, self.context.hooks
-        batches = self.task.microbatches(step, context)
+        batches = self.task.microbatches(self.next_batch, context)
         # The strategy averages over these ranks, and the loss wants their sum.
         output_divisor = self.loss_scale * context.dp_size * context.sizes["cp"]
         factor = output_divisor / self.manifest.task.num_targets[step - 1]
@@ -157,7 +203,7 @@ class Replay:
                     outputs.add("input_grad", name, gradient, batch["positions"], output_divisor)
         self._tracer.drain(outputs, output_divisor)
         self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
-        self._parameters().add_gradients(snapshot, step, self.loss_scale)
+        self.parameters().add_gradients(snapshot, step, self.loss_scale)
         if self.manifest.reference:  # it has none until the truth is recorded
             add_new_buffers(snapshot, self.model, context.reader, context.mapping, step)
         return snapshot
@@ -171,7 +217,7 @@ class Replay:
 
     def _update(self, step: int, optimizer: torch.optim.Optimizer, gradients: Snapshot) -> Snapshot:
         assert self.manifest.optimizer is not None
-        hooks, parameters, snapshot = self.context.hooks, self._parameters(), Snapshot()
+        hooks, parameters, snapshot = self.context.hooks, self.parameters(), Snapshot()
         with self.phase("optimizer"):
             norm = gradient_norm(gradients)
             factor = clip_factor(norm, self.manifest.optimizer) / self.loss_scale
@@ -179,7 +225,11 @@ class Replay:
                 if (gradient := bound.storage.gradient_tensor()) is not None:
                     to_local(gradient).mul_(factor)
             before = parameters.copy_weights()
-            (self._loop.update or optimizer.step)()
+            self.learning_rates[step] = learning_rates(optimizer)
+            with self._loop.around_update():
+                (self._loop.update or optimizer.step)()
+            if self.schedule:
+                self.schedule.step()
             _call(hooks.after_optimizer)
         parameters.add_updates(snapshot, step, before)
         snapshot.add_scalar(key_of("grad_norm", step=step), norm)

@@ -16,9 +16,11 @@ from gradsnap.run.precision import Precision
 from gradsnap.run.registry import STRATEGIES, TASKS, is_plugged_over
 from gradsnap.snapshot.loading import load_weights
 from gradsnap.snapshot.mapping import Mapping
+from gradsnap.snapshot.parameters import Parameters
 
 Batch = dict[str, Any]
 T = TypeVar("T")
+_NOT_YET_LOADED = 0.0123
 
 
 def accepts_meta(function: T) -> T:
@@ -57,6 +59,7 @@ class Context(Place):
         self.failure_notes: list[str] = []  # reported only if the run fails
         self.cleanup = ExitStack()  # unwound when the run ends
         self.batch: Batch | None = None  # the micro-batch whose forward pass is running
+        self.resumes: RunSpec | None = None  # the run whose checkpoint this one loads
         self._shared: dict[type, Any] = {}
 
     def shared(self, kind: type[T]) -> T:
@@ -64,8 +67,15 @@ class Context(Place):
         return self._shared.setdefault(kind, kind())
 
     def load_weights(self, model: nn.Module) -> None:
-        """Load the golden's weights into `model`, through `self.mapping`."""
-        load_weights(model, self.reader, self.mapping)
+        """Load the golden's weights into `model`, through `self.mapping`.
+
+        A run that resumes gets a constant in their place, so that only its checkpoint can make it right.
+        """
+        if self.resumes is None:
+            return load_weights(model, self.reader, self.mapping)
+        for bound in Parameters(model, self.reader.manifest, self.mapping).bound:
+            for held in (bound.storage.weight(), *bound.storage.copies()):
+                held.values.fill_(_NOT_YET_LOADED)
 
     @contextlib.contextmanager
     def forward_pass(self, batch: Batch) -> Iterator[None]:

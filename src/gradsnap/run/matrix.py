@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsnap.errors import InputError, require_choice
+from gradsnap.run.optimizers import check_name
 from gradsnap.run.plugins import entry_point_names, is_reference
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.run.registry import (
@@ -24,8 +25,10 @@ from gradsnap.run.registry import (
 
 # The first of each is the default.
 CHOICES = {"dtype": tuple(PRECISIONS)} | {name: option.choices for name, option in OPTIONS.items()}
-AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *OPTIONS)
+_RESUMING = ("resume_after", "resume_strategy", "resume_nproc")
+AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *OPTIONS, *_RESUMING)
 SETTINGS = ("device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code")
+SETTINGS += ("async_save", "optimizer", "dropout")
 _MAIN = ("strategy", "nproc", "backend", "dtype", "layout", "device")
 
 
@@ -48,6 +51,12 @@ class RunSpec:
     pack_tokens: int | None = None
     pack_multiple: int = 1
     trust_remote_code: bool = False
+    resume_after: int | None = None
+    resume_strategy: str | None = None
+    resume_nproc: int | None = None
+    async_save: bool = False
+    optimizer: str | None = None  # the code of the user's own
+    dropout: bool = False  # this run has it on, and so is not compared with the golden
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:
@@ -102,12 +111,12 @@ def split_list(name: str, value: Any) -> list[Any]:
     texts = list(dict.fromkeys(str(item).strip() for item in items))
     if not texts or "" in texts:
         raise InputError(f"{flag(name)} has an empty value. Give a comma list with no gaps.")
-    if name in ("nproc", "accumulate"):
+    if name in ("nproc", "accumulate", "resume_after", "resume_nproc"):
         if not all(text.isascii() and text.isdigit() and int(text) > 0 for text in texts):
             raise InputError(f"{flag(name)} is '{','.join(texts)}'. Give whole numbers of 1 or more.")
         return [int(text) for text in texts]
     for text in texts:
-        if name == "strategy":
+        if name in ("strategy", "resume_strategy"):
             parse_strategy(text)
         elif name in CHOICES:
             require_choice(flag(name)[2:], text, CHOICES[name])
@@ -124,6 +133,8 @@ def check_options(options: dict[str, Any]) -> None:
             split_list(name, value)
         elif value is not None and name == "device":
             require_choice(name, value, ("cpu", "cuda"))
+        elif value is not None and name == "optimizer":
+            check_name(value)
         elif value is not None and name.startswith("pack_") and value < 1:
             raise InputError(f"{flag(name)} is {value}. Give 1 or more.")
 
@@ -136,6 +147,8 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
     """The runs that `options` name, and a note for each combination that was left out."""
     check_options(options)
     given = {name: value for name, value in options.items() if value is not None}
+    if "resume_after" not in given and (alone := [n for n in (*_RESUMING, "async_save") if given.get(n)]):
+        raise InputError(f"{flag(alone[0])} needs --resume-after STEP. Add it, or drop this.")
     lists = {name: split_list(name, given[name]) for name in AXES if name in given}
     lists.setdefault("backend", [default_backend])
     settings = {name: given[name] for name in SETTINGS if name in given}
@@ -149,9 +162,15 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
             fixed = math.prod(size for size in parse_strategy(run.strategy).values() if size)
             run = dataclasses.replace(run, nproc=fixed)
         try:
-            runs[_settle(run)] = None
+            runs[_settle(dataclasses.replace(run, dropout=False))] = None
+            if run.dropout:
+                once = dict.fromkeys(_RESUMING)
+                runs[_settle(dataclasses.replace(run, **once, async_save=False))] = None
         except InvalidCombination as reason:
-            label = f"{run.strategy} on {run.nproc} rank{'s' * (run.nproc > 1)}"
+            halves = [run, second_half(run)] if run.resume_after else [run]
+            label = " resumed as ".join(
+                f"{r.strategy} on {r.nproc} rank{'s' * (r.nproc > 1)}" for r in halves
+            )
             notes[f"Left out {label} with {run.backend}, {run.dtype}: {reason}."] = None
     for name in (*OPTIONS, "pack_tokens"):
         if name in given and runs and all(getattr(run, name) is None for run in runs):
@@ -159,9 +178,20 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
     return list(runs), list(notes)
 
 
+def second_half(run: RunSpec) -> RunSpec:
+    """The layout that loads the checkpoint. It keeps the rank count, unless its strategy fixes another."""
+    strategy = run.resume_strategy or run.strategy
+    sizes = [1 if name == "single" else size for name, size in parse_strategy(strategy).items()]
+    nproc = run.nproc if None in sizes else math.prod(filter(None, sizes))
+    return dataclasses.replace(run, strategy=strategy, nproc=run.resume_nproc or nproc)
+
+
 def _settle(run: RunSpec) -> RunSpec:
     """Keep a variant's option only where it applies."""
     axes = strategy_sizes(run.strategy, run.nproc)
+    if run.resume_after:
+        after = second_half(run)
+        axes |= strategy_sizes(after.strategy, after.nproc)
     backend = backend_named(run.backend)
     if run.dtype == "fp8" and "fp8" not in backend.supports:
         raise InvalidCombination("fp8 needs a Transformer Engine backend")
@@ -187,7 +217,8 @@ def _changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
 
 def option_words(options: dict[str, Any]) -> list[str]:
     """Those of a run's changed options that belong in its name."""
-    shown = {flag(k)[2:]: value for k, value in options.items() if k not in ("case", "trust_remote_code")}
+    hidden = ("case", "optimizer", "trust_remote_code")
+    shown = {flag(k)[2:]: value for k, value in options.items() if k not in hidden}
     return [name if value is True else f"{name}={value}" for name, value in shown.items()]
 
 

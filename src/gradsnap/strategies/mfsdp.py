@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from packaging.version import Version
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradsnap.errors import CouldNotRun, Unavailable
+from gradsnap.launch import collective
+from gradsnap.replay.checkpoints import Checkpointer, Entries, Training, keyed_parameters, parse_state_key
+from gradsnap.replay.own_optimizer import refuse_muon
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
 from gradsnap.run.environment import missing_for_gpu
@@ -54,6 +58,25 @@ class _ListedOutput:
 
     def restore(self, module: nn.Module, inputs: Any, leaves: list[Any]) -> Any:
         return tree_unflatten(leaves, self._structure)
+
+
+class _UnevenCheckpointer(Checkpointer):
+    """Its checkpoints are torch's, once it has noted on each DTensor where the uneven shard lies."""
+
+    def __init__(self, megatron_fsdp: Any) -> None:
+        uneven = importlib.import_module(f"{megatron_fsdp.__name__}.uneven_dtensor")
+        self._note_places = uneven.preprocess_state_dict_for_uneven_dtensor
+
+    def tensors_to_save(self, training: Training) -> Entries:
+        entries, owners = super().tensors_to_save(training), dict(keyed_parameters(training))
+        # A rank with nothing of a parameter has no state for it, and noting the places is collective.
+        sharded = [key for key, values in entries.items() if isinstance(values, DTensor)]
+        for key in sorted(set().union(*collective.gather(sharded)) - set(entries)):
+            entries[key] = torch.zeros_like(owners[parse_state_key(key)[0] or ""].detach())
+        return self._note_places(entries)
+
+    def tensors_to_load(self, training: Training, stored: Entries) -> Entries:
+        return self._note_places(super().tensors_to_load(training, stored))
 
 
 def known_faults(version: str) -> dict[str, str]:
@@ -100,7 +123,11 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         raise Unavailable("Megatron-FSDP needs a CUDA GPU. Run this on one, or use fsdp2.")
     if any(context.sizes[axis] > 1 for axis in ("tp", "pp", "ep")):
         raise CouldNotRun("mfsdp joins only with ddp and cp here. Use fsdp2 with tp, sp, pp and ep.")
+    if (settings := context.reader.manifest.optimizer) and settings.name == "muon":
+        raise refuse_muon("Megatron-FSDP's shards are uneven")
     megatron_fsdp = import_megatron_fsdp()
+    if context.run.resume_after:
+        context.shared(Loop).checkpointer = _UnevenCheckpointer(megatron_fsdp)
     sharding = context.run.mfsdp_sharding or "optim_grads_params"
     hybrid = sharding.startswith("hybrid") or context.sizes["dp_replicate"] > 1
     options: dict[str, Any] = {"device_mesh": context.mesh("fsdp", "tp")}

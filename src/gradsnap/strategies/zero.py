@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.golden.manifest import OptimizerSettings
-from gradsnap.replay.optimizer import make_optimizer
+from gradsnap.replay.own_optimizer import refuse_muon
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.strategies.zero_checkpoints import UNIVERSAL_FAULTS, ZeroCheckpointer, needs_converting
 
 # DeepSpeed's own buckets take gigabytes, whatever the model's size.
 _LARGEST_BUCKET = 50_000_000
@@ -55,6 +56,7 @@ def _config(stage: int, context: Context, settings: OptimizerSettings) -> dict[s
         "fp16": {"enabled": context.compute_dtype == torch.float16, "loss_scale": 1},
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, **buckets},
         "zero_allow_untested_optimizer": True,
+        "checkpoint": {"load_universal": needs_converting(context)},
     }
 
 
@@ -92,14 +94,18 @@ def zero(stage: int, model: nn.Module, context: Context) -> nn.Module:
     # The engine picks its device by this, and ranks may share one.
     context.cleanup.enter_context(mock.patch.dict(os.environ, LOCAL_RANK=str(context.device.index or 0)))
     settings = context.reader.manifest.optimizer or OptimizerSettings()
-    optimizer = make_optimizer(model.parameters(), settings)
+    if settings.name == "muon":
+        raise refuse_muon("ZeRO flattens them")
+    optimizer = context.shared(Loop).build_optimizer(model)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage, context, settings))[
         0
     ]
     context.cleanup.callback(engine.destroy)
+    if stage == 3 and needs_converting(context):
+        context.failure_notes.append(UNIVERSAL_FAULTS)
     steps, loop = _Steps(engine), context.shared(Loop)
     loop.around_microbatch, loop.backward, loop.update = steps.microbatch, steps.backward, steps.step
-    loop.optimizer = optimizer
+    loop.optimizer, loop.checkpointer = optimizer, ZeroCheckpointer(stage, engine)
     context.hooks.before_step.append(steps.drop_overflow)
     if context.precision.mixed:
         context.needs.autocast = False

@@ -26,9 +26,10 @@ _MAX_BYTES = 2**20
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _NAMES = list[str]  # in the file, a lone name needs no brackets
 _RULE_TYPES = {"rtol": float, "atol": float, "exact": bool, "strict": bool}
-_SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool}
+_SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool, "async_save": bool, "dropout": bool}
 _SETTING_TYPES = _SWITCH_TYPES | {
     "case": str,
+    "optimizer": str,
     "pack_tokens": int,
     "pack_multiple": int,
     "feed": bool,
@@ -97,14 +98,16 @@ class Project:
 
     def _options(self, entry: dict[str, Any]) -> dict[str, Any]:
         options = {name: entry[name] for name in _SETTING_TYPES if name in entry}
-        options |= {name: self._rebase_code(entry[name]) for name in ("case", "mapping") if name in entry}
+        options |= {
+            name: self._rebase_code(entry[name]) for name in ("case", "mapping", "optimizer") if name in entry
+        }
         if "command" in entry:
             folder = self._rebase(".")
             options["command"] = Command(entry["command"], None if folder == "." else folder)
         for name in (name for name in AXES if name in entry):
             options[name] = [
                 "+".join(map(self._rebase_code, value.split("+")))
-                if name == "strategy"
+                if name.endswith("strategy")
                 else self._rebase_code(value)
                 for value in split_list(name, entry[name])
             ]

@@ -22,7 +22,14 @@ class ExpectedFailure:
     packages: Sequence[str] = ()  # requirements, such as transformer-engine<2.14
 
     def applies(self, report: Report) -> bool:
-        fields = {"accumulate": 1, "compile": False, "checkpointing": False} | vars(report) | report.options
+        fields: dict[str, Any] = {
+            "accumulate": 1,
+            "compile": False,
+            "checkpointing": False,
+            "async_save": False,
+            "dropout": False,
+        }
+        fields |= vars(report) | report.options
         return (
             all(fields.get(name) in values for name, values in self.runs.items())
             and (self.gpu_architecture is None or _ran_on(report, self.gpu_architecture))

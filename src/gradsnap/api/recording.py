@@ -61,8 +61,8 @@ def record(
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
     `overrides` is `--set`, and `optimizer` holds any of `name`, `lr`, `weight_decay`, `clip`,
-    `beta1`, `beta2` and `eps`. A `case` given as an object is recorded in this process. A `command` is
-    a text for the shell, or a list of words.
+    `beta1`, `beta2`, `eps`, `schedule` and `warmup`. A `case` given as an object is recorded in this
+    process. A `command` is a text for the shell, or a list of words.
     """
     from gradsnap.api.golden import load
 

@@ -22,7 +22,7 @@ _VERIFYING = [parameter for parameter in verify.params if parameter.name != "gol
 _TAKEN = {"out", "from_golden", *(parameter.name for parameter in _VERIFYING)}
 _RECORDING = [parameter for parameter in record.params if parameter.name not in _TAKEN]
 _NOT_LAYOUT = ("timeout", "allow_skip", "require_gpus", "save", "rtol", "atol", "exact", "strict")
-_BOTH = ("case", "device", "trust_remote_code")
+_BOTH = ("case", "optimizer", "device", "trust_remote_code")
 
 
 @click.command(cls=TakesCommand, params=[*_RECORDING, *_VERIFYING])

@@ -50,9 +50,9 @@ from gradsnap.recording.request import Request
     type=int,
     help="Record this many optimizer steps, each on its own batch. A command's default: 3.",
 )
-@click.option(
-    "--optimizer", "name", type=click.Choice(["adamw", "sgd"]), help="With --steps. Default: adamw."
-)
+@click.option("--optimizer", metavar="NAME", help="With --steps: adamw (default), sgd, muon or FILE.py:NAME.")
+@click.option("--schedule", metavar="NAME", help="Over the steps: constant (default), linear or cosine.")
+@click.option("--warmup", type=int, metavar="N", help="Raise the learning rate from 0 over N steps.")
 @click.option("--lr", type=float, help="Default: 0.001.")
 @click.option("--weight-decay", type=float, help="On matrices only. Default: 0.1.")
 @click.option("--clip", type=float, help="The global gradient norm, or 0 for none. Default: 1.")
@@ -91,7 +91,10 @@ def record(out: Path, force: bool, **options: Any) -> None:
 
 
 def make_request(options: dict[str, Any]) -> Request:
-    settings = {name: options.pop(name) for name in ("name", "lr", "weight_decay", "clip", "eps")}
+    settings = {
+        name: options.pop(name) for name in ("lr", "weight_decay", "clip", "eps", "schedule", "warmup")
+    }
+    settings["name"] = options.pop("optimizer")
     optimizer = {name: value for name, value in settings.items() if value is not None}
     return Request(
         overrides=dict(map(_parse_override, options.pop("overrides"))), optimizer=optimizer, **options

@@ -40,6 +40,14 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 @click.option("--pack-multiple", type=int, help="Pad each packed sequence to a multiple of this.")
 @click.option("--compile", is_flag=True, help="Run each block under torch.compile.")
 @click.option("--checkpointing", is_flag=True, help="Recompute each block during the backward pass.")
+@click.option(
+    "--dropout", is_flag=True, help="Add a run with dropout on, to check recomputation and replicas."
+)
+@click.option("--resume-after", metavar="STEP,..", help="Save after this step, and go on in new ranks.")
+@click.option("--resume-strategy", metavar="S,..", help="The strategy that loads. Default: the same.")
+@click.option("--resume-nproc", metavar="N,..", help="The ranks that load. Default: as many.")
+@click.option("--async-save", is_flag=True, help="Save with torch.distributed.checkpoint.async_save.")
+@click.option("--optimizer", metavar="FILE.py:NAME", help="Your own, if the golden was recorded with it.")
 @click.option("--case", metavar="FILE.py:NAME", help="The case that the golden was recorded from.")
 @click.option("--feed", is_flag=True, help="Put the golden's rows into the arguments of a command's model.")
 @click.option(

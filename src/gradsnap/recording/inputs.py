@@ -10,11 +10,13 @@ from torch import nn
 from gradsnap.errors import InputError
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import BufferEntry, Manifest, OptimizerSettings, ParameterEntry, TaskEntry
+from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.recording.request import Request
+from gradsnap.replay.own_optimizer import case_optimizer
+from gradsnap.run.optimizers import settle
 from gradsnap.run.registry import TASKS
 from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.tasks.huggingface import source as hf_source
@@ -30,9 +32,8 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     if request.link_weights and not manifest.task.revision:
         raise InputError("--link-weights needs a model from the Hub, to pin its revision. Drop it.")
     if request.steps is not None or manifest.optimizer is not None:
-        manifest.optimizer = dataclasses.replace(
-            manifest.optimizer or OptimizerSettings(), **request.optimizer
-        )
+        has_own = case_optimizer(task) is not None
+        manifest.optimizer = settle(manifest.optimizer, request.optimizer, len(batches), has_own)
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
     task.describe_modules(model, batches[0])

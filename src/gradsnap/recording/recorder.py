@@ -29,6 +29,7 @@ from gradsnap.replay.verify_run import current_device
 from gradsnap.run.context import Context
 from gradsnap.run.environment import describe_environment
 from gradsnap.run.matrix import CHOICES, RunSpec, split_list
+from gradsnap.run.optimizers import code_of
 from gradsnap.run.precision import FP64, PRECISIONS, Precision
 from gradsnap.run.registry import BACKEND_NAMES, TASKS, backend_named
 from gradsnap.tasks.task import Task, open_task
@@ -43,6 +44,7 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     backend = request.backend or inputs.task.default_backend
     run = RunSpec(str(folder), request.strategy, request.nproc, backend, device=device_type)
     run = dataclasses.replace(run, trust_remote_code=request.trust_remote_code)
+    run = dataclasses.replace(run, optimizer=code_of(request.optimizer.get("name")))
     task = open_task(Reader(folder, inputs), request.case, request.trust_remote_code)
     manifest = _record_truth(request, task, run, device, progress)
     if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):

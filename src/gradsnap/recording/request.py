@@ -1,12 +1,11 @@
 """What to record. Imports no torch."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from gradsnap.errors import InputError, require_choice
-from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.run.matrix import flag, split_list
+from gradsnap.run.optimizers import check_settings
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Request:
                 raise InputError(f"A golden has one {name}. Give --{name} one value.")
         if self.calibrate is not None:
             split_list("dtype", self.calibrate)
-        self._check_optimizer()
+        check_settings(self.optimizer)
 
     def _check_command(self) -> None:
         plain = Request(case="")
@@ -87,12 +86,3 @@ class Request:
                 raise InputError(
                     f"A command brings its own model, data and optimizer, so {flag(given)} does not apply. Drop it."
                 )
-
-    def _check_optimizer(self) -> None:
-        for name, value in self.optimizer.items():
-            require_choice("optimizer setting", name, OptimizerSettings.__dataclass_fields__)
-            top = 1 if name.startswith("beta") else math.inf
-            if name == "name":
-                require_choice("optimizer", value, ("adamw", "sgd"))
-            elif not 0 <= value < top or (name in ("lr", "eps") and not value):
-                raise InputError(f"The optimizer's {name} is {value}, which is out of range. Correct it.")

@@ -93,8 +93,8 @@ class Task(ABC):
             return []
         settings = first_few([f"{name}={value:g}" for name, value in task.dropout.items()])
         return [
-            f"Dropout was turned off ({settings}). To exercise it, turn it on in your own loop, and compare two "
-            "runs from one seed, such as with and without recomputation."
+            f"Dropout was turned off ({settings}). To exercise it, verify with --dropout, or call "
+            "golden.check_dropout in your own loop."
         ]
 
     def activation_elements(self) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 from architectures import CONFIGS, write_config
-from fault_catalog import CATALOG, GOLDENS
+from fault_catalog import CATALOG, GOLDENS, with_distinct_twins
 from rival_rules import rival_verdicts
 
 import gradsnap
@@ -85,6 +85,10 @@ def scored(golden, device, matrices, reference_options):
                 }
                 row |= {"device": device, "golden": golden.name, "reason": (report.reason or "")[:200]}
                 if report.tensors:
+                    # The rivals compare with a reference, so they must run with dropout off, as the run before did.
+                    if "dropout" not in report.options:
+                        rivals = rival_verdicts(saved_file(report), references[report.dtype], report.dtype)
+                        Path(saved_file(report)).unlink()
                     checks = report.checks + [check for tensor in report.tensors for check in tensor.checks]
                     row |= {
                         "usage": max(check.usage for check in checks),
@@ -92,10 +96,10 @@ def scored(golden, device, matrices, reference_options):
                         "causes": [cause.cause for cause in report.diagnosis],
                         "module": report.first_module,
                         "step": report.first_step,
-                        "rivals": rival_verdicts(saved_file(report), references[report.dtype], report.dtype),
+                        "rivals": rivals,
                     }
-                    Path(saved_file(report)).unlink()
-                yield row
+                if "dropout" in report.options or "dropout" not in matrix:
+                    yield row
 
 
 def honest_rows(work, device, name, seed):
@@ -110,9 +114,11 @@ def honest_rows(work, device, name, seed):
 def fault_rows(work, device, fault, tuning):
     reference = {name: value for name, value in GOLDENS[fault.golden].items() if name == "case"}
     reference |= {"backend": "te"} if device == "cuda" else {}
-    matrix = fault.arguments() | {"dtype": fault.dtypes}
-    for row in scored(fault_golden(work, fault.golden, tuning), device, [matrix], reference):
+    golden, dtypes = fault_golden(work, fault.golden, tuning), {"dtype": fault.dtypes}
+    for row in scored(golden, device, [fault.arguments() | dtypes], reference):
         yield row | {"fault": fault.name}
+    if fault in with_distinct_twins():
+        yield from scored(golden, device, [fault.arguments(honest=True) | dtypes], reference)
 
 
 @click.group(help=__doc__)

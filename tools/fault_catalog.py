@@ -1,4 +1,4 @@
-"""How to run each bug in faults.py and fault_cases.py, and what a right diagnosis of it is. Model-labelled."""
+"""How to run each bug in the files named below, and what a right diagnosis of it is. Model-labelled."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -6,6 +6,7 @@ from pathlib import Path
 
 FAULTS_FILE = Path(__file__).with_name("faults.py")
 CASES_FILE = Path(__file__).with_name("fault_cases.py")
+TIED = f"{Path(__file__).with_name('training_faults.py')}:tied"
 # For each kind of golden, how it is recorded. A model is an architecture's name.
 GOLDENS = {
     "decoder": {},
@@ -18,6 +19,8 @@ GOLDENS = {
     "convolution": {"case": f"{CASES_FILE}:packed_convolution"},
     "lora": {"case": f"{CASES_FILE}:lora", "steps": 2},
     "statistics": {"case": f"{CASES_FILE}:running_statistics"},
+    "scheduled": {"case": TIED, "steps": 4, "optimizer": {"schedule": "linear"}},
+    "muon": {"case": TIED, "steps": 2, "optimizer": {"name": "muon"}},
 }
 
 
@@ -31,10 +34,11 @@ class Fault:
     step: int = 1
     also_in: str = ""  # a glob of other modules that have the same bug
     dtypes: tuple = field(default=("fp32", "bf16"))
+    twin: str | None = None  # what takes the faulty function's place in an honest run
 
-    def arguments(self):
+    def arguments(self, honest=False):
         case = GOLDENS[self.golden].get("case", "")
-        own = f"{CASES_FILE if case.startswith(str(CASES_FILE)) else FAULTS_FILE}:{self.name}"
+        own = self.twin if honest else f"{case.rpartition(':')[0] or FAULTS_FILE}:{self.name}"
         options = ({"case": case} if case else {}) | self.options
         return {k: v.format(own, file=FAULTS_FILE) if isinstance(v, str) else v for k, v in options.items()}
 
@@ -52,6 +56,10 @@ _MICRO = _ONE | {"accumulate": 4}
 _STEPS = {"golden": "steps", "dtypes": ("fp32", "bf16-mixed")}
 _SMOOTHING = {"case": "{}", "strategy": "tp:2", "backend": "{file}:same_rows_everywhere"}
 _ATTENTION, _UP = "model.layers.0.self_attn", "model.layers.2.mlp.up_proj"
+_RESUMED = {"resume_after": 2, "resume_strategy": "{}"}
+_SCHEDULED = _STEPS | {"golden": "scheduled"}
+_LOADING = _SCHEDULED | {"step": 3, "twin": "single"}
+_RECOMPUTED = {"backend": "{}", "checkpointing": True, "dropout": True}
 
 CATALOG = [
     Fault("mean_of_means", _TWO, {"normalisation"}),
@@ -90,4 +98,25 @@ CATALOG = [
     Fault("convolution_crosses_documents", {"case": "{}"}, {"forward"}, "layers.0.mixer", "convolution"),
     Fault("nan_gradients", _ONE, {"non_finite"}, "model.layers.2.mlp.act_fn"),
     Fault("rate_times_ranks", _TWO, {"optimizer"}, **_STEPS),
+    Fault("moments_dropped", _RESUMED, {"moments"}, **_LOADING),
+    Fault("step_count_reset", _RESUMED, {"step_count"}, **_LOADING),
+    Fault("schedule_restarted", _RESUMED, {"schedule"}, **_LOADING),
+    Fault("data_restarted", _RESUMED, {"data"}, **_LOADING),
+    Fault("masters_from_bf16", _RESUMED, {"master_weights"}, **_LOADING),
+    Fault("untied_on_load", _RESUMED, {"tied_weights"}, **_LOADING),
+    Fault("muon_on_shards", _TWO, {"optimizer"}, twin="fsdp2", **_STEPS | {"golden": "muon"}),
+    Fault(
+        "new_masks_in_recomputation",
+        _RECOMPUTED,
+        {"recomputation"},
+        "layers.1.drop",
+        also_in="*.drop",
+        twin="eager",
+        **_SCHEDULED,
+    ),
 ]
+
+
+def with_distinct_twins():
+    """One bug for each honest twin, since several may share it."""
+    return list({str(fault.arguments(honest=True)): fault for fault in CATALOG if fault.twin}.values())

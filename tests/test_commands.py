@@ -253,6 +253,49 @@ def test_the_loss_shows_a_scale_that_clipping_by_hand_hides(regression, on):
     assert verify("golden", on(1, script, "by_hand", "doubled")).verdict == "fail"
 
 
+def test_dropout_adds_a_run_that_sees_new_masks(golden, loop):
+    for bug, verdict, causes in [("", "pass", []), ("--bug new_masks", "fail", ["recomputation"])]:
+        reports = gradsnap.verify(golden, command=loop(2, f"--batch 8 --recompute {bug}"), dropout=True)
+        assert [report.verdict for report in reports] == [verdict, "pass"], "\n".join(map(str, reports))
+        assert [cause.cause for cause in reports[0].diagnosis] == causes and "--dropout" in reports[0].rerun
+
+
+@pytest.mark.parametrize(
+    ("bug", "cause", "phrase"),
+    [
+        ("moments_dropped", "moments", "zero or absent"),
+        ("count_reset", "step_count", "it is 0, and was 2"),
+        ("schedule_restarted", "schedule", "next learning rate is 0,"),
+        ("data_restarted", "data", "the next batch is 1, and was 3"),
+        ("weights_rounded", "master_weights", "rounded to bf16"),
+        ("weights_not_loaded", "weights", "not the saved ones"),
+    ],
+)
+def test_a_resumed_command_is_told_what_it_lost(golden, loop, bug, cause, phrase):
+    first = loop(1, "--save-after 2 --steps 2")
+    report = fails(golden, first, cause, phrase, resume=loop(1, f"--load --bug {bug}"))
+    assert len(report.diagnosis) == 1 or bug == "weights_not_loaded", str(report)
+
+
+def test_an_honest_resume_passes_and_keeps_only_a_new_checkpoint(golden, loop):
+    second = loop(2, "--load --batch 8 --precision fp16-mixed")
+    report = passes(golden, loop(1, "--save-after 2 --steps 2 --precision fp16-mixed"), resume=second)
+    assert "really wrote checkpoint.pt" in str(
+        report
+    ) and "loss scale was lost: it is 1024, and was 2048" in str(report)
+    # This one is stopped at the last step, and saves over a checkpoint that was there.
+    before = Path("checkpoint.pt").read_bytes()
+    report = passes(golden, loop(2, "--save-after 1 --batch 8"), resume=loop(1, "--load"))
+    assert "after step 1" in str(report) and "are unchanged" in str(report)
+    assert Path("checkpoint.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize(("second", "phrase"), [("--load", "No such file"), ("", "wrote no file")])
+def test_a_first_command_that_never_saves_could_not_run(golden, loop, second, phrase):
+    report = verify(golden, loop(1), resume=loop(1, second))
+    assert report.verdict == "error" and phrase in report.reason, str(report)
+
+
 def test_the_trainer(on):
     def trainer(ranks, flags):
         return on(ranks, SCRIPTS / "with_trainer.py", "--output_dir", "out", *flags.split())
@@ -268,6 +311,16 @@ def test_the_trainer(on):
         "mean of means",
     )
     fails("golden", trainer(2, f"{split} --unsharded"), "shared_rows", "ranks had the same rows")
+
+    whole = "--per_device_train_batch_size 16"
+    resumed = f"{whole} --resume_from_checkpoint out/checkpoint-2"
+    first = trainer(2, f"{split} --save_steps 2")
+    fails("golden", first, "data", "next batch is 1", resume=trainer(1, f"{resumed} --ignore_data_skip"))
+    # The checkpoint now exists and is kept, so only a new process, whose readers are all redirected, sees the next.
+    Path("out/checkpoint-2/model.safetensors").write_text("another run's")
+    second = [sys.executable, SCRIPTS / "with_trainer.py", "--output_dir", "out", *resumed.split()]
+    passes("golden", first, resume=second)
+    assert Path("out/checkpoint-2/model.safetensors").read_text() == "another run's"
 
 
 def test_accelerate_through_snap_check(on):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--batch", type=int, default=16, help="Rows in one micro-batch of one rank.")
@@ -27,6 +28,9 @@ parser.add_argument("--clip", type=float, default=0.1)
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--tf32", action="store_true")
+parser.add_argument("--save-after", type=int)
+parser.add_argument("--load", action="store_true")
+parser.add_argument("--recompute", action="store_true")
 parser.add_argument("--bug", default="")
 args = parser.parse_args()
 VOCABULARY, LENGTH = 67, 24
@@ -57,7 +61,12 @@ class Model(nn.Module):
         """The summed loss."""
         x = self.embedding(ids)
         for block in self.blocks:
-            x = block(x)
+            keep = args.bug != "new_masks"
+            x = (
+                checkpoint(block, x, use_reentrant=False, preserve_rng_state=keep)
+                if args.recompute
+                else block(x)
+            )
         return functional.cross_entropy(self.head(x).float().flatten(0, 1), labels.flatten(), reduction="sum")
 
 
@@ -116,7 +125,27 @@ inputs = ids[:, :-1].masked_fill(torch.arange(LENGTH) >= lengths, 0)
 labels = ids[:, 1:].masked_fill(torch.arange(LENGTH) >= lengths, -100)
 size = args.batch * args.accumulate * world
 
-for step in range(args.steps):
+first_step = 0
+if args.load:
+    saved = torch.load("checkpoint.pt")
+    rounded = {name: values.bfloat16() for name, values in saved["model"].items()}
+    if args.bug != "weights_not_loaded":
+        plain.load_state_dict(rounded if args.bug == "weights_rounded" else saved["model"])
+    for state in saved["optimizer"]["state"].values():
+        for name in {"moments_dropped": ("exp_avg", "exp_avg_sq"), "count_reset": ("step",)}.get(
+            args.bug, ()
+        ):
+            state[name].zero_()
+    optimizers[0].load_state_dict(saved["optimizer"])
+    if args.bug == "schedule_restarted":
+        schedules = [torch.optim.lr_scheduler.LambdaLR(optimizers[0], lambda done: min(1, done / 8))]
+    else:
+        schedules[0].load_state_dict(saved["schedule"])
+    first_step = 0 if args.bug == "data_restarted" else saved["step"]
+elif args.save_after:
+    scaler.load_state_dict(scaler.state_dict() | {"_growth_tracker": 1999})  # so that it grows before saving
+
+for step in range(first_step, args.steps):
     rows = torch.arange(step * size, (step + 1) * size) % len(ids)
     targets = (labels[rows] != -100).sum()
     for part, own in enumerate(
@@ -157,3 +186,8 @@ for step in range(args.steps):
         model.zero_grad()
         for master, parameter in zip(trained, model.parameters(), strict=True):
             parameter.data.copy_(master)
+    if step + 1 == args.save_after and rank == 0:
+        parts = {"model": plain, "optimizer": optimizers[0], "schedule": schedules[0]}
+        torch.save(
+            {name: part.state_dict() for name, part in parts.items()} | {"step": step + 1}, "checkpoint.pt"
+        )

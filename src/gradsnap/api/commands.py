@@ -1,6 +1,7 @@
 """Plan and make the runs that watch a user's own command. Imports no torch until one is running."""
 
 import dataclasses
+import functools
 import os
 import shlex
 import tempfile
@@ -21,7 +22,7 @@ from gradsnap.run.environment import cache_folder
 from gradsnap.run.matrix import flag, split_list
 from gradsnap.run.plugins import is_reference
 
-COMMAND_OPTIONS = ("command", "feed", "mapping")
+COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
 
 
 @dataclass
@@ -31,13 +32,16 @@ class _Planned:
     plan: Plan
     manifest: Manifest
     dtype: str | None
+    resume: Command | None
 
 
 def check_command_options(options: dict[str, Any]) -> None:
     given = [name for name, value in options.items() if value is not None and value is not False]
     if "command" not in given and (alone := [name for name in given if name in COMMAND_OPTIONS]):
         raise InputError(f"{flag(alone[0])} is for a command. Give one after --, or drop it.")
-    if "command" in given and (other := [name for name in given if name not in (*COMMAND_OPTIONS, "dtype")]):
+    if "command" in given and (
+        other := [name for name in given if name not in (*COMMAND_OPTIONS, "dtype", "dropout")]
+    ):
         raise InputError(f"A command chooses its own layout, so {flag(other[0])} does not apply. Drop it.")
     if (mapping := options.get("mapping")) is not None:
         location = mapping.rpartition(":")[0] if isinstance(mapping, str) and is_reference(mapping) else None
@@ -65,27 +69,37 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
             )
         if settings.save is not None:
             raise InputError("--save does not go with a command. Record that command, and run `snap diff`.")
-        command = (
-            options["command"] if isinstance(options["command"], Command) else Command(options["command"])
-        )
-        plan = Plan(
-            manifest.steps,
-            str(folder.resolve()),
-            feed=bool(options.get("feed")),
-            mapping=options.get("mapping"),
-        )
-        plan = dataclasses.replace(plan, elementwise=matrix.rule.elementwise, working_folder=os.getcwd())
-        for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
-            planned.append(
-                _Planned(
-                    matrix,
-                    command,
-                    dataclasses.replace(plan, full_precision=dtype == "fp32"),
-                    manifest,
-                    dtype,
-                )
+        command, resume = (_command(options.get(name)) for name in ("command", "resume"))
+        assert command is not None
+        if resume is not None and manifest.steps < 2:
+            raise InputError(
+                f"{matrix.golden} has one step, so none is left to resume. Record it with --steps 3."
             )
+        plan = Plan(
+            manifest.steps, str(folder.resolve()), feed=bool(options.get("feed")), mapping=options.get("mapping"),
+            elementwise=matrix.rule.elementwise, working_folder=os.getcwd(),
+        )  # fmt: skip
+        for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
+            plan = dataclasses.replace(plan, full_precision=dtype == "fp32")
+            saving = dataclasses.replace(plan, saves=resume is not None)
+            # First, since a checkpoint that stays could make this launch resume.
+            if options.get("dropout"):
+                planned.append(
+                    _Planned(
+                        matrix,
+                        command,
+                        dataclasses.replace(plan, steps=1, dropout=True),
+                        manifest,
+                        dtype,
+                        None,
+                    )
+                )
+            planned.append(_Planned(matrix, command, saving, manifest, dtype, resume))
     return planned
+
+
+def _command(given: Any) -> Command | None:
+    return given if given is None or isinstance(given, Command) else Command(given)
 
 
 def run_commands(planned: list[_Planned], settings: Settings, observer: Observer) -> list[Report]:
@@ -119,14 +133,25 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         # Imported while the command starts, for that takes as long.
         import torch
 
-        from gradsnap.capture.judging import judge_launch
+        from gradsnap.capture.judging import judge_launch, judge_with_dropout
+        from gradsnap.capture.resuming import resume
 
         if (gpus := torch.cuda.device_count()) < settings.require_gpus:
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
         running.wait()
-        return judge_launch(running, item.plan, item.manifest, item.matrix.rule, item.dtype, fields)
+        if item.plan.dropout:
+            return judge_with_dropout(running, fields)
+        judge = functools.partial(
+            judge_launch, running, item.plan, item.manifest, item.matrix.rule, item.dtype, fields
+        )
+        if item.resume is None or (running.problem is not None and not running.ended_early):
+            return judge()
+        plan = dataclasses.replace(item.plan, saves=False, resumes=True)
+        with launch(item.resume, plan, scratch_parent(), settings.timeout, after=running) as second:
+            second.give(item.manifest)
+            return judge(resume(running, second, plan.steps))
 
 
 def scratch_parent() -> Path:
@@ -143,9 +168,16 @@ def _describe(item: _Planned) -> dict[str, Any]:
     matrix, text = item.matrix, item.command.text
     flags = ["--dtype", item.dtype] if item.dtype else []
     flags += ["--feed"] * item.plan.feed + (["--mapping", item.plan.mapping] if item.plan.mapping else [])
-    options = {"command": text} | {
-        name: getattr(item.plan, name) for name in ("feed", "mapping") if getattr(item.plan, name)
-    }
+    flags += ["--dropout"] * item.plan.dropout + (["--resume", item.resume.text] if item.resume else [])
+    options = (
+        {"command": text}
+        | ({"resume": item.resume.text} if item.resume else {})
+        | {
+            name: getattr(item.plan, name)
+            for name in ("feed", "mapping", "dropout")
+            if getattr(item.plan, name)
+        }
+    )
     words = ["snap", "verify", matrix.golden, *flags, *matrix.rule.flags(), *matrix.rerun_flags]
     elsewhere = f"cd {shlex.quote(item.command.folder)} && " if item.command.folder else ""
     quoted = shlex.quote(elsewhere + text) if elsewhere or item.command.words[:2] == ["sh", "-c"] else text

@@ -37,7 +37,7 @@ _SETTING_TYPES = _SWITCH_TYPES | {
 }
 _AXIS_TYPES = dict.fromkeys(AXES, Any)
 _TABLES: dict[str, dict[str, Any]] = {
-    "matrix": {"goldens": _NAMES, "command": Any, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
+    "matrix": {"goldens": _NAMES, "command": Any, "resume": Any, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
     "xfail": {
         "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES,
         **_AXIS_TYPES, **_SWITCH_TYPES,
@@ -101,9 +101,9 @@ class Project:
         options |= {
             name: self._rebase_code(entry[name]) for name in ("case", "mapping", "optimizer") if name in entry
         }
-        if "command" in entry:
+        for name in (name for name in ("command", "resume") if name in entry):
             folder = self._rebase(".")
-            options["command"] = Command(entry["command"], None if folder == "." else folder)
+            options[name] = Command(entry[name], None if folder == "." else folder)
         for name in (name for name in AXES if name in entry):
             options[name] = [
                 "+".join(map(self._rebase_code, value.split("+")))
@@ -223,8 +223,9 @@ def _check_values(table: str, entry: dict[str, Any], config: Config) -> None:
             raise SchemaError(f"the key '{name}' is missing.")
     if table == "matrix":
         _merge_rule(entry, Rule())
-        if not isinstance(command := entry.get("command", ""), str):
-            decode(_NAMES, command, "command")
+        for name in ("command", "resume"):
+            if not isinstance(words := entry.get(name, ""), str):
+                decode(_NAMES, words, name)
         if not entry.get("goldens", config.goldens):
             raise SchemaError("it has no goldens. Name some there, or in [goldens].")
     elif table == "xfail":

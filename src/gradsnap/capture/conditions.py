@@ -36,10 +36,12 @@ class Conditions:
     loss_scale: float = 1.0
     loss_is_known: bool = True
 
-    def install(self) -> None:
+    def turn_dropout_off(self) -> None:
         for name in _DROPOUTS:
             wrap(functional, name, self._dropout)
         wrap(functional, "scaled_dot_product_attention", self._attention)
+
+    def install(self) -> None:
         wrap(torch.autocast, "__init__", self._new_autocast)
         wrap(torch.autocast, "__enter__", self._enter_autocast)
         wrap(torch.amp.GradScaler, "__init__", _new_scaler)

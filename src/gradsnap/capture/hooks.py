@@ -91,6 +91,7 @@ class _Hooks:
             with self._ours():
                 self.watcher.after_clipping(update.norm, update.most)
                 self.watcher.after_step()
+                self.watcher.note_loss_scale(update.next_loss_scale)
 
     def _watches(self) -> bool:
         return self.watcher is not None and not self._in_engine
@@ -106,7 +107,15 @@ class _Hooks:
                 optimized = self.engine_tensors() or [
                     t for each in self.optimizers.values() for t in _tensors_of(each)
                 ]
-                self.watcher = kind(self.plan, self.folder, self.conditions, optimized, module, place())
+                self.watcher = kind(
+                    self.plan,
+                    self.folder,
+                    self.conditions,
+                    optimized,
+                    self.optimizers.values,
+                    module,
+                    place(),
+                )
             if training and self.watcher is not None:
                 args, kwargs = self.watcher.before_forward(module, args, kwargs)
         if self.watcher is None:
@@ -227,6 +236,11 @@ class _Hooks:
                 raise skipped_step(self.watcher.step)
         return returned
 
+    def scaler_update(self, update: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
+        update(scaler, *args, **kwargs)
+        if self._watches():
+            self.watcher.note_loss_scale(scaler.get_scale())
+
 
 def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -235,6 +249,8 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
 def install(plan: Plan, folder: Path) -> None:
     hooks = _Hooks(plan, folder)
     hooks.conditions.install()
+    if not plan.dropout:
+        hooks.conditions.turn_dropout_off()
     share_gpus()
     if plan.feed and plan.probe:
         shift_seeds()
@@ -255,5 +271,6 @@ def install(plan: Plan, folder: Path) -> None:
         wrap(kind, "zero_grad", hooks.zero_grad)
     wrap(torch.optim.lr_scheduler.LRScheduler, "step", hooks.step_scheduler)
     wrap(torch.amp.GradScaler, "step", hooks.scaler_step)
+    wrap(torch.amp.GradScaler, "update", hooks.scaler_update)
     register_optimizer_step_pre_hook(hooks.before_step)
     register_optimizer_step_post_hook(hooks.after_step)

@@ -1,5 +1,7 @@
 """Judge what a watched command's ranks measured, and explain a failure by what they saw."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,8 +9,9 @@ from typing import Any
 
 from gradsnap.capture.plan import Plan
 from gradsnap.capture.process import Launch
-from gradsnap.capture.records import Step, even_tokens, learning_rates, mean_loss
-from gradsnap.capture.rows import fingerprints, stored_calls
+from gradsnap.capture.records import Step, even_tokens, learning_rates, mean_loss, no_sums
+from gradsnap.capture.resuming import Resumed
+from gradsnap.capture.rows import rows_of
 from gradsnap.capture.truth import DROPOUT
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.full import FullMeasurer
@@ -19,11 +22,12 @@ from gradsnap.compare.statistics import Stats
 from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import RunFacts
-from gradsnap.diagnosis.rows import Fingerprint, explain_rows
+from gradsnap.diagnosis.rows import explain_rows
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
+from gradsnap.replay.dropout_verdict import judge_dropout
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
@@ -34,41 +38,63 @@ _BLUNTER = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "fp8", "fp16", "bf16")
 
 
 def judge_launch(
-    launch: Launch, plan: Plan, manifest: Manifest, rule: Rule, named: str | None, fields: dict[str, Any]
+    launch: Launch,
+    plan: Plan,
+    manifest: Manifest,
+    rule: Rule,
+    named: str | None,
+    fields: dict[str, Any],
+    resumed: Resumed | None = None,
 ) -> Report:
     """`named` is the dtype that the user gave. Steps made before a crash still count, but only to fail."""
     assert plan.golden is not None
     if not launch.steps_made():
         raise CouldNotRun(launch.problem)
-    reader, starts, last = (
-        Reader(Path(plan.golden), manifest),
-        launch.records(0),
-        launch.records(launch.steps_made()),
-    )
-    ran = max((rank.dtype for rank in last), key=_BLUNTER.index)
+    reader, starts = Reader(Path(plan.golden), manifest), launch.records(0)
+    launches = [launch, resumed.second] if resumed else [launch]
+    last = [rank for each in launches if each.steps_made() for rank in each.records(each.steps_made())]
+    ran, problem = max((rank.dtype for rank in last), key=_BLUNTER.index), launches[-1].problem
     dtype, notes = _budget_dtype(ran, named, manifest, rule)
     comparison = Comparison(reader, rule, dtype, starts[0].device)
     weights = combine((start.weights for start in starts), comparison.measurer).stats
     causes, unexercised = _judge_start(comparison, weights, ran)
-    steps = []
-    for step, ranks, backward, update in measured_steps(launch, reader, rule.elementwise):
-        steps.append(
-            [
-                Step(passes=r.passes, learning_rates=r.learning_rates, scheduler_steps=r.scheduler_steps)
-                for r in ranks
-            ]
-        )
-        comparison.judge(backward, step, BACKWARD_KINDS)
-        comparison.judge(update, step, OPTIMIZER_KINDS)
-    if launch.problem is not None and comparison.verdict() != ("fail", None):
-        raise CouldNotRun(launch.problem)
-    notes += (launch.problem or "").splitlines()[:1]
+    steps = _judge_steps(comparison, launch, resumed.after if resumed else manifest.steps)
+    if resumed is not None:
+        sound = not causes and comparison.first_failure is None
+        comparison.tensors += resumed.lost_weights()
+        steps += _judge_steps(comparison, resumed.second, manifest.steps)
+        lost, notes = resumed.causes(reader), notes + resumed.notes()
+        if sound and comparison.verdict()[0] == "fail":
+            causes = lost
+        else:  # results decide, and a loss scale, say, changes none
+            notes += [f"After resuming, {cause.evidence}." for cause in lost]
+    if problem is not None and comparison.verdict() != ("fail", None):
+        raise CouldNotRun(problem)
+    notes += (problem or "").splitlines()[:1]
     unexercised += _unexercised(plan, manifest, last)
     facts = RunFacts({"the number of ranks": len(starts), "the accumulation count": last[0].passes.backwards})
     fields = fields | {"nproc": len(starts), "environment": starts[0].environment, "unexercised": unexercised}
     fields["observed_dtype"] = ran
     causes = causes or _observed_causes(comparison, steps)
     return build_report(comparison, facts, lambda step: RowLayout(0), notes, observed_causes=causes, **fields)
+
+
+def judge_with_dropout(launch: Launch, fields: dict[str, Any]) -> Report:
+    if launch.problem is not None:
+        raise CouldNotRun(launch.problem)
+    ranks, start = launch.records(1), launch.records(0)[0]
+    fields = fields | {"nproc": len(ranks), "dtype": ranks[0].dtype, "device": start.device}
+    return judge_dropout([rank.dropout for rank in ranks], environment=start.environment, **fields)
+
+
+def _judge_steps(comparison: Comparison, launch: Launch, last: int) -> list[list[Step]]:
+    """Returns what the ranks saw in each, without their measurements."""
+    steps, measured = [], measured_steps(launch, comparison.reader, comparison.rule.elementwise)
+    for step, ranks, backward, update in itertools.islice(measured, last - launch.first_step + 1):
+        steps.append([dataclasses.replace(rank, backward=no_sums(), update=no_sums()) for rank in ranks])
+        comparison.judge(backward, step, BACKWARD_KINDS)
+        comparison.judge(update, step, OPTIMIZER_KINDS)
+    return steps
 
 
 def _budget_dtype(ran: str, named: str | None, manifest: Manifest, rule: Rule) -> tuple[str, list[str]]:
@@ -137,7 +163,7 @@ def measured_steps(
 ) -> Iterator[tuple[int, list[Step], Measurement, Measurement]]:
     """Each step's number, its ranks' records, and the measurements of its backward pass and of its update."""
     measurer = FullMeasurer(reader)
-    for step in range(1, launch.steps_made() + 1):
+    for step in range(launch.first_step, launch.steps_made() + 1):
         ranks: list[Step] = launch.records(step)
         backward = combine((rank.backward for rank in ranks), measurer)
         snapshot, key, loss = Snapshot(), key_of("loss", step=step), mean_loss(ranks)
@@ -178,10 +204,6 @@ def is_clipped_by_hand(manifest: Manifest) -> bool:
     norms = [math.hypot(*(manifest.tensors[key].norm or 0.0 for key in keys)) for keys in steps]
     moved = any(manifest.tensors[key].norm for key in manifest.keys("update"))
     return moved and len(norms) > 1 and max(norms) < (1 + 1e-5) * min(norms)
-
-
-def rows_of(reader: Reader, step: int) -> list[Fingerprint]:
-    return [row for call in stored_calls(reader, step) for row in fingerprints(call)]
 
 
 def _observed_causes(comparison: Comparison, steps: list[list[Step]]) -> list[Cause]:

@@ -68,6 +68,10 @@ class Overlay:
         for name in ("torch.serialization", "torch"):
             after_import(name, lambda module: wrap(module, "save", self._saver(1, "f")))
         after_import("safetensors", lambda module: wrap(module, "serialize_file", self._saver(1, "filename")))
+        # And these read from it.
+        for name in ("torch.serialization", "torch"):
+            after_import(name, lambda module: wrap(module, "load", self._loader("f")))
+        after_import("safetensors", lambda module: wrap(module, "safe_open", self._loader("filename")))
         after_import("tokenizers", lambda module: wrap(module.Tokenizer, "save", self._saver(1, "path")))
         after_import("huggingface_hub.hf_api", lambda module: wrap(module.HfApi, "create_commit", _no_upload))
 
@@ -256,6 +260,15 @@ class Overlay:
 
         return around
 
+    def _loader(self, keyword: str) -> Callable[..., Any]:
+        def around(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            path = args[0] if args else kwargs.pop(keyword)
+            return load(
+                self._to_read(path) if isinstance(path, str | os.PathLike) else path, *args[1:], **kwargs
+            )
+
+        return around
+
 
 class _Entries:
     """What `os.scandir` returns, less the entries that the script has deleted."""
@@ -281,25 +294,41 @@ def _no_upload(*args: Any, **kwargs: Any) -> None:
     raise CouldNotRun("gradsnap lets no command that it watches push to the Hub. Turn pushing off.")
 
 
-def remove_new_files(folder: Path) -> int:
-    """Remove what the command made while it trained, except caches. Returns how many bytes it wrote."""
+def new_files(folder: Path) -> list[str]:
+    """What the command made while it trained, except caches. A folder stands for all that is in it."""
     caches = tuple(
         os.path.realpath(os.environ[name]) + "/" for name in _CACHE_VARIABLES if os.environ.get(name)
     )
+    names = {os.fsdecode(note.read_bytes()) for note in (folder / "made").glob("*")}
+    return sorted(
+        name
+        for name in names
+        if name and _exists(name) and names.isdisjoint(map(str, Path(name).parents))
+        if not (name + "/").startswith(caches) and not any(part in name + "/" for part in _CACHE_PARTS)
+    )
+
+
+def rewritten_files(folder: Path) -> list[str]:
+    shadow = folder / "shadow"
+    return sorted(f"/{path.relative_to(shadow)}" for path in shadow.rglob("*") if path.is_file())
+
+
+def inherit_changes(earlier: Path, folder: Path) -> None:
+    """Let the launch in `folder` see old files as the earlier one left them."""
+    for name in ("shadow", "gone"):
+        if (earlier / name).exists():  # copied, since the later launch may rewrite them in place
+            shutil.copytree(earlier / name, folder / name, symlinks=True)
+
+
+def remove_new_files(folder: Path) -> int:
+    """Returns how many bytes the command wrote."""
     written = _size(folder / "shadow")
-    for note in (folder / "made").glob("*"):
-        name = os.fsdecode(note.read_bytes())
-        if (
-            name
-            and not (name + "/").startswith(caches)
-            and not any(part in name + "/" for part in _CACHE_PARTS)
-        ):
-            path = Path(name)
-            written += _size(path)
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+    for path in map(Path, new_files(folder)):
+        written += _size(path)
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
     return written
 
 

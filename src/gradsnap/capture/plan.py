@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
 LOWERED_MARK = "low-precision-turned-off"  # a file there
 MANIFEST = "manifest.pickle"  # another
+FIRST_STEP = "first-step"  # and one that a resuming command waits for
 # This probe rounds as the truth did, so that each near-tie that it flips is across from the golden's.
 KINK_SEED = 99
 # The supervisor touches the plan as it waits. Past this age, it is gone.
@@ -31,6 +32,9 @@ class Plan:
     probe: str | None = None  # the noise that this launch measures
     seed: int = 0  # of the probe
     feed: bool = False
+    saves: bool = False  # a checkpoint, which is kept, and which a launch that `resumes` loads
+    resumes: bool = False
+    dropout: bool = False  # it stays on, and the step is judged by itself
     mapping: str | None = None
     elementwise: tuple[float, float] | None = None
     working_folder: str = "."  # the supervisor's, where `mapping` starts from
@@ -38,6 +42,11 @@ class Plan:
     def write(self, folder: Path) -> None:
         (folder / "events").mkdir()
         (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
+
+
+def loss_scale_file(step: int) -> str:
+    """A scaler is updated after the step's record has been sent."""
+    return f"loss-scale-after-{step}"
 
 
 def read_plan(folder: Path) -> Plan:

@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 
 from gradsnap.capture.command import Command
-from gradsnap.capture.overlay import remove_new_files
-from gradsnap.capture.plan import MANIFEST, VARIABLE, Event, Plan, read_events
+from gradsnap.capture.overlay import inherit_changes, remove_new_files
+from gradsnap.capture.plan import FIRST_STEP, MANIFEST, VARIABLE, Event, Plan, read_events
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 
@@ -36,7 +36,8 @@ class Launch:
     def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float) -> None:
         self.folder, self._plan, self._timeout = folder, plan, timeout
         self.problem: str | None = None  # why it did not make all its steps, with the end of its output
-        self.crashed, self.written_bytes = False, 0
+        self.crashed, self.written_bytes, self.first_step = False, 0, 1
+        self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
         with (folder / "output").open("wb") as output:
             try:
@@ -63,8 +64,15 @@ class Launch:
 
     def give(self, golden: Manifest) -> None:
         """Ranks wait for this before their first step, so the golden may still be written while they start."""
-        (self.folder / "partial").write_bytes(pickle.dumps(golden))
-        (self.folder / "partial").rename(self.folder / MANIFEST)
+        self._leave(MANIFEST, pickle.dumps(golden))
+
+    def start_at(self, step: int) -> None:
+        self.first_step = step
+        self._leave(FIRST_STEP, str(step).encode())
+
+    def _leave(self, name: str, content: bytes) -> None:
+        (self.folder / "partial").write_bytes(content)
+        (self.folder / "partial").rename(self.folder / name)
         self._deadline = time.monotonic() + self._timeout
 
     def keep_alive(self) -> None:
@@ -72,38 +80,41 @@ class Launch:
         self._show_output()
         time.sleep(0.03)
 
-    def wait(self) -> None:
-        """Until every rank has made the last step, or none will. The command is then stopped."""
-        try:
-            while True:
-                ended = self._has_ended()  # before looking, so that its last steps are seen
-                refusals = [event for event in read_events(self.folder) if event.step < 0]
-                if self.steps_made() == self._plan.steps:
-                    return
-                if refusals:
-                    self.problem = (
-                        refusals[0]
-                        .read()
-                        .replace("gradsnap.Mapping.", "gradsnap.Mapping, as --mapping FILE.py:NAME.")
-                    )
-                    return
-                if ended or time.monotonic() > self._deadline:
-                    self.problem, self.crashed = (
-                        self._explain(ended) + self._tail(),
-                        bool(self._process.returncode),
-                    )
-                    return
-                self.keep_alive()
-        finally:
-            self.stop()
-            self._show_output()
+    def wait(self, for_start: bool = False) -> None:
+        """Until every rank has made the last step, or none will, and then stop it. Or only until all have started."""
+        while True:
+            ended = self._has_ended()  # before looking, so that its last steps are seen
+            refusals = [event for event in read_events(self.folder) if event.step < 0]
+            if for_start and 0 in self._finished():
+                return
+            if self.steps_made() == self._plan.steps:
+                break
+            if refusals:
+                hint = "gradsnap.Mapping, as --mapping FILE.py:NAME."
+                self.problem = refusals[0].read().replace("gradsnap.Mapping.", hint)
+                break
+            if ended or time.monotonic() > self._deadline:
+                self.problem, self.crashed = (
+                    self._explain(ended) + self._tail(),
+                    bool(self._process.returncode),
+                )
+                self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
+                break
+            self.keep_alive()
+        self.stop()
+        self._show_output()
 
-    def steps_made(self) -> int:
-        """By every rank."""
+    def _finished(self) -> set[int]:
+        """The steps that every rank has made."""
         events = read_events(self.folder)
         world = max((event.world for event in events), default=1)
         ranks = Counter(step for step, _ in {(event.step, event.rank) for event in events})
-        return next(step for step in itertools.count(1) if ranks[step] < world) - 1
+        return {step for step, count in ranks.items() if count >= world}
+
+    def steps_made(self) -> int:
+        """The number of the last one."""
+        finished = self._finished()
+        return next(step for step in itertools.count(self.first_step) if step not in finished) - 1
 
     def records(self, step: int) -> list[Any]:
         """Each rank's, in order. Step 0's are of the start."""
@@ -132,6 +143,8 @@ class Launch:
                 "The command ended, and started no Python that gradsnap could watch. It must not use python -I or -E, "
                 "a container or a batch queue: run snap inside those."
             )
+        if self._plan.resumes:
+            return f"The command ended {progress}. Let it train to the golden's last step."
         if made:
             return f"The command ended early, {progress}. Let it train for longer, or record with --steps {made}."
         return "The command ended, and never stepped an optimizer on every rank. It must step a torch.optim.Optimizer."
@@ -177,15 +190,20 @@ class Launch:
                         process.send_signal(number)
             time.sleep(0.02)
         self._process.wait()
-        self.written_bytes += remove_new_files(self.folder)
+        if not self._plan.saves:
+            self.written_bytes += remove_new_files(self.folder)
 
 
 @contextlib.contextmanager
-def launch(command: Command, plan: Plan, parent: Path, timeout: float) -> Iterator[Launch]:
+def launch(
+    command: Command, plan: Plan, parent: Path, timeout: float, after: Launch | None = None
+) -> Iterator[Launch]:
     """The command is running on entry. `parent` must be a folder that all its ranks can reach."""
     with tempfile.TemporaryDirectory(prefix="launch-", dir=parent, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         plan.write(folder)
+        if after is not None:
+            inherit_changes(after.folder, folder)
         running = Launch(command, plan, folder, timeout)
         try:
             yield running

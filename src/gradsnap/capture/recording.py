@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from gradsnap.capture.command import Command
-from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights, rows_of
+from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights
 from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.capture.process import Launch, launch
 from gradsnap.capture.records import Start, Step
+from gradsnap.capture.rows import rows_of
 from gradsnap.capture.truth import Truth
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import combine

@@ -8,8 +8,10 @@ import torch
 
 from gradsnap.capture.rows import Call
 from gradsnap.compare.measure import RankSums
+from gradsnap.diagnosis.resuming import State
 from gradsnap.diagnosis.rows import Fingerprint
 from gradsnap.golden.manifest import Manifest
+from gradsnap.replay.dropout_watch import DropoutRecord
 
 
 def no_sums() -> RankSums:
@@ -22,6 +24,7 @@ class Start:
     device: str
     environment: dict[str, str]
     model: Manifest | None  # the truth's parameters and buffers
+    state: State | None = None  # that a resuming command has loaded
 
 
 @dataclass
@@ -64,6 +67,9 @@ class Step:
     asked_for: set[str] = field(default_factory=set)  # the noises of the low precisions that the script chose
     had_dropout: bool = False
     has_kinks: bool = False  # known only under a probe that flips them
+    loss_scale: float = 1.0
+    state: State | None = None  # after it, in a command that saves
+    dropout: DropoutRecord | None = None
 
 
 def even_tokens(ranks: list[Step]) -> bool:

@@ -51,6 +51,10 @@ def stored_calls(reader: Reader, step: int) -> list[Call]:
     return [dict(call[order] for order in sorted(call)) for _, call in sorted(calls.items())]
 
 
+def rows_of(reader: Reader, step: int) -> list[Fingerprint]:
+    return [row for call in stored_calls(reader, step) for row in fingerprints(call)]
+
+
 def fingerprints(call: Call) -> list[Fingerprint]:
     """One for each sample, whatever the padding and packing."""
     if not call:

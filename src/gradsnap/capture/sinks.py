@@ -22,6 +22,7 @@ from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
 from gradsnap.golden.reader import Reader
+from gradsnap.replay.dropout_watch import DropoutWatch
 from gradsnap.snapshot.buffers import named_buffers
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
@@ -113,3 +114,26 @@ class MeasuringSink:
 
     def finish(self) -> None:
         pass
+
+
+class DropoutSink(MeasuringSink):
+    """With dropout on, nothing is compared with the golden."""
+
+    def __init__(self, plan: Plan, folder: Path, model: nn.Module) -> None:
+        super().__init__(plan, folder)
+        self._watching = contextlib.ExitStack()
+        self._watch = self._watching.enter_context(DropoutWatch(model))
+        self.record = self._watch.record(Snapshot())
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        self.record = self._watch.record(snapshot)
+        return RankSums({}, {}, set())
+
+    def finish(self) -> None:
+        self._watching.close()
+
+
+def open_sink(plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> TruthSink | MeasuringSink:
+    if plan.golden is None:
+        return TruthSink(plan, folder, model, optimized)
+    return DropoutSink(plan, folder, model) if plan.dropout else MeasuringSink(plan, folder)

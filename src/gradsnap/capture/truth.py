@@ -24,7 +24,7 @@ from gradsnap.golden.writer import Writer
 from gradsnap.recording.truth import write_result
 
 _MOST_THREADS = 8  # each holds a shard in memory
-DROPOUT = "dropout, which was turned off. Nothing checks how its masks are drawn: test those by themselves"
+DROPOUT = "dropout, which was turned off. Add --dropout, for a run with it on"
 
 
 class Truth:

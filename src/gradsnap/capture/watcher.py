@@ -25,19 +25,21 @@ from gradsnap.capture.discovery import find_trained
 from gradsnap.capture.engines.engine import Update
 from gradsnap.capture.engines.megatron_layout import mapping_to_one_rank, split_config
 from gradsnap.capture.overlay import TRAINING_MARK
-from gradsnap.capture.plan import Plan, send, wait_to_be_stopped
+from gradsnap.capture.plan import FIRST_STEP, Plan, loss_scale_file, send, wait_for, wait_to_be_stopped
 from gradsnap.capture.precision import precision_of_step
 from gradsnap.capture.probes import Probe
 from gradsnap.capture.records import Passes, Start, Step
 from gradsnap.capture.rows import Feeder, call_of, fingerprints, map_tensors, stored_calls
-from gradsnap.capture.sinks import MeasuringSink, TruthSink
+from gradsnap.capture.sinks import DropoutSink, MeasuringSink, TruthSink, open_sink
 from gradsnap.compare.measure import RankSums
+from gradsnap.diagnosis.resuming import State
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_storages, storage_of
 from gradsnap.golden.keys import key_of
 from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.replay.state import summarize
 from gradsnap.run.environment import describe_environment
 from gradsnap.run.plugins import load_plugin
 from gradsnap.snapshot import mapping
@@ -57,11 +59,12 @@ class Watcher:
         folder: Path,
         conditions: Conditions,
         optimized: list[Tensor],
+        optimizers: Callable[[], Iterable[torch.optim.Optimizer]],
         called: nn.Module,
         place: tuple[int, int],
     ) -> None:
         self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
-        self._optimized = optimized
+        self._optimized, self._optimizers = optimized, optimizers
         self._trained, self._probe = find_trained(self._optimized, called), Probe(plan)
         self._entry: nn.Module | None = None  # the module that is given the rows
         self.step, self.optimizer_steps, self.record, self._passes = 1, 0, Step(), Passes()
@@ -76,7 +79,8 @@ class Watcher:
     def _start(self) -> None:
         plan, model, masters = self._plan, self._trained.model, self._trained.masters
         settings = _dropout_settings(model)
-        disable_dropout(model)
+        if not plan.dropout:
+            disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
         optimized, own_parameters = (
             set(map(id, self._optimized)),
@@ -87,9 +91,7 @@ class Watcher:
             raise CouldNotRun(
                 "Record a Megatron script without tensor, pipeline or expert parallelism, and verify it with them."
             )
-        self._sink = (
-            MeasuringSink(plan, self._folder) if plan.golden else TruthSink(plan, self._folder, model, ids)
-        )
+        self._sink = open_sink(plan, self._folder, model, ids)
         rules = _load_mapping(plan) if plan.mapping else mapping_to_one_rank(model, self._sink.manifest)
         self._parameters = Parameters(model, self._sink.manifest, rules)
         # Each tensor that the script may clip or step, with its parameters by number. A flat one has several.
@@ -110,18 +112,34 @@ class Watcher:
         if isinstance(self._sink, TruthSink):
             add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
         sums, device = self._sink.take(weights), self._optimized[0].device.type
-        if isinstance(self._sink, MeasuringSink):
+        if isinstance(self._sink, MeasuringSink) and not plan.resumes:
             load_weights(model, self._sink.reader, rules)
             overwrite(weights.pieces if masters else {}, self._sink.reader)
             self._probe.disturb_weights(_all_pieces(weights))
         self._buffers = {name: to_local(values).clone() for name, values in self._steady_buffers().items()}
-        self._feeder = self._new_feeder()
         (self._folder / TRAINING_MARK).touch()
         described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
         environment = describe_environment(device)
         if plan.full_precision:
             environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and no change of the user's
-        send(self._folder, 0, *self._place, Start(sums, device, environment, described))
+        send(
+            self._folder,
+            0,
+            *self._place,
+            Start(sums, device, environment, described, self._state() if plan.resumes else None),
+        )
+        if plan.resumes:
+            self.step = int(wait_for(self._folder, FIRST_STEP).read_text())
+        self._feeder = self._new_feeder()
+
+    def _state(self) -> State:
+        """Less the optimizer's settings: a script may set those at any time between two steps."""
+        state = summarize(self._trained.model, self._parameters, self._optimizers())
+        return dataclasses.replace(state, learning_rates=set(), settings={})
+
+    def note_loss_scale(self, scale: float) -> None:
+        if self._plan.saves and self._place[0] == 0:
+            (self._folder / loss_scale_file(self.step - 1)).write_text(str(scale))
 
     def _new_feeder(self) -> Feeder | None:
         if not self._plan.feed or not isinstance(self._sink, MeasuringSink):
@@ -225,6 +243,7 @@ class Watcher:
         self.read_gradients(update.tensors, update.loss_scale)
         found = self._bound_to(update.tensors)
         self._stepped |= found.keys()
+        self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._some(list(found.values()))
         self._before = stepping, stepping.copy_weights()
         self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
@@ -280,6 +299,8 @@ class Watcher:
         )
         record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
         self._sink.finish()
+        record.state = self._state() if self._plan.saves else None
+        record.dropout = self._sink.record if isinstance(self._sink, DropoutSink) else None
         send(self._folder, self.step, *self._place, record)
         if self.step == self._plan.steps and stop:
             wait_to_be_stopped(self._folder)

@@ -49,6 +49,9 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 @click.option("--async-save", is_flag=True, help="Save with torch.distributed.checkpoint.async_save.")
 @click.option("--optimizer", metavar="FILE.py:NAME", help="Your own, if the golden was recorded with it.")
 @click.option("--case", metavar="FILE.py:NAME", help="The case that the golden was recorded from.")
+@click.option(
+    "--resume", metavar="'COMMAND'", help="A second command, which goes on from the first's checkpoint."
+)
 @click.option("--feed", is_flag=True, help="Put the golden's rows into the arguments of a command's model.")
 @click.option(
     "--mapping", metavar="FILE.py:NAME", help="How a command's parameters differ from the golden's."

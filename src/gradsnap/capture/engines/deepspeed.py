@@ -25,20 +25,25 @@ def install(hooks: Hooks) -> None:
         original(engine, *args, **kwargs)
         if getattr(engine, "basic_optimizer", None) is not None:  # a frozen reference model has none
             hooks.add_engine(engine, _trained(engine))
+
+    def forward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(engine, "basic_optimizer", None) is not None:
             hooks.conditions.loss_scale = loss_scale_of(engine)
+        return original(engine, *args, **kwargs)
 
     def step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         update = Update(_trained(engine), engine.optimizer.param_groups, loss_scale_of(engine))
         with hooks.engine_step(update):
             original(engine, *args, **kwargs)
+            update.next_loss_scale = loss_scale_of(engine)
             if engine.gradient_clipping():
                 update.norm, update.most = engine.get_global_grad_norm(), engine.gradient_clipping()
-        hooks.conditions.loss_scale = loss_scale_of(engine)
         if engine.lr_scheduler is not None:  # which the engine has stepped
             hooks.step_scheduler(lambda: None)
 
     def watch(module: Any) -> None:
         wrap(module.DeepSpeedEngine, "__init__", create)
+        wrap(module.DeepSpeedEngine, "forward", forward)
         # `step` itself is called for every micro-batch, and may still have to reduce the gradients.
         wrap(module.DeepSpeedEngine, "_take_model_step", step)
 

@@ -20,6 +20,7 @@ class Update:
     # An engine fills these in, once it has stepped:
     norm: Tensor | float | None = None
     most: float | None = None  # that it clips the norm to
+    next_loss_scale: float = 1.0
 
 
 class Hooks(Protocol):

@@ -26,6 +26,7 @@ def install(hooks: Hooks) -> None:
         stepping.append(optimizer)
         with hooks.engine_step(update):
             returned = original(optimizer, *args, **kwargs)
+            update.next_loss_scale = float(optimizer.get_loss_scale())
             if optimizer.config.clip_grad:
                 update.norm, update.most = returned[1], optimizer.config.clip_grad
         stepping.clear()

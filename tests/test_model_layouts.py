@@ -4,9 +4,11 @@ import json
 
 import census
 import pytest
+import torch
 import transformers
 
 import gradsnap
+from gradsnap.recording.kinks import FlippedKinks
 
 
 def shrunk(folder, model_type, layers=2, **changes):
@@ -73,3 +75,16 @@ def test_pp_refuses_layers_that_are_not_one_list_of_blocks(tmp_path):
 def test_cp_refuses_layers_that_carry_state_along_the_sequence(tmp_path, model_type, changes):
     (cp,) = verify(shrunk(tmp_path, model_type, **changes), "cp")
     refused(cp, "recurrent or convolutional")
+
+
+def test_replayed_routing_is_no_kink(tmp_path):
+    golden = gradsnap.load(shrunk(tmp_path, "mixtral", layers=1))
+    model = golden.build_model()
+    with FlippedKinks() as kinks:
+        model(**golden.batch()).loss.backward()
+    assert not kinks.met_one
+    with FlippedKinks() as kinks:
+        model.model.layers[0].mlp.gate.forward(
+            torch.randn(3, model.config.hidden_size)
+        )  # past the replay's hooks
+    assert kinks.met_one

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.compare.routing import Routing
 from gradsnap.frameworks.walking import named_modules, unwrap
@@ -40,16 +41,21 @@ class _TopK(TorchFunctionMode):
         self._count, self._choose, self._calls = tokens.shape[:-1].numel(), choose, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in _TOP_K or not args or result[1].shape[:-1] != args[0].shape[:-1]:
-            return result
-        scores, indices = args[0], result[1]
-        if indices.shape[:-1].numel() != self._count:
-            return result
-        self._calls += 1
-        flat = scores.detach().reshape(self._count, -1)
-        chosen = self._choose(self._calls, flat, indices.reshape(self._count, -1)).view_as(indices)
-        return torch.return_types.topk((scores.gather(-1, chosen), chosen))
+        call = functools.partial(func, *args, **(kwargs or {}))
+        if func not in _TOP_K or not args or (chosen := self._route(call, args[0])) is None:
+            return call()
+        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+
+    @torch.compiler.disable
+    def _route(self, top_k: Callable[[], Any], scores: Tensor) -> Tensor | None:
+        """Out of the noise probes' sight: a replayed choice is no kink, and nor are our own comparisons."""
+        with _disable_current_modes():
+            indices = top_k()[1]
+            if indices.shape[:-1] != scores.shape[:-1] or indices.shape[:-1].numel() != self._count:
+                return None
+            self._calls += 1
+            flat = scores.detach().reshape(self._count, -1)
+            return self._choose(self._calls, flat, indices.reshape(self._count, -1)).view_as(indices)
 
 
 def _intercept(

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradsnap.backends.span_attention import use_span_attention
+from gradsnap.backends.spans import first_position, provide_spans
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.replay.observing import attention_kernel
 from gradsnap.replay.step import Loop
@@ -84,6 +85,8 @@ def huggingface(model: nn.Module, context: Context) -> nn.Module:
         # transformers detects packed rows itself in causal models, which is the path that users run.
         if not causal:
             use_span_attention(model, context, "Packing a masked language model")
+        elif first_position(model):
+            provide_spans(model, context)
     return model
 
 

@@ -58,16 +58,22 @@ def _offsets(lengths: Tensor) -> Tensor:
     return nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
 
 
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin number learned positions from after the padding index."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
+    return 0 if padding is None else padding + 1
+
+
 def provide_spans(model: Any, context: Context) -> None:
     """From now on, each micro-batch carries `spans` and explicit positions, and only this rank's tokens."""
     if any(getattr(prepare, "func", None) is _prepare for prepare in context.shared(Shapes).prepare):
         return
     embeddings: Any = getattr(model.base_model, "embeddings", None)
-    # RoBERTa and its kin number learned positions from after the padding index.
-    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
-    offset = 0 if padding is None else padding + 1
     mask_token = model.config.mask_token_id if getattr(embeddings, "token_dropout", False) else None
-    context.shared(Shapes).prepare.append(functools.partial(_prepare, context, offset, mask_token))
+    context.shared(Shapes).prepare.append(
+        functools.partial(_prepare, context, first_position(model), mask_token)
+    )
     if mask_token is not None:
         _rescale_per_sequence(model, embeddings)
 
@@ -80,10 +86,8 @@ def _prepare(context: Context, offset: int, mask_token: int | None, batch: Batch
         spans.token_scale = (~masked * _ESM_KEPT_SHARE / kept[spans.sequence])[:, spans.local, None]
     # Padding takes position 0, which is always inside a table of learned positions.
     batch = batch | {"position_ids": spans.position * spans.real + offset}
-    local = {
-        name: v[:, spans.local].contiguous() if isinstance(v, Tensor) else v for name, v in batch.items()
-    }
-    return local | {"spans": spans}
+    by_token = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim > 1}
+    return batch | {name: v[:, spans.local].contiguous() for name, v in by_token.items()} | {"spans": spans}
 
 
 def _rescale_per_sequence(model: nn.Module, embeddings: Any) -> None:

@@ -13,6 +13,7 @@ from gradsnap.run.context import Context, accepts_meta
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import backend_named, strategy_named
 from gradsnap.snapshot.loading import allocate
+from gradsnap.tasks.boundaries import offer_boundaries
 from gradsnap.tasks.structure import find_blocks
 from gradsnap.tasks.task import Task
 
@@ -48,16 +49,19 @@ def build_model(task: Task, context: Context) -> nn.Module:
         attention = load_plugin("backends", choose)(context)
     eager_experts = context.precision.name == "fp64" or run.backend == "eager"
     model = task.build(context.weight_dtype, attention, eager_experts)
+    versions = [model]
     for name, transform in _transforms(context):
         if not getattr(transform, "accepts_meta", False):
             load_once(model, context)
         model = transform(model, context)
         if not isinstance(model, nn.Module):
             raise CouldNotRun(f"{name} returned {type(model).__name__}. It must return the model.")
+        versions.append(model)
         # Weights that the user's code has handled are under test, so only a model left on meta is loaded again.
         weights.loaded &= not any(parameter.is_meta for parameter in model.parameters())
         if weights.loaded and name == run.backend:
             allocate(model, context.device)
+    offer_boundaries(versions, context)
     return load_once(model, context)
 
 

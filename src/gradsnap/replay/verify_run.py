@@ -24,6 +24,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.replay import resuming
 from gradsnap.replay.dropout_run import run_with_dropout
+from gradsnap.replay.leaks import leak_causes
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.step import Replay
@@ -196,6 +197,7 @@ def _replay(replay: Replay, steps: range, comparison: Comparison, facts: RunFact
         "observed_dtype": observed.name(claimed),
         "unexercised": observed.unexercised(claimed),
         "performance": _performance(replay, steps[-1]),
+        "observed_causes": leak_causes(replay, comparison),
     }
 
 

@@ -89,6 +89,12 @@ class TaskEntry:
     input_gradients: list[str] = field(default_factory=list)
     position_offset: int = 0
     dropout: dict[str, float] = field(default_factory=dict)  # the settings that recording turned off
+    auxiliary_weight: float = 0.0  # of the model's `aux_loss`, in a language model's loss
+    flattened: list[str] = field(default_factory=list)  # inputs whose rows the model takes end to end
+    frames: list[list[int]] = field(default_factory=list)  # for each step and row, how many CTC scores
+    split: int = 1  # the parts that the step was recorded in
+    rows_interact: bool = False  # whether other parts give another result
+    sees_padding: bool = False  # whether rows padded to another width do
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ def default_config(task: str, model_type: str, cls: str) -> dict:
         fields = json.loads(transformers.CONFIG_MAPPING[model_type]().to_json_string())
     except Exception:  # such as a wrapper around any two models; recording it then says what it lacks
         fields = {}
+    if task == "image_text" and fields.get("vision_config", {}) is None:  # the tower is optional
+        fields["vision_config"] = {}
     if task in ("causal_lm", "masked_lm"):
         fields["is_encoder_decoder"] = False  # as the decoder's own class saves it
     return fields | {"model_type": model_type, "architectures": [cls]}

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
 BATCH_KEYS = ("input_ids", "attention_mask", "labels")
 
 
-def read_tensors(path: Path) -> "dict[str, Tensor]":
-    import torch
+def _load(path: Path) -> "dict[str, Tensor]":
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -22,11 +21,41 @@ def read_tensors(path: Path) -> "dict[str, Tensor]":
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
-        tensors = load_file(path)
+        return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot read {path} as safetensors: {error}. Check the path and the file."
         ) from None
+
+
+def holds_only_text(path: Path) -> bool:
+    return path.suffix.lower() != ".safetensors" or _load(path).keys() <= set(BATCH_KEYS)
+
+
+def read_inputs(path: Path) -> "dict[str, Tensor]":
+    """Any model's arguments, with labels."""
+    import torch
+
+    tensors = _load(path)
+    if "labels" not in tensors or not tensors["labels"].ndim or len(tensors) < 2:
+        raise InputError(f"{path} needs 'labels', with one entry for each row, and the model's arguments.")
+    for name, values in tensors.items():
+        if not values.ndim or len(values) != len(tensors["labels"]):
+            raise InputError(
+                f"In {path}, '{name}' has shape {list(values.shape)}, and there are {len(tensors['labels'])} rows "
+                "of labels. Make the row every tensor's first dimension."
+            )
+    return {
+        name: v.float() if v.is_floating_point() else v if v.dtype == torch.bool else v.long()
+        for name, v in sorted(tensors.items(), key=lambda item: item[0] == "labels")
+    }
+
+
+def read_tensors(path: Path) -> "dict[str, Tensor]":
+    """A language model's batch."""
+    import torch
+
+    tensors = _load(path)
     for name in BATCH_KEYS:
         if name not in tensors:
             raise InputError(f"{path} has no '{name}'. It needs {', '.join(BATCH_KEYS)}.")

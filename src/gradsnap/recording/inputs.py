@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from gradsnap.data.files import holds_only_text
 from gradsnap.errors import InputError
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.golden.keys import key_of
@@ -67,6 +68,8 @@ def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batch
             request.shrink,
             notes,
         )
+        if request.position_offset or (request.data and holds_only_text(Path(request.data))):
+            hf_source.prefer_text(entry)
     task = open_task(Reader(folder, Manifest(entry, warnings=notes)), request.case, request.trust_remote_code)
     options = BatchOptions(
         request.steps or 1,

@@ -14,7 +14,9 @@ class CausalLM(LanguageModel):
     head, model_types = "ForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
 
     @classmethod
-    def preference(cls, config: dict[str, Any], named: bool) -> int:
+    def preference(cls, config: dict[str, Any], named: bool) -> int | None:
+        if config.get("is_encoder_decoder"):
+            return None
         return 2 if named or config.get("is_decoder") else 0
 
     def targets(self, batch: dict[str, Tensor]) -> Tensor:

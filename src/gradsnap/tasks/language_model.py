@@ -17,7 +17,7 @@ from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import LAYOUTS, TASKS
 from gradsnap.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.tasks import reach
-from gradsnap.tasks.huggingface import source
+from gradsnap.tasks.huggingface import shrink, source
 from gradsnap.tasks.huggingface.model_task import ModelTask
 from gradsnap.tasks.layouts import IGNORE, Shapes
 from gradsnap.tasks.positions import number_positions, offset_positions, require_positions, takes_positions
@@ -62,7 +62,22 @@ class LanguageModel(ModelTask):
         return maker.make(self.label)
 
     def first_inputs(self, options: BatchOptions) -> tuple[nn.Module, Batches]:
-        model, batches = super().first_inputs(options)
+        manifest, batches = self.reader.manifest, self.make_batches(options)
+        for batch in batches:
+            try:
+                self.check_batch(batch, options.data or "the built-in batch")
+            except InputError as error:
+                if options.shrink and "vocabulary" in str(error):
+                    raise InputError(
+                        f"{error} --shrink cut the vocabulary: keep it with --set vocab_size=N."
+                    ) from None
+                raise
+        torch.manual_seed(options.seed)
+        if options.shrink:
+            model = shrink.build_shrunk(manifest.task, self.trusted, batches[0])
+        else:
+            model = source.load_model(manifest.task, self.trusted, manifest.warnings)
+        self.adopt(model)
         if options.position_offset:
             self.reader.manifest.task.position_offset = options.position_offset
             batches = [number_positions(model, batch, options.position_offset) for batch in batches]

@@ -44,15 +44,18 @@ def crossing_length(config: dict[str, Any], window: int) -> int:
     return length if limit is None else min(length, limit - RESERVED_POSITIONS)
 
 
-def unreached(config: dict[str, Any], longest: int, offset: int, takes_positions: bool) -> list[str]:
-    """A sentence for each part of the config that rows of up to `longest` tokens leave unexercised."""
-    found = [
+def uncrossed(config: dict[str, Any], longest: int) -> list[str]:
+    return [
         f"No row crosses {name}={config[name]}: the longest has {longest} tokens. Record with --max-length "
         f"{crossing_length(config, size)} and few --rows, or make it smaller with --set."
         for name, size in windows(config).items()
         if longest <= size
     ]
-    limit = position_limit(config)
+
+
+def unreached(config: dict[str, Any], longest: int, offset: int, takes_positions: bool) -> list[str]:
+    """A sentence for each part of the config that rows of up to `longest` tokens leave unexercised."""
+    found, limit = uncrossed(config, longest), position_limit(config)
     if limit is not None and offset + longest < (room := limit - RESERVED_POSITIONS):
         remedy = f"--position-offset {room - longest}" if takes_positions else f"--max-length {room}"
         found.append(

@@ -2,17 +2,22 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 # Settings that make a training step random, in configs and as module attributes.
-RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter")
+RANDOMNESS = re.compile(
+    r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|drop_connect|stochastic_depth|jitter"
+)
 _NOT_RANDOM = ("token_dropout",)  # ESM's is a fixed rescaling, and part of the model
 
 
 def is_random_setting(name: str, value: object) -> bool:
+    if name == "apply_spec_augment":  # and not its probabilities, which decide whether a weight exists
+        return isinstance(value, bool)
     numeric = isinstance(value, int | float) and not isinstance(value, bool)
     return numeric and name not in _NOT_RANDOM and bool(RANDOMNESS.search(name))
 
@@ -28,6 +33,11 @@ def disable_dropout(model: nn.Module) -> None:
     for module in model.modules():
         for name, value in _random_attributes(module).items():
             setattr(module, name, type(value)(0))
+        # Speech models read their layer drop and SpecAugment from the config, at each step.
+        config = vars(module).get("config")
+        for name, value in dict(vars(config)).items() if hasattr(config, "model_type") else ():
+            if is_random_setting(name, value) and value:
+                setattr(config, name, type(value)(0))
 
 
 def dropout_in_model(model: nn.Module) -> dict[str, float]:
@@ -78,3 +88,39 @@ def find_prologue(model: nn.Module, input_ids: torch.Tensor) -> list[str]:
     with nn.modules.module.register_module_forward_pre_hook(note), contextlib.suppress(_ReachedBlocks):
         model(input_ids=input_ids)
     return found
+
+
+@torch.no_grad()
+def lists_in_running_order(model: nn.Module, inputs: dict[str, Any]) -> list[tuple[str, nn.ModuleList]]:
+    """The outermost lists of blocks, where a block has layers of its own, as a forward pass reaches them."""
+    lists: dict[str, nn.ModuleList] = {}
+    for name, module in model.named_modules():
+        of_blocks = isinstance(module, nn.ModuleList) and any(True for b in module for _ in b.children())
+        if of_blocks and not name.startswith(tuple(f"{outer}." for outer in lists)):
+            lists[name] = module  # type: ignore[assignment]
+    owners, reached = {block: name for name, blocks in lists.items() for block in blocks}, {}
+
+    def note(module: nn.Module, args: Any) -> None:
+        if module in owners:
+            reached[owners[module]] = lists[owners[module]]
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        model(**inputs)
+    return list(reached.items())
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """For a trial, which must not move a running mean. Batch norm still normalises, or a new model's signal dies."""
+    modes = {module: module.training for module in model.modules()}
+    norms = [m for m in modes if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
+    model.eval()
+    for norm in norms:
+        norm.training, norm.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+        for module, training in modes.items():
+            module.training = training

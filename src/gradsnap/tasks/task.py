@@ -38,6 +38,7 @@ class Task(ABC):
 
     # Whether labels say what the loss counts. A filler row then has them blanked, and needs no weight.
     has_labels = False
+    trims = False  # whether a micro-batch is padded only to its own longest row
 
     def __init__(self, reader: Reader, case: CaseSource | None, trust_remote_code: bool) -> None:
         self.reader, self.trusted = reader, trust_remote_code
@@ -53,6 +54,13 @@ class Task(ABC):
     def select(self, step: int, rows: list[int]) -> dict[str, Tensor]:
         index = torch.tensor(rows, device="cpu").clamp(min=0)
         return {name: values[index] for name, values in self.stored_batch(step).items()}
+
+    def arguments(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Stored rows as the model takes them."""
+        return batch
+
+    def require_run(self, context: Context) -> None:  # noqa: B027
+        """Refuse a strategy, layout or backend that cannot compute this task."""
 
     def build(self, dtype: torch.dtype, attention: str, eager_experts: bool = False) -> nn.Module:
         """The reference model in train mode, without dropout, and without the golden's weights."""

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +61,16 @@ class BatchMaker:
             count = len(tensors["labels"])
             spans = step_spans(data, count, most or count, steps, self._notes)
             return [{name: values[span] for name, values in tensors.items()} for span in spans]
+        return [self.padded(label(rows, self)) for rows in self.rows_by_step()]
+
+    def rows_by_step(self) -> Iterable[list[Row]]:
+        """From a file of text, or built in."""
+        data, steps, most = self._options.data, self._options.steps, self._options.rows
         if data is None:
-            return [self._padded(label(self._mask_prompts(self._built_in()), self)) for _ in range(steps)]
-        by_step = read_rows(
+            return (self._mask_prompts(self.token_rows()) for _ in range(steps))
+        return read_rows(
             data, self.tokenizer, steps, most, self._length(DATA_LENGTH), self._notes, self._options.column
         )
-        return [self._padded(label(rows, self)) for rows in by_step]
 
     def _length(self, default: int) -> int:
         room = (reach.position_limit(self._config) or 2**31) - reach.RESERVED_POSITIONS
@@ -85,7 +89,7 @@ class BatchMaker:
         )
         return 0 if self._options.max_length else max(cheap, default=0)
 
-    def _built_in(self) -> list[list[int]]:
+    def token_rows(self) -> list[list[int]]:
         vocabulary = self.tokenizer.get_vocab() if self.tokenizer else {}
         protein = len(vocabulary) < 200 and all(letter in vocabulary for letter in "ACDEFGHIKLMNPQRSTVWY")
         longest = self._length(BUILT_IN_PROTEIN_LENGTH if protein else BUILT_IN_LENGTH)
@@ -125,7 +129,7 @@ class BatchMaker:
             for ids, prompt in zip(rows, prompts, strict=True)
         ]
 
-    def _padded(self, rows: list[tuple[list[int], list[int]]]) -> dict[str, Tensor]:
+    def padded(self, rows: list[tuple[list[int], list[int]]]) -> dict[str, Tensor]:
         inputs, labels = ([torch.tensor(row[part], dtype=torch.long) for row in rows] for part in (0, 1))
         return {
             "input_ids": pad_sequence(inputs, batch_first=True, padding_value=self._pad),

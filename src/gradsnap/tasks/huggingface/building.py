@@ -20,9 +20,19 @@ _SIZE_SLACK = 2**24
 _size_checked: set[str] = set()
 
 
-def auto_class(kind: str) -> Any:
+def classes_of(kind: str, model_type: str) -> dict[str, tuple[str, ...]]:
+    """For each Auto class of a task, by how its name ends, the classes that it has for a model type."""
+    from transformers.models.auto import modeling_auto  # seconds to import, which `snap diff` must not pay
+
     task: Any = task_class(kind)
-    return getattr(transformers, f"AutoModel{task.head}")
+    tables = ((task.head, task.model_types), *task.other_heads)
+    found = {head: getattr(modeling_auto, table).get(model_type, ()) for head, table in tables}
+    return {head: (names,) if isinstance(names, str) else names for head, names in found.items()}
+
+
+def auto_class(kind: str, model_type: str = "") -> Any:
+    classes = classes_of(kind, model_type)
+    return getattr(transformers, f"AutoModel{max(classes, key=lambda head: bool(classes[head]))}")
 
 
 def make_config(task: TaskEntry, trusted: bool) -> Any:
@@ -54,7 +64,8 @@ def from_config(
         options["experts_implementation"] = "eager"
     if trusted and task.revision:
         options["code_revision"] = task.revision
-    return auto_class(task.kind).from_config(make_config(task, trusted), **options)
+    config = make_config(task, trusted)
+    return auto_class(task.kind, config.model_type).from_config(config, **options)
 
 
 def build_empty(

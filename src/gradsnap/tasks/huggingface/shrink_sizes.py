@@ -16,22 +16,27 @@ _KEY_HEADS = r"key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups"
 _HEAD_WIDTH = r".*(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels)"
 # The first pattern that matches a whole name gives the most that it may be.
 _LIMITS = {
-    r"chunk_size_(feed_forward|lm_head)|max_window_layers|.*multiple.*": None,
+    r"chunk_size_(feed_forward|lm_head)|max_window_layers|.*multiple.*|n_window.*|\w+tokenizer_chunk_size": None,
+    r"chunk_right_context": WINDOW // 2,
     r".*(qk_rope_head_dim)": HEAD_WIDTH // 2,
     r"(.*qk_nope|(.*_)?v)_head_dim": HEAD_WIDTH,
     r"index\w*_head_dim": 2 * HEAD_WIDTH,  # it holds the rotary part of the widest head
-    r".*vocab(_size\w*)?|vocab_offset|codebook_size": VOCABULARY,
+    r".*vocab(_size\w*)?|vocab_offset|codebook_size|num_embeddings": VOCABULARY,
     r".*(per_tok|per_token|moe_top_?k|moe_k|top_k_experts)|index_num_heads": 2,
     r".*shared_experts|topk_group|n_group|num_expert_group": 2,
     r".*experts|zero_expert_num": 8,
     r"(mamba_)?n_?groups|o_groups": 4,
     r"index_(topk_blocks|block_size)": 4,
-    r".*(window|chunk_?size|chunk_length|local_attention)(_size|_len)?|index_topk|indexer_budget": WINDOW,
+    r".*(window|chunk_?size|chunk_length|local_attention)(_size|_len)?|index_topk|indexer_budget|context_size": WINDOW,
     r".*(state_size|d_state|_rank|lowrank|per_layer_input)": 32,
     r".*(moe|expert|shared)\w*(intermediate|hidden|latent)_size": 64,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|feed_forward_size)(_mlp)?": INNER_WIDTH,
     r"d_?ff|dim_ff|[dn]_inner|hidden_dim|mlp_dim": INNER_WIDTH,
     r".*(hidden_size|embed_dim|embedding_(size|dim)|emb_(dim|size)|(in|out|input|output|proj)_dim)(_global)?": WIDTH,
+    r"projection_(hidden_)?dim|adapter_input_size|codebook_dim|output_proj_dims": WIDTH,
+    r"latent_query_num|num_query_tokens": 8,
+    r"num_global_layers": 2,
+    r"(base|latent)_channels": 32,
     r"d_model|n_embd|dim|lru_width|d_latents|prediction_head_size|\w+_channels?|input_size": WIDTH,
 }
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -141,6 +146,6 @@ def _fit_frequencies(rope: Fields, head_width: int) -> Fields:
     for name in {"short_factor", "long_factor"} & rope.keys():
         fitted[name] = [rope[name][index * len(rope[name]) // count] for index in range(count)]
     if sections := rope.get("mrope_section"):
-        later = [section * count // sum(sections) for section in sections[1:]]
-        fitted["mrope_section"] = [count - sum(later), *later]
+        earlier = [round(section * count / sum(sections)) for section in sections[:-1]]
+        fitted["mrope_section"] = [*earlier, count - sum(earlier)]
     return fitted

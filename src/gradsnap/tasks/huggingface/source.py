@@ -13,7 +13,7 @@ from torch import nn
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import TaskEntry
 from gradsnap.run.registry import TASKS
-from gradsnap.tasks.huggingface.building import auto_class, from_config, make_config
+from gradsnap.tasks.huggingface.building import auto_class, classes_of, from_config, make_config
 from gradsnap.tasks.huggingface.config import refuse_code, settings
 from gradsnap.tasks.huggingface.shrink import describe_changes, shrink_config
 from gradsnap.tasks.structure import dropout_in_config, is_random_setting
@@ -62,7 +62,7 @@ def _configure_shrunk(
     assert task.config is not None
     if task.config.pop("quantization_config", None):
         notes.append("--shrink dropped quantization_config, since its weights are not quantized.")
-    switches = {name: value for name, value in overrides.items() if type(value) not in (int, list)}
+    switches = {n: v for n, v in overrides.items() if type(v) not in (int, list) or n == "architectures"}
     configure(task, switches, trusted, where)
     whole = copy.deepcopy(task.config)
     task.config = shrink_config(task, overrides, trusted)
@@ -102,30 +102,51 @@ def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: 
     fields = _without_randomness(json.loads(text))
     task.config = {name: value for name, value in fields.items() if name not in _NOT_STORED}
     task.kind = task.kind or _kind(task.config, where)
+    if task.config.get("is_encoder_decoder"):
+        _name_decoder_tokens(task.config)
+
+
+def _name_decoder_tokens(config: dict[str, Any]) -> None:
+    """Many configs leave these to the training script, and the model cannot read its labels without them."""
+    tables = [
+        config,
+        *(table for name in ("decoder", "text_config") if isinstance(table := config.get(name), dict)),
+    ]
+    for name, other in (("pad_token_id", "eos_token_id"), ("decoder_start_token_id", "bos_token_id")):
+        found = (table.get(key) for key in (name, other) for table in tables)
+        config[name] = next((token for token in found if type(token) is int), 0)
 
 
 def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:
     nested = {name: _without_randomness(value) for name, value in fields.items() if isinstance(value, dict)}
-    zeros = {name: value * 0 for name, value in fields.items() if is_random_setting(name, value)}
+    zeros = {name: type(value)(0) for name, value in fields.items() if is_random_setting(name, value)}
     return fields | nested | zeros
 
 
 def _kind(config: dict[str, Any], where: str) -> str:
-    from transformers.models.auto import modeling_auto  # seconds to import, which `snap diff` must not pay
-
-    named = " ".join([*(config.get("architectures") or []), *(config.get("auto_map") or {})])
-    tasks: dict[str, Any] = {name: task_class(name) for name, kind in TASKS.items() if not kind.from_case}
-    allowed = {
-        name: task.preference(config, task.head in named)
-        for name, task in tasks.items()
-        if task.head in named or config["model_type"] in getattr(modeling_auto, task.model_types)
-    }
-    if not allowed or config.get("is_encoder_decoder"):
+    architectures, model_type = config.get("architectures") or [], config["model_type"]
+    named, allowed = " ".join([*architectures, *(config.get("auto_map") or {})]), {}
+    for name in (name for name, kind in TASKS.items() if not kind.from_case):
+        task: Any = task_class(name)
+        classes = [cls for found in classes_of(name, model_type).values() for cls in found]
+        # Some causal tasks' classes are the whole model, with its towers. Only a head's name asks for text alone.
+        is_named = task.head in named or (not TASKS[name].tokens and bool({*classes} & {*architectures}))
+        if (classes or task.head in named) and (rank := task.preference(config, is_named)) is not None:
+            allowed[name] = rank
+    if not allowed:
         raise InputError(
-            f"{where} describes a '{config['model_type']}', which is not a masked or causal language model. "
-            "Record it with --case FILE.py:NAME."
+            f"{where} describes a '{model_type}'{f' ({architectures[0]})' if architectures else ''}, which is not "
+            "a language model, a classifier, or a model from images or speech to text. Name such a class with "
+            "--set 'architectures=[\"NAME\"]', or record it with --case FILE.py:NAME."
         )
     return max(allowed, key=allowed.__getitem__)
+
+
+def prefer_text(task: TaskEntry) -> None:
+    """Rows of text alone go to a causal model as they are, though it could also take images."""
+    model_type = (task.config or {})["model_type"]
+    if task.kind == "image_text" and any(classes_of("causal_lm", model_type).values()):
+        task.kind = "causal_lm"
 
 
 def default_backend(model: Any, config: dict[str, Any]) -> str:
@@ -145,7 +166,7 @@ def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
         if not _has_files(task, _WEIGHT_FILES):
             notes.append("The folder has no weights, so they are random.")
             return _randomize_vectors(from_config(task, trusted, torch.float32, "eager"))
-        model, loading = auto_class(task.kind).from_pretrained(
+        model, loading = auto_class(task.kind, (task.config or {})["model_type"]).from_pretrained(
             task.model,
             revision=task.revision,
             config=make_config(task, trusted),

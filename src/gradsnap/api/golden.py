@@ -133,6 +133,9 @@ class Golden:
         A rank beyond the last row gets a copy of row 0, so that it can still step. For a language
         model the copy has no targets; for a case, `rescale_loss` gives it no weight.
         """
+        return self._task.arguments(self._rows(dp_rank, dp_size, step))
+
+    def _rows(self, dp_rank: int, dp_size: int, step: int) -> dict[str, Tensor]:
         batch = self._task.select(step, self._take_rows(dp_rank, dp_size, step))
         for name in self._manifest.task.input_gradients:
             batch[name].requires_grad_()
@@ -143,7 +146,7 @@ class Golden:
 
         `row` is the number to give in `positions`; it is -1 for the copy that an idle rank gets.
         """
-        samples = self._task.unpadded(self.batch(dp_rank, dp_size, step=step))
+        samples = self._task.unpadded(self._rows(dp_rank, dp_size, step))
         rows = self._take_rows(dp_rank, dp_size, step)
         return [{**sample, "row": row} for sample, row in zip(samples, rows, strict=True)]
 

@@ -131,7 +131,7 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
         raise InputError(
             f"{run.golden} was recorded from a case, and a golden never names code to run. Add --case FILE.py:NAME."
         )
-    if not kind.tokens and run.layout != "padded":
+    if kind.from_case and run.layout != "padded":
         raise InputError(f"Layouts are for language models, and {run.golden} is a case. Drop --layout.")
     if rule.elementwise is None and PRECISIONS[run.dtype].noise not in manifest.noise:
         raise InputError(

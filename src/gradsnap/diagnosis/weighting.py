@@ -96,6 +96,10 @@ def mean_of_rank_means(evidence: Evidence) -> list[Cause]:
     (row, position), shape = evidence.tokens, reader.manifest.tensors[logits].shape
     if len(shape) != 2 or shape[0] != len(row) or shape[0] * shape[1] > _MOST_LOGITS:
         return []
+    if (
+        position.max() >= reader.manifest.tensors[labels].shape[1]
+    ):  # frames, which have no labels of their own
+        return []
     shift = int(TASKS[reader.manifest.task.kind].causal)
     targets = functional.pad(reader.tensor(labels), (0, 1), value=IGNORE)[row, position + shift]
     if targets.max() >= shape[1]:

@@ -54,6 +54,7 @@ class Replay:
 
     def __init__(self, task: Task, context: Context) -> None:
         self.task, self.context, self.manifest = task, context, context.reader.manifest
+        task.require_run(context)
         with self.phase("build"):
             self.model = build_model(task, context)
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)

@@ -61,6 +61,8 @@ _CP_COMM = Option("cp_comm", ("p2p", "all_gather", "a2a"), "For cp with Transfor
 _PP_SCHEDULE = Option("pp_schedule", ("gpipe", "1f1b"), "The pipeline's schedule")
 _HF, _TE = "gradsnap.backends.huggingface", ("fused", "flash", "unfused")
 _TOKENS = ("logits", "batch/input_ids", "batch/attention_mask", "batch/labels")
+_LABELS, _CLASSIFIERS = ("logits", "batch/labels"), "gradsnap.tasks.classification"
+_MASKED_LABELS = (*_LABELS, "batch/attention_mask")
 _ALONE = ("dp_shard", "dp_replicate", "tp", "cp", "pp", "ep")
 
 STRATEGIES = {
@@ -91,6 +93,15 @@ LAYOUTS = {"padded": "gradsnap.tasks.layouts:padded", "packed": "gradsnap.tasks.
 TASKS = {
     "causal_lm": TaskKind("gradsnap.tasks.causal_lm:CausalLM", tokens=True, causal=True, stored=_TOKENS),
     "masked_lm": TaskKind("gradsnap.tasks.masked_lm:MaskedLM", tokens=True, stored=_TOKENS),
+    "seq2seq": TaskKind("gradsnap.tasks.seq2seq:Seq2Seq", stored=_LABELS),
+    "speech_seq2seq": TaskKind("gradsnap.tasks.seq2seq:SpeechSeq2Seq", stored=_LABELS),
+    "image_seq2seq": TaskKind("gradsnap.tasks.seq2seq:ImageSeq2Seq", stored=_LABELS),
+    "sequence_classification": TaskKind(f"{_CLASSIFIERS}:SequenceClassification", stored=_LABELS),
+    "token_classification": TaskKind(f"{_CLASSIFIERS}:TokenClassification", stored=_MASKED_LABELS),
+    "image_classification": TaskKind(f"{_CLASSIFIERS}:ImageClassification", stored=_LABELS),
+    "image_text": TaskKind("gradsnap.tasks.image_text:ImageText", causal=True, stored=_MASKED_LABELS),
+    "audio_text": TaskKind("gradsnap.tasks.image_text:AudioText", causal=True, stored=_MASKED_LABELS),
+    "ctc": TaskKind("gradsnap.tasks.ctc:CTC", stored=_LABELS),
     "case": TaskKind("gradsnap.tasks.user_case:UserCase", from_case=True),
     "command": TaskKind("gradsnap.tasks.command:Command", from_case=True),
 }

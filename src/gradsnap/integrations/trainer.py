@@ -124,11 +124,11 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
             f"The Trainer weighs micro-batches equally, and the case's {total} rows do not divide among "
             f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."
         )
-    batch, batches = golden.batch(dp_rank, dp_size), []
+    batch, batches = golden._rows(dp_rank, dp_size, 1), []
     golden._accumulates = parts > 1
     for rows in split_rows(list(range(len(next(iter(batch.values()))))), parts):
         part = {name: values.detach()[torch.tensor(rows).clamp(min=0)] for name, values in batch.items()}
         if rows == [FILLER]:
             part["labels"].fill_(IGNORE)
-        batches.append(part if collate is None else collate(task.unpadded(part)))
+        batches.append(task.arguments(part) if collate is None else collate(task.unpadded(part)))
     return batches

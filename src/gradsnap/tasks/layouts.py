@@ -26,6 +26,7 @@ class Shapes:
     sequence_multiple: int = 1  # of each sequence's padded length
     width_multiple: int = 1  # of a micro-batch's sequence dimension
     equal: bool = False  # all have one shape
+    whole_width: bool = False  # as wide as the golden's batch
     microbatches: int = 1
     # Each turns one micro-batch into what this rank's model takes.
     prepare: list[Callable[[Batch], Batch]] = field(default_factory=list)
@@ -47,7 +48,7 @@ def require_right_padding(mask: Tensor, who: str) -> None:
 def padded(rows: Batch, context: Context) -> Batch:
     """Padded only to its own longest row, so that a lone row takes the model's unpadded path."""
     needs, mask = context.shared(Shapes), rows["attention_mask"]
-    width = mask.shape[1] if needs.equal else int(mask.any(0).nonzero().max()) + 1
+    width = mask.shape[1] if needs.equal or needs.whole_width else int(mask.any(0).nonzero().max()) + 1
     width = round_up(width, math.lcm(needs.sequence_multiple, needs.width_multiple))
     return {name: _fit(values, name, width) for name, values in rows.items()}
 

@@ -57,6 +57,7 @@ def record(
     shrink: bool = False,
     command: str | Sequence[PathLike] | None = None,
     timeout: float | None = None,
+    split: int | None = None,
 ) -> "Golden":
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
@@ -72,7 +73,7 @@ def record(
     request = Request(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
-        column, position_offset, shrink, command, timeout,
+        column, position_offset, shrink, command, timeout, split,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)

@@ -38,6 +38,7 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
     """
     from gradsnap.api.commands import check_command_options, scratch_parent
     from gradsnap.api.recording import record_golden
+    from gradsnap.api.splits import goldens_for_splits
     from gradsnap.capture.command import Command
     from gradsnap.reports.output import Output
 
@@ -55,15 +56,24 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
         def renamed(report: Report) -> Report:
             """The scratch folder will be gone."""
             name = request.model or request.case or "reference"
-            return (
-                report
-                if keep
-                else dataclasses.replace(report, id=report.id.replace(golden, name), golden=name, rerun=again)
-            )
+            name += report.golden.removeprefix(golden).replace("-split", " split=")
+            changes = {"id": report.id.replace(report.golden, name), "golden": name, "rerun": again}
+            return report if keep else dataclasses.replace(report, **changes)
 
-        observer = Observer(output.note, output.progress, lambda report: output.report(renamed(report)))
-        reports = verify_options((golden,), config, options, observer)
-        return output.finish(Reports(map(renamed, reports), reports.left_out))
+        left_out: list[str] = []
+
+        def note(text: str) -> None:
+            left_out.extend([text] * text.startswith("Left out"))
+            output.note(text)
+
+        observer = Observer(note, output.progress, lambda report: output.report(renamed(report)))
+        matrices = [(Path(golden), options)]
+        if request.split is None:
+            matrices = goldens_for_splits(Path(golden), options, observer, replace=force)
+        reports = [
+            r for path, own in matrices for r in verify_options((str(path),), config, dict(own), observer)
+        ]
+        return output.finish(Reports(map(renamed, reports), list(dict.fromkeys(left_out))))
 
 
 def _take_request(options: dict[str, Any]) -> Request:

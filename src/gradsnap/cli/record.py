@@ -15,7 +15,7 @@ from gradsnap.recording.request import Request
 @click.option(
     "--model",
     metavar="ID_OR_FOLDER",
-    help="A masked or causal language model. A lone config gets random weights.",
+    help="A model of transformers, for text, images or speech. A lone config gets random weights.",
 )
 @click.option("--case", metavar="FILE.py:NAME", help="Your own model, batch and loss: a gradsnap.Case.")
 @click.option("--from", "from_golden", metavar="GOLDEN", help="Record again from a golden's stored inputs.")
@@ -38,6 +38,9 @@ from gradsnap.recording.request import Request
 @click.option("--max-length", type=int, help="Tokens in the longest row.")
 @click.option(
     "--position-offset", type=int, metavar="N", help="Number each row's positions from N, to reach long ones."
+)
+@click.option(
+    "--split", type=int, metavar="N", help="Record the step in N parts, for a loss that depends on the split."
 )
 @click.option(
     "--seed",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from pathlib import Path
 
 import torch
@@ -36,6 +37,10 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
         )
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
+    _choose_split(request, manifest.task)
+    # A golden that is recorded again keeps its objective, unless --set changes the model's.
+    changed = any(re.search("aux|router|loss", name) for name in request.overrides)
+    task.check_objective(model, batches[0], adopt=not request.from_golden or changed)
     task.describe_modules(model, batches[0])
     manifest.unexercised += task.unexercised(model, batches)
     writer = Writer(folder, manifest)
@@ -55,6 +60,17 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
             writer.add("inputs", key_of("batch", name, step), values)
     writer.flush()
     return manifest
+
+
+def _choose_split(request: Request, entry: TaskEntry) -> None:
+    """`entry` has the split of the golden that it came from, which is kept if it matters."""
+    kept = entry.split if entry.split > 1 and (entry.rows_interact or entry.sees_padding) else request.nproc
+    entry.split = request.split or kept
+    if entry.split % request.nproc:
+        raise InputError(
+            f"{request.nproc} ranks cannot share {entry.split} parts. Give --split a multiple of --nproc."
+        )
+    entry.sees_padding = True  # until it has been tried, so that the parts keep the batch's width
 
 
 def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:

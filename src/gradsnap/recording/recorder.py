@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, dump_manifest
 from gradsnap.golden.reader import Reader
@@ -21,16 +19,15 @@ from gradsnap.recording.calibration import Calibration
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
 from gradsnap.recording.routing_noise import unexercised_experts
+from gradsnap.recording.splits import find_dependence
 from gradsnap.recording.truth import write_truth
 from gradsnap.replay.memory import release_model
-from gradsnap.replay.numerics import numerics
-from gradsnap.replay.step import Replay
 from gradsnap.replay.verify_run import current_device
 from gradsnap.run.context import Context
 from gradsnap.run.environment import describe_environment
 from gradsnap.run.matrix import CHOICES, RunSpec, split_list
 from gradsnap.run.precision import FP64, PRECISIONS, Precision
-from gradsnap.run.registry import BACKEND_NAMES, TASKS, backend_named
+from gradsnap.run.registry import BACKEND_NAMES, backend_named
 from gradsnap.tasks.task import Task, open_task
 
 _NO_FP64 = ("flash", "cudnn", "efficient")  # pinned kernels
@@ -42,7 +39,8 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     inputs = collective.on_first(lambda: write_inputs(request, folder))
     backend = request.backend or inputs.task.default_backend
     run = RunSpec(str(folder), request.strategy, request.nproc, backend, device=device_type)
-    run = dataclasses.replace(run, trust_remote_code=request.trust_remote_code)
+    accumulate = inputs.task.split // request.nproc
+    run = dataclasses.replace(run, accumulate=accumulate, trust_remote_code=request.trust_remote_code)
     task = open_task(Reader(folder, inputs), request.case, request.trust_remote_code)
     manifest = _record_truth(request, task, run, device, progress)
     if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):
@@ -57,11 +55,9 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     manifest = collective.on_first(lambda: calibration.table.write(folder, noise))
     task.reader = Reader(folder, manifest)
     release_model(manifest)
-    if TASKS[manifest.task.kind].from_case and (warnings := _split_warnings(task, run, device)):
-        manifest.warnings += warnings
-        # A run whose gradients match has then joined its rows, so its buffers have no excuse.
-        for buffer in manifest.buffers.values():
-            buffer.follows_split = False
+    progress("Trying another split of the rows")
+    find_dependence(task, run, device)
+    release_model(manifest)
     manifest.warnings += zero_gradient_warnings(manifest)
     manifest.unexercised[:0] = [*unexercised_parameters(manifest), *unexercised_experts(task.reader)]
     collective.on_first(lambda: _write_manifest(folder, manifest, request.link_weights))
@@ -122,27 +118,6 @@ def _fits_in_fp64(task: Task, run: RunSpec, device: torch.device) -> bool:
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return 8 * elements < 0.6 * memory
-
-
-def _split_warnings(task: Task, run: RunSpec, device: torch.device) -> list[str]:
-    """A user's loss may depend on how rows are grouped, which would look like a bug in every strategy."""
-    precision = PRECISIONS["fp32"]
-    context = Context(dataclasses.replace(run, accumulate=2), precision, task.reader, device)
-    comparison = Comparison(task.reader, Rule(), "fp32", device.type)
-    comparison.splits_rows = True
-    with numerics(precision, device, deterministic=True), context.cleanup:
-        try:
-            step, _, snapshot = next(Replay(task, context).phases())
-            comparison.add_backward(snapshot, step)
-        except (RuntimeError, ValueError):
-            if run.nproc > 1:
-                raise
-    if comparison.verdict()[0] == "pass":
-        return []
-    return [
-        "The step changes when its rows are split in two, so only runs that keep the batch whole can match. "
-        "The loss must be a mean, over Case.count terms, and rows must not interact, as they do in batch norm."
-    ]
 
 
 def _write_manifest(folder: Path, manifest: Manifest, link_weights: bool) -> None:

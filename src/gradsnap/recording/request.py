@@ -35,6 +35,7 @@ class Request:
     shrink: bool = False
     command: Any = None  # text, or a list of words
     timeout: float | None = None  # for each launch of a command
+    split: int | None = None
 
     def __post_init__(self) -> None:
         if self.command is not None:
@@ -61,7 +62,7 @@ class Request:
             raise InputError(
                 "--shrink makes weights of its own, so there are none to link. Drop --link-weights."
             )
-        for name in ("rows", "max_length", "position_offset", "steps", "nproc"):
+        for name in ("rows", "max_length", "position_offset", "steps", "nproc", "split"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give 1 or more.")
         if self.optimizer and self.steps is None and self.from_golden is None:

@@ -19,6 +19,7 @@ from gradsnap.tasks.huggingface import shrink, source
 from gradsnap.tasks.huggingface.config import settings
 from gradsnap.tasks.huggingface.model_task import ModelTask
 from gradsnap.tasks.layouts import IGNORE
+from gradsnap.tasks.objective import OwnLoss
 from gradsnap.tasks.splitting import FILLER
 from gradsnap.tasks.structure import evaluating, lists_in_running_order
 from gradsnap.tasks.task import Batches, BatchOptions
@@ -214,7 +215,12 @@ class Labelled(ModelTask):
         rows = [batch for batch in batches if "input_ids" in batch]
         longest = max((batch["input_ids"].shape[1] for batch in rows), default=None)
         windows = [] if longest is None else reach.uncrossed(self.text_config, longest)
-        return [*windows, *super().unexercised(model, batches)]
+        recorded = self.text_config.get("output_router_logits") is not False
+        return [
+            *windows,
+            *super().unexercised(model, batches),
+            *reach.auxiliary_losses(self.text_config, recorded),
+        ]
 
     def activation_elements(self) -> int:
         """An image's or a sound's values grow about a thousandfold on their way through a tower."""
@@ -241,6 +247,15 @@ class TokenLabelled(Labelled):
 
     def layout(self, step: int) -> RowLayout:
         return TokenLayout(self.reader.tensor(key_of("batch", "attention_mask", step)))
+
+    def check_objective(self, model: nn.Module, batch: dict[str, Tensor], adopt: bool) -> None:
+        most = (self.targets(batch) != IGNORE).sum(1).argsort(descending=True, stable=True)[:2]
+        rows = {name: values[most] for name, values in batch.items()}
+        own = OwnLoss(model, self.arguments(rows))
+        if departure := own.departure(self.targets(rows), own.weight):
+            self.reader.manifest.warnings.append(
+                f"The golden has {type(model).__name__}'s own loss, which is not the usual one: {departure}."
+            )
 
     def completed(self, model: Any, batches: Batches) -> Batches:
         return [{"attention_mask": torch.ones_like(batch["labels"])} | batch for batch in batches]

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from gradsnap.data.rows import Row
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.run.context import Batch, Context
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import LAYOUTS, TASKS
 from gradsnap.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.tasks import reach
+from gradsnap.tasks.case import CaseSource
 from gradsnap.tasks.huggingface import shrink, source
 from gradsnap.tasks.huggingface.model_task import ModelTask
 from gradsnap.tasks.layouts import IGNORE, Shapes
+from gradsnap.tasks.objective import OwnLoss, short_row
 from gradsnap.tasks.positions import number_positions, offset_positions, require_positions, takes_positions
 from gradsnap.tasks.splitting import FILLER
 from gradsnap.tasks.structure import find_blocks, find_prologue, name_of
@@ -27,9 +30,13 @@ from gradsnap.tasks.task import Batches, BatchOptions
 from gradsnap.tasks.token_batches import BatchMaker, check_tokens
 
 
-def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+def _output_of(model: nn.Module, batch: Batch) -> Any:
     output = model(**{name: value for name, value in batch.items() if name not in ("targets", "positions")})
-    return output if isinstance(output, Tensor) else output["logits"]
+    return {"logits": output} if isinstance(output, Tensor) else output
+
+
+def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+    return _output_of(model, batch)["logits"]
 
 
 def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
@@ -46,6 +53,10 @@ class TokenLoss:
 
 class LanguageModel(ModelTask):
     has_labels = True
+
+    def __init__(self, reader: Reader, case: CaseSource | None, trust_remote_code: bool) -> None:
+        super().__init__(reader, case, trust_remote_code)
+        self.trims = not (reader.manifest.task.sees_padding and reader.manifest.task.split > 1)
 
     @abstractmethod
     def targets(self, batch: dict[str, Tensor]) -> Tensor:
@@ -90,8 +101,27 @@ class LanguageModel(ModelTask):
         return [
             *reach.unreached(self.text_config, longest, offset, takes_positions(model)),
             *super().unexercised(model, batches),
-            *reach.auxiliary_losses(self.text_config),
+            *reach.auxiliary_losses(self.text_config, bool(self.reader.manifest.task.auxiliary_weight)),
         ]
+
+    def check_objective(self, model: nn.Module, batch: dict[str, Tensor], adopt: bool) -> None:
+        manifest, row = self.reader.manifest, short_row(batch, self.targets(batch))
+        own = OwnLoss(model, row)
+        if adopt:
+            manifest.task.auxiliary_weight = own.weight
+        if departure := own.departure(self.targets(row), manifest.task.auxiliary_weight):
+            manifest.warnings.append(
+                f"Given labels, {type(model).__name__} computes another loss than this golden's: {departure}. A loop "
+                "that trains on the model's own loss will differ. To record that loss, use --case."
+            )
+
+    def require_run(self, context: Context) -> None:
+        for axis in ("pp", "cp") if self.reader.manifest.task.auxiliary_weight else ():
+            if axis in context.axes:
+                raise CouldNotRun(
+                    f"{axis} cannot compute the auxiliary loss, which needs every layer's routing of whole rows. "
+                    "Record without it, by --set output_router_logits=false."
+                )
 
     def check_batch(self, batch: dict[str, Tensor], where: str) -> None:
         check_tokens(batch, self.targets(batch), self.text_config["vocab_size"], where)
@@ -136,6 +166,7 @@ class LanguageModel(ModelTask):
     def microbatches(self, step: int, context: Context) -> list[Batch]:
         name, tokens = context.run.layout, self.layout(step)
         layout = load_plugin("layouts", LAYOUTS.get(name, name))
+        context.shared(Shapes).whole_width = not self.trims
 
         def lay_out() -> list[Batch]:
             batches = []
@@ -173,5 +204,14 @@ class LanguageModel(ModelTask):
         return batches
 
     def forward(self, model: nn.Module, batch: Batch, context: Context) -> tuple[Tensor, Tensor | None]:
-        logits = logits_of(model, batch)
-        return context.shared(TokenLoss).total(logits, batch["targets"]), logits
+        output, targets = _output_of(model, batch), batch["targets"]
+        loss = context.shared(TokenLoss).total(output["logits"], targets)
+        if weight := self.reader.manifest.task.auxiliary_weight:
+            if not isinstance(output.get("aux_loss"), Tensor):
+                raise CouldNotRun(
+                    "The golden's loss has an auxiliary term, and under this strategy and backend the model returns "
+                    "no aux_loss. Record without it, by --set output_router_logits=false."
+                )
+            # As in the model's own mean loss, which counts once for each target.
+            loss = loss + output["aux_loss"].to(loss.dtype) * (targets != IGNORE).sum() * weight
+        return loss, output["logits"]

@@ -64,9 +64,11 @@ def unreached(config: dict[str, Any], longest: int, offset: int, takes_positions
     return found
 
 
-def auxiliary_losses(config: dict[str, Any]) -> list[str]:
+def auxiliary_losses(config: dict[str, Any], recorded: bool) -> list[str]:
     weights = {n: v for n, v in config.items() if _AUXILIARY_LOSS.search(n) and type(v) in (int, float) and v}
+    switch = config.get("output_router_logits") is False
+    remedy = "with --set output_router_logits=true" if switch else "a --case whose loss adds it"
     return [
-        f"The auxiliary loss ({name}={value:g}) is left out. Record a --case whose loss adds it."
-        for name, value in weights.items()
+        f"The auxiliary loss ({name}={value:g}) is left out. Record {remedy}."
+        for name, value in ({} if recorded else weights).items()
     ]

@@ -87,6 +87,9 @@ class Task(ABC):
     def check_batch(self, batch: dict[str, Tensor], where: str) -> None:  # noqa: B027
         """Refuse a batch that this model cannot train on."""
 
+    def check_objective(self, model: nn.Module, batch: dict[str, Tensor], adopt: bool) -> None:  # noqa: B027
+        """Note where a new golden's loss is not the one expected. With `adopt`, first take the model's own terms."""
+
     def describe_modules(self, model: nn.Module, batch: dict[str, Tensor]) -> None:
         """Fill in the manifest's `boundaries` and `prologue`."""
         prefix, blocks = find_blocks(model)

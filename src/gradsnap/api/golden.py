@@ -22,6 +22,7 @@ from gradsnap.launch.copies import require_same_golden
 from gradsnap.launch.meeting import meet_in
 from gradsnap.replay.optimizer import make_optimizer
 from gradsnap.replay.routing import RoutingReplay
+from gradsnap.replay.splits import FedRows, excused
 from gradsnap.reports.report import Report
 from gradsnap.snapshot.inferring import infer
 from gradsnap.snapshot.loading import allocate, load_weights
@@ -67,6 +68,7 @@ class Golden:
         self._step = 1
         self._routing: weakref.WeakSet[RoutingReplay] = weakref.WeakSet()
         self._accumulates = False  # whether a part of this rank's rows has been taken as a micro-batch
+        self._fed = FedRows(self._task, source)
         self._before_update: _BeforeUpdate | None = None
 
     def __fspath__(self) -> str:
@@ -117,6 +119,7 @@ class Golden:
         routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader)
         routing.follow(self._reader, self._step)
         self._routing.add(routing)
+        self._fed.watch(model)
         self._accumulates = False
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -158,6 +161,7 @@ class Golden:
         """
         dp_rank, dp_size = self._shares.get(self._step, (0, 1))
         rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
+        self._fed.see((batch or {}).values())
         batch = self._task.select(self._step, rows) if batch is None else batch
         count = self._task.count(batch, self._step)
         self._accumulates |= any(isinstance(v, Tensor) and v.shape[:1] < (len(rows),) for v in batch.values())
@@ -216,6 +220,7 @@ class Golden:
 
         check, snapshot, parameters = collective.fail_together(prepare)
         report = check.backward(snapshot, parameters, loss_scale, self._accumulates)
+        report = self._fed.judge(report, step, self._shares.get(step))
         if self._manifest.optimizer is not None:
             weights = collective.fail_together(parameters.copy_weights)
             self._before_update = _BeforeUpdate(
@@ -246,7 +251,8 @@ class Golden:
             return check, snapshot
 
         check, snapshot = collective.fail_together(prepare)
-        return check.update(snapshot, before is not None and before.routed_freely)
+        report = check.update(snapshot, before is not None and before.routed_freely)
+        return excused(report, self._fed.objection)
 
     def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
         return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))
@@ -263,7 +269,7 @@ class Golden:
     def _take_rows(self, dp_rank: int, dp_size: int, step: int) -> list[int]:
         self._require_step(step)
         rows = rows_of_rank(self._task.row_count(step), dp_rank, dp_size)
-        self._shares[step], self._step = (dp_rank, dp_size), step
+        self._shares[step], self._step, self._fed.step = (dp_rank, dp_size), step, step
         for routing in self._routing:
             routing.step = step
         return rows

@@ -26,7 +26,7 @@ def describe_golden(manifest: Manifest) -> list[str]:
     rows = {
         "model": f"{task.model or 'a case'}{revision} ({task.kind})",
         "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
-        "batch": f"{batch}, {task.num_targets[0]:g} targets",
+        "batch": f"{batch}, {task.num_targets[0]:g} targets" + f", in {task.split} parts" * (task.split > 1),
         "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),
         "steps": optimizer and f"{manifest.steps}; {_listed(vars(optimizer))}",
         "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),

@@ -19,6 +19,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
+from gradsnap.replay.splits import excused, objection_to_run
 from gradsnap.replay.step import Replay
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Performance, Report
@@ -59,6 +60,7 @@ def verify_run(
             torch.manual_seed(0)
             task = open_task(reader, run.case, run.trust_remote_code)
             fields = fields | _replay(Replay(task, context), comparison, facts)
+            objection = objection_to_run(task, context)
     finally:
         del context
         # On CUDA, wrappers also hold streams and buffers.
@@ -69,9 +71,10 @@ def verify_run(
         )
         notes.append(f"The candidate is saved as {save}.")
     environment = describe_environment(run.device)
-    return build_report(
+    report = build_report(
         comparison, facts, task.layout, notes, failure_notes, environment=environment, **fields
     )
+    return excused(report, objection)
 
 
 def _replay(replay: Replay, comparison: Comparison, facts: RunFacts) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
         )
     if not task.has_labels and not counted and total % (dp_size * parts):
         raise InputError(
-            f"The Trainer weighs micro-batches equally, and the case's {total} rows do not divide among "
+            f"The Trainer weighs micro-batches equally, and the golden's {total} rows do not divide among "
             f"{dp_size} ranks × {parts} accumulation steps. Record a multiple of {dp_size * parts} rows."
         )
     batch, batches = golden._rows(dp_rank, dp_size, 1), []
@@ -130,5 +130,6 @@ def _microbatches(trainer: "Trainer", golden: Golden, collate: Collate | None) -
         part = {name: values.detach()[torch.tensor(rows).clamp(min=0)] for name, values in batch.items()}
         if rows == [FILLER]:
             part["labels"].fill_(IGNORE)
+        golden._fed.see(part.values() if collate is None else ())
         batches.append(task.arguments(part) if collate is None else collate(task.unpadded(part)))
     return batches

@@ -33,6 +33,7 @@ from gradsnap.replay.dropout_verdict import judge_dropout
 from gradsnap.replay.dropout_watch import DropoutWatch
 from gradsnap.replay.optimizer import RateWatch, make_optimizer, make_schedule
 from gradsnap.replay.routing import RoutingReplay
+from gradsnap.replay.splits import FedRows, excused
 from gradsnap.reports.report import Report
 from gradsnap.run.optimizers import CUSTOM
 from gradsnap.snapshot.inferring import infer
@@ -80,6 +81,7 @@ class Golden:
         self._step = 1
         self._routing: weakref.WeakSet[RoutingReplay] = weakref.WeakSet()
         self._accumulates = False  # whether a part of this rank's rows has been taken as a micro-batch
+        self._fed = FedRows(self._task, source)
         self._before_update: _BeforeUpdate | None = None
         self._own_dropout = weakref.WeakKeyDictionary[nn.Module, dict[str, float]]()  # that was turned off
 
@@ -134,6 +136,7 @@ class Golden:
         routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader)
         routing.follow(self._reader, self._step)
         self._routing.add(routing)
+        self._fed.watch(model)
         self._accumulates = False
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -159,6 +162,9 @@ class Golden:
         A rank beyond the last row gets a copy of row 0, so that it can still step. For a language
         model the copy has no targets; for a case, `rescale_loss` gives it no weight.
         """
+        return self._task.arguments(self._rows(dp_rank, dp_size, step))
+
+    def _rows(self, dp_rank: int, dp_size: int, step: int) -> dict[str, Tensor]:
         batch = self._task.select(step, self._take_rows(dp_rank, dp_size, step))
         for name in self._manifest.task.input_gradients:
             batch[name].requires_grad_()
@@ -169,7 +175,7 @@ class Golden:
 
         `row` is the number to give in `positions`; it is -1 for the copy that an idle rank gets.
         """
-        samples = self._task.unpadded(self.batch(dp_rank, dp_size, step=step))
+        samples = self._task.unpadded(self._rows(dp_rank, dp_size, step))
         rows = self._take_rows(dp_rank, dp_size, step)
         return [{**sample, "row": row} for sample, row in zip(samples, rows, strict=True)]
 
@@ -181,6 +187,7 @@ class Golden:
         """
         dp_rank, dp_size = self._shares.get(self._step, (0, 1))
         rows = rows_of_rank(self._task.row_count(self._step), dp_rank, dp_size)
+        self._fed.see((batch or {}).values())
         batch = self._task.select(self._step, rows) if batch is None else batch
         count = self._task.count(batch, self._step)
         self._accumulates |= any(isinstance(v, Tensor) and v.shape[:1] < (len(rows),) for v in batch.values())
@@ -239,6 +246,7 @@ class Golden:
 
         check, snapshot, parameters = collective.fail_together(prepare)
         report = check.backward(snapshot, parameters, loss_scale, self._accumulates)
+        report = self._fed.judge(report, step, self._shares.get(step))
         if self._manifest.optimizer is not None:
             weights = collective.fail_together(parameters.copy_weights)
             self._before_update = _BeforeUpdate(
@@ -273,7 +281,7 @@ class Golden:
         check.facts.learning_rates[before.step] = set().union(*collective.gather(before.rates.seen))
         report = check.update(snapshot, before.routed_freely)
         report.notes += sharpness(self._manifest, report.tensors)
-        return report
+        return excused(report, self._fed.objection)
 
     def check_dropout(
         self, model: nn.Module, step: Callable[[], object], *, mapping: Mapping | None = None
@@ -320,7 +328,7 @@ class Golden:
     def _take_rows(self, dp_rank: int, dp_size: int, step: int) -> list[int]:
         self._require_step(step)
         rows = rows_of_rank(self._task.row_count(step), dp_rank, dp_size)
-        self._shares[step], self._step = (dp_rank, dp_size), step
+        self._shares[step], self._step, self._fed.step = (dp_rank, dp_size), step, step
         for routing in self._routing:
             routing.step = step
         return rows

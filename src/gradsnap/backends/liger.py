@@ -26,6 +26,10 @@ def liger(model: Any, context: Context) -> nn.Module:
     kind = getattr(getattr(model, "config", None), "model_type", None)
     if not context.task.causal or kind not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
         raise CouldNotRun(f"Liger has no kernels for {type(model).__name__}. Choose another backend.")
+    if context.reader.manifest.task.auxiliary_weight:
+        raise CouldNotRun(
+            "The liger backend adds no auxiliary loss. Record with --set output_router_logits=false."
+        )
     # Liger also replaces names in these modules, and the next run on this rank must find the old ones.
     for name in {type(module).__module__ for module in model.modules()} | {"torch.nn", "torch.nn.functional"}:
         context.cleanup.enter_context(mock.patch.dict(vars(sys.modules[name])))

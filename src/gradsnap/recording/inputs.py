@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import re
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from gradsnap.data.files import holds_only_text
 from gradsnap.errors import InputError
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.golden.keys import key_of
@@ -41,6 +43,10 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
         manifest.optimizer = settle(manifest.optimizer, request.optimizer, len(batches), has_own)
     elif request.optimizer:
         raise InputError("Optimizer settings need --steps. Add it, or drop them.")
+    _choose_split(request, manifest.task)
+    # A golden that is recorded again keeps its objective, unless --set changes the model's.
+    changed = any(re.search("aux|router|loss", name) for name in request.overrides)
+    task.check_objective(model, batches[0], adopt=not request.from_golden or changed)
     task.describe_modules(model, batches[0])
     manifest.unexercised += task.unexercised(model, batches)
     writer = Writer(folder, manifest)
@@ -75,6 +81,17 @@ def _on_base_model(request: Request) -> Request:
     )
 
 
+def _choose_split(request: Request, entry: TaskEntry) -> None:
+    """`entry` has the split of the golden that it came from, which is kept if it matters."""
+    kept = entry.split if entry.split > 1 and (entry.rows_interact or entry.sees_padding) else request.nproc
+    entry.split = request.split or kept
+    if entry.split % request.nproc:
+        raise InputError(
+            f"{request.nproc} ranks cannot share {entry.split} parts. Give --split a multiple of --nproc."
+        )
+    entry.sees_padding = True  # until it has been tried, so that the parts keep the batch's width
+
+
 def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:
     entry, notes = TaskEntry("case", []), list[str]()
     if request.model is not None:
@@ -86,6 +103,8 @@ def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batch
             request.shrink,
             notes,
         )
+        if request.position_offset or (request.data and holds_only_text(Path(request.data))):
+            hf_source.prefer_text(entry)
     task = open_task(Reader(folder, Manifest(entry, warnings=notes)), request.case, request.trust_remote_code)
     options = BatchOptions(
         request.steps or 1,

@@ -70,6 +70,7 @@ class Replay:
 
     def __init__(self, task: Task, context: Context) -> None:
         self.task, self.context, self.manifest = task, context, context.reader.manifest
+        task.require_run(context)
         self._loop = context.shared(Loop)
         self._loop.build_optimizer = self._build_optimizer
         with self.phase("build"):

@@ -27,6 +27,7 @@ from gradsnap.replay.dropout_run import run_with_dropout
 from gradsnap.replay.leaks import leak_causes
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.numerics import numerics
+from gradsnap.replay.splits import excused, objection_to_run
 from gradsnap.replay.step import Replay
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Performance, Report
@@ -100,6 +101,7 @@ class _Run:
             self.comparison.add_weights(replay.weights())
         steps = range(first, (last or self.reader.manifest.steps) + 1)
         self.fields |= _replay(replay, steps, self.comparison, self.facts)
+        self._objection = objection_to_run(self._task, replay.context)
 
     def report(self) -> Report:
         run, comparison, layout = self._run, self.comparison, self._task.layout
@@ -109,7 +111,8 @@ class _Run:
             )
             self.notes.append(f"The candidate is saved as {save}.")
         fields = self.fields | {"environment": describe_environment(run.device)}
-        return build_report(comparison, self.facts, layout, self.notes, self.failure_notes, **fields)
+        report = build_report(comparison, self.facts, layout, self.notes, self.failure_notes, **fields)
+        return excused(report, self._objection)
 
 
 def verify_run(*asked: Any) -> Report:

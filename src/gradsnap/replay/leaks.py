@@ -28,11 +28,11 @@ Seen = dict[tuple[str, int], tuple[Tensor, Tensor]]
 def leak_causes(replay: Replay, comparison: Comparison) -> list[Cause]:
     """Collective. It runs the model under test twice more, the second time with other first documents."""
     context, failure = replay.context, comparison.first_failure
-    logits = failure and failure.results.get(key_of("logits", step=failure.step))
     # In FP8 a whole tensor shares one scale, so every token moves every other.
-    if not failure or not logits or logits.status != "fail" or context.precision.noise == "fp8":
+    if failure is None or context.run.layout == "padded" or context.precision.noise == "fp8":
         return []
-    if context.run.layout == "padded":
+    outputs = (failure.results.get(key_of(kind, step=failure.step)) for kind in ("logits", "loss"))
+    if not any(result and result.status == "fail" for result in outputs):
         return []
     batches = replay.task.microbatches(failure.step, context)
     if not any(collective.gather(any(_later_documents(batch).any() for batch in batches))):

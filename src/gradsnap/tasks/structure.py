@@ -49,8 +49,18 @@ def dropout_in_config(config: dict[str, Any], prefix: str = "") -> dict[str, flo
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The list of layers that holds the most parameters, with its name. Empty if there is none."""
+    """The list of layers that holds the most parameters, with its name. Empty if there is none.
+
+    In a causal language model, a vision or audio tower's do not count.
+    """
+    causal = any("CausalLM" in type(module).__name__ for module in model.modules())
+    towers = tuple(
+        f"{name}."
+        for name, module in model.named_modules()
+        if causal and re.search("Vision|Audio", type(vars(module).get("config")).__name__)
+    )
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [item for item in lists if not item[0].startswith(towers)] or lists
     empty = ("", nn.ModuleList())
     return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()), default=empty)
 

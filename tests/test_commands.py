@@ -316,10 +316,9 @@ def test_the_trainer(on):
     resumed = f"{whole} --resume_from_checkpoint out/checkpoint-2"
     first = trainer(2, f"{split} --save_steps 2")
     fails("golden", first, "data", "next batch is 1", resume=trainer(1, f"{resumed} --ignore_data_skip"))
-    # The checkpoint now exists and is kept, so only a new process, whose readers are all redirected, sees the next.
+    # The checkpoint now exists, so it is neither replaced nor taken for the new one.
     Path("out/checkpoint-2/model.safetensors").write_text("another run's")
-    second = [sys.executable, SCRIPTS / "with_trainer.py", "--output_dir", "out", *resumed.split()]
-    passes("golden", first, resume=second)
+    passes("golden", first, resume=trainer(1, resumed))
     assert Path("out/checkpoint-2/model.safetensors").read_text() == "another run's"
 
 

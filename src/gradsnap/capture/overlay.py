@@ -30,6 +30,7 @@ _CACHE_VARIABLES = (
     "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR",
 )  # fmt: skip
 _CACHE_PARTS = ("/__pycache__", "/.cache/", "/.triton/", "/torchinductor_")
+_SAFETENSORS = ("safetensors", "safetensors.torch")  # the second may have been imported before we start
 # Taken before they are wrapped.
 _mkdir, _open, _listdir = os.mkdir, builtins.open, os.listdir
 
@@ -67,11 +68,13 @@ class Overlay:
         # These write from compiled code.
         for name in ("torch.serialization", "torch"):
             after_import(name, lambda module: wrap(module, "save", self._saver(1, "f")))
-        after_import("safetensors", lambda module: wrap(module, "serialize_file", self._saver(1, "filename")))
+        for name in _SAFETENSORS:
+            after_import(name, lambda module: wrap(module, "serialize_file", self._saver(1, "filename")))
         # And these read from it.
         for name in ("torch.serialization", "torch"):
             after_import(name, lambda module: wrap(module, "load", self._loader("f")))
-        after_import("safetensors", lambda module: wrap(module, "safe_open", self._loader("filename")))
+        for name in _SAFETENSORS:
+            after_import(name, lambda module: wrap(module, "safe_open", self._loader("filename")))
         after_import("tokenizers", lambda module: wrap(module.Tokenizer, "save", self._saver(1, "path")))
         after_import("huggingface_hub.hf_api", lambda module: wrap(module.HfApi, "create_commit", _no_upload))
 

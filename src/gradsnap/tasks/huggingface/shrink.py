@@ -154,8 +154,7 @@ def build_small(task: TaskEntry, trusted: bool) -> nn.Module:
         raise
     except Exception as error:
         raise no_step(task, error, True) from None
-    _stir(model)
-    return model
+    return stir(model)
 
 
 def build_shrunk(task: TaskEntry, trusted: bool, batch: dict[str, Tensor]) -> nn.Module:
@@ -195,7 +194,7 @@ def _require_small(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _stir(model: nn.Module) -> None:
+def stir(model: nn.Module) -> nn.Module:
     """A gate or projection that starts at zero hides every gradient behind it, and equal values hide a swap."""
     for module in model.modules():  # some start these near zero, where each layer shrinks the signal
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine:
@@ -203,3 +202,4 @@ def _stir(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.ndim < 2 or (parameter.numel() and (parameter == parameter.flatten()[:1]).all()):
             parameter.add_(torch.randn_like(parameter), alpha=_SPREAD)
+    return model

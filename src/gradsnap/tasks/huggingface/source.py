@@ -15,7 +15,7 @@ from gradsnap.golden.manifest import TaskEntry
 from gradsnap.run.registry import TASKS
 from gradsnap.tasks.huggingface.building import auto_class, classes_of, from_config, make_config
 from gradsnap.tasks.huggingface.config import refuse_code, settings
-from gradsnap.tasks.huggingface.shrink import describe_changes, shrink_config
+from gradsnap.tasks.huggingface.shrink import describe_changes, shrink_config, stir
 from gradsnap.tasks.structure import dropout_in_config, is_random_setting
 from gradsnap.tasks.task import task_class
 
@@ -165,7 +165,9 @@ def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
     try:
         if not _has_files(task, _WEIGHT_FILES):
             notes.append("The folder has no weights, so they are random.")
-            return _randomize_vectors(from_config(task, trusted, torch.float32, "eager"))
+            model = from_config(task, trusted, torch.float32, "eager")
+            # A projector that starts at zero would hide the whole tower behind it.
+            return _randomize_vectors(model) if TASKS[task.kind].tokens else stir(model)
         model, loading = auto_class(task.kind, (task.config or {})["model_type"]).from_pretrained(
             task.model,
             revision=task.revision,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.manifest import Manifest, OptimizerSettings
 
 
 def printable(text: str) -> str:
@@ -29,7 +29,7 @@ def describe_golden(manifest: Manifest) -> list[str]:
         "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
         "batch": f"{batch}, {task.num_targets[0]:g} targets",
         "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),
-        "steps": optimizer and f"{manifest.steps}; {_listed(vars(optimizer))}",
+        "steps": optimizer and f"{manifest.steps}; {_listed(_shown_settings(optimizer))}",
         "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),
         "environment": _listed(manifest.environment),
         "noise": _listed({name: f"{e.typical:.2g}" for name, e in manifest.noise.items() if "@" not in name}),
@@ -43,6 +43,12 @@ def describe_golden(manifest: Manifest) -> list[str]:
     notes = [("note", warning) for warning in manifest.warnings]
     notes += [("unexercised", entry) for entry in manifest.unexercised]
     return [f"{label:<12} {text}" for label, text in (*rows.items(), *notes) if text]
+
+
+def _shown_settings(optimizer: OptimizerSettings) -> dict[str, Any]:
+    """The user's own optimizer has its own rate and decay."""
+    kept = ("name", "clip", "schedule", "warmup") if optimizer.name == "custom" else vars(optimizer)
+    return {name: getattr(optimizer, name) for name in kept}
 
 
 def _listed(values: dict[str, Any]) -> str:

@@ -28,6 +28,7 @@ from gradsnap.snapshot.parameters import Bound, Parameters
 
 Entries = dict[str, Any]
 _PROGRESS = "progress"
+_OPTIMIZER = "optimizer"  # what it keeps for no one parameter
 
 
 @dataclass
@@ -114,7 +115,7 @@ class Checkpointer:
             if key in seen:  # a tie that this layout has undone
                 parameter.copy_(entries[f"weight/{key}"])
             seen.add(key)
-        packed = training.optimizer.state_dict()
+        packed = training.optimizer.state_dict() | pickle.loads(entries[_OPTIMIZER])
         for group, numbered in zip(training.optimizer.param_groups, packed["param_groups"], strict=True):
             for parameter, number in zip(group["params"], numbered["params"], strict=True):
                 key = keys.get(id(parameter), "")
@@ -190,6 +191,17 @@ def _describe(training: Training) -> dict[str, bytes]:
         f"extra/{name}": module.get_extra_state()
         for name, module in _modules_with_extra_state(training.model)
     }
+    packed = training.optimizer.state_dict()
+    shared = {name: value for name, value in packed["state"].items() if isinstance(name, str)}
+    found[_OPTIMIZER] = {name: value for name, value in packed.items() if name != "param_groups"} | {
+        "state": shared
+    }
+    own = {id(bound.storage.parameter) for bound in training.parameters.bound}
+    if any(isinstance(p, Tensor) and p.numel() and id(p) not in own for p in training.optimizer.state):
+        raise CouldNotRun(
+            "The optimizer steps tensors that are not the model's parameters, so gradsnap cannot save it. "
+            "Check your own saving and loading, as a command."
+        )
     for key, parameter in keyed_parameters(training):
         if (group := groups.get(id(parameter))) is not None:
             found[f"group/{key}"] = {k: v for k, v in group.items() if k not in ("params", "param_names")}

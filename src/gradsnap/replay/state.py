@@ -49,9 +49,8 @@ def summarize(model: nn.Module, parameters: Parameters, optimizers: Iterable[Opt
 
 
 def _add_numbers(state: State, optimizer: Optimizer) -> None:
-    counters = (
-        held["step"] for held in (*optimizer.state.values(), *optimizer.param_groups) if "step" in held
-    )
+    holders = (*optimizer.state.values(), *optimizer.param_groups)
+    counters = (held["step"] for held in holders if isinstance(held, dict) and "step" in held)
     state.step_counts |= {float(to_local(c) if isinstance(c, Tensor) else c) for c in counters}
     state.learning_rates |= learning_rates(optimizer)
     for group in optimizer.param_groups:
@@ -66,10 +65,12 @@ class _Moments:
     """Finds a weight's part of the optimizer's state, also where the optimizer steps a flat buffer of weights."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
-        self._states = {id(p): held for optimizer in optimizers for p, held in optimizer.state.items()}
+        entries = [entry for optimizer in optimizers for entry in optimizer.state.items()]
+        entries = [(stepped, held) for stepped, held in entries if isinstance(stepped, Tensor)]
+        self._states = {id(stepped): held for stepped, held in entries}
         self._claimed: set[int] = set()
         self._by_memory: dict[int, list[Tensor]] = {}
-        for stepped in (p for optimizer in optimizers for p in optimizer.state if isinstance(p, Tensor)):
+        for stepped, _ in entries:
             if type(stepped) in (Tensor, nn.Parameter) and stepped.ndim == 1:
                 self._by_memory.setdefault(stepped.untyped_storage().data_ptr(), []).append(stepped)
 

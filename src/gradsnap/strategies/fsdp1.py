@@ -1,5 +1,8 @@
 """`fsdp1`: FullyShardedDataParallel around each block, then around the rest."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -28,6 +31,11 @@ def features(device: str) -> dict[str, str | None]:
 
 class _FlatCheckpointer(Checkpointer):
     """torch turns FSDP1's flat ranges into a sharded tensor for each parameter, and back."""
+
+    def save(self, training: Training, folder: Path, progress: dict[str, Any], asynchronous: bool) -> None:
+        if asynchronous:
+            raise CouldNotRun("torch's async_save cannot stage FSDP1's sharded tensors. Drop --async-save.")
+        super().save(training, folder, progress, asynchronous)
 
     def tensors_to_save(self, training: Training) -> Entries:
         self._model, self._optimizer = get_state_dict(training.model, training.optimizer)

@@ -12,6 +12,7 @@ from torch import nn
 
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.unexercised import first_few
+from gradsnap.tasks.huggingface.adapters import with_adapter
 from gradsnap.tasks.huggingface.building import from_config
 from gradsnap.tasks.structure import dropout_in_model
 from gradsnap.tasks.task import Task
@@ -37,7 +38,7 @@ def recorded_dropout(task: Task) -> dict[str, float]:
     # Only the model's own code knows which modules a config's setting goes to.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = from_config(dataclasses.replace(entry, config=config), task.trusted, torch.float32, "eager")
-    return paths | dropout_in_model(model)
+        return paths | dropout_in_model(with_adapter(model, entry))
 
 
 def find_settings(model: nn.Module, paths: dict[str, float]) -> dict[str, Setting]:

@@ -32,6 +32,10 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
                 f"{golden} and {other} have different inputs, so their results cannot be compared: "
                 f"{'; '.join(changes)}. Record the second with --from the first."
             )
+        if second.manifest.sketched and not manifest.sketched:
+            raise InputError(
+                f"{other} is sketched, so it can only be the first of the two: snap diff {other} {golden}"
+            )
         candidate, noted = _results_of(second, manifest), second.manifest.reference
         moved = environment_changes(manifest.environment, second.manifest.environment)
     elif Path(other).exists():
@@ -61,7 +65,9 @@ def _results_of(second: Reader, first: Manifest) -> Snapshot:
     for key in second.manifest.keys(*RESULT_KINDS):
         entry, known = second.manifest.tensors[key], first.tensors.get(key)
         kind, name, _ = parse_key(key)
-        if known is not None and known.shape == entry.shape:
+        if known is not None and (known.shape, known.bands) == (entry.shape, entry.bands) and entry.bands:
+            snapshot.sketches[key] = second.stored(key)
+        elif known is not None and known.shape == entry.shape:
             snapshot.add_whole(key, second.tensor(key))
         elif known is not None:
             snapshot.problems[key] = Problem(
@@ -89,4 +95,5 @@ def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> S
     problems = {k: p for k, p in candidate.problems.items() if (belongs(k) if k in known else is_first)}
     pieces = {key: held for key, held in candidate.pieces.items() if belongs(key)}
     optional = reader.manifest.keys("loss", "logits", "new_buffer", "grad_norm", step=step)
-    return Snapshot(pieces, problems, set(optional))
+    sketches = {key: cells for key, cells in candidate.sketches.items() if belongs(key)}
+    return Snapshot(pieces, problems, set(optional), sketches)

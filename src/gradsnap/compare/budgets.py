@@ -78,7 +78,9 @@ class Budget:
     def limits(self, key: str, stats: Stats, factor: float = 1.0) -> Limits:
         entry = self._manifest.tensors[key]
         assert entry.noise_at is not None
-        values = self._margin * self._noise[entry.noise_at : entry.noise_at + noise_length(entry.shape)]
+        values = (
+            self._margin * self._noise[entry.noise_at : entry.noise_at + noise_length(entry.stored_shape)]
+        )
         noise, elements = self.noise(key), math.prod(stats.shape)
         if elements < MIN_BLOCK_ELEMENTS:
             # Too few elements to average over: every check is as rough as a block's.

@@ -12,14 +12,17 @@ from gradsnap.compare.measure import Measurement, Measurer, measure
 from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.routing import Routing, excess_replays
 from gradsnap.compare.rules import Rule
+from gradsnap.compare.sketched import measure_against, sketch_heat_map
 from gradsnap.compare.statistics import ERROR, GOLDEN, Stats
 from gradsnap.compare.verdict import (
     judge,
     judge_zero_update,
     pooled_scale_error,
+    row_sensitivity,
     structural_result,
     zeros_would_pass,
 )
+from gradsnap.errors import InputError
 from gradsnap.golden.keys import (
     BACKWARD_KINDS,
     DIAGNOSTIC_KINDS,
@@ -47,6 +50,11 @@ class Comparison:
     def __init__(
         self, reader: Reader, rule: Rule, dtype: str, device: str | None, keep: bool = False
     ) -> None:
+        if reader.manifest.sketched and rule.elementwise is not None:
+            raise InputError(
+                f"The golden at {reader.folder} is sketched, so it has no elements for --exact, --rtol or --atol "
+                "to compare. Drop them, or record it again with --from and --no-sketch."
+            )
         self.reader, self.rule, self.device = reader, rule, device
         self.measurer: Measurer = FullMeasurer(reader)
         self.precision = precision_named(dtype)
@@ -56,6 +64,7 @@ class Comparison:
         self.checks: list[Check] = []  # on a step's gradients together
         self.first_failure: Phase | None = None
         self.detectable_scale_error: float | None = None
+        self.detectable_row_error: float | None = None  # in the median sketched gradient
         self.refusal: str | None = None  # why a match would not be a pass, such as a dtype that is not true
         self.splits_rows = False  # over ranks or micro-batches
         self.excused_buffers: list[str] = []  # they differ, as a split may make them
@@ -165,15 +174,18 @@ class Comparison:
         self._earned[what] = self._earned.get(what, False) or earned
 
     def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
-        phase = self.judge(measure(snapshot, self.measurer, self.rule.elementwise), step, kinds)
+        phase = self.judge(measure_against(snapshot, self.reader, self.rule.elementwise), step, kinds)
         _, measurement, results = phase
         if self.first_failure is phase:
             failing = [result for result in results.values() if result.status == "fail"]
             measured = [r for r in failing if structural_result(r.name, measurement) is None]
             shaped = [r for r in measured if math.prod(measurement.stats[r.name].shape) > 1]
             for result in sorted(shaped, key=lambda result: -result.usage)[:_HEAT_MAPS]:
-                result.heat_map = self.measurer.heat_map(
-                    snapshot, result.name, measurement.stats[result.name]
+                stats = measurement.stats[result.name]
+                result.heat_map = (
+                    sketch_heat_map(stats.sketch)
+                    if stats.sketch
+                    else self.measurer.heat_map(snapshot, result.name, stats)
                 )
         if self.kept is not None:
             for key in (key for key in results if key in measurement.stats):
@@ -196,6 +208,10 @@ class Comparison:
             seen = [(abs(error), limit)]
             seen += [(c.value, c.limit) for key in keys for c in results[key].checks if c.name == "scale"]
             self.detectable_scale_error = _round_up(min(value + limit for value, limit in seen))
+            sketched = {key: stats for key in keys if (stats := measurement.stats[key]).sketch}
+            rows = (row_sensitivity(stats, self.budget.limits(key, stats)) for key, stats in sketched.items())
+            if found := [error for error in rows if error is not None]:
+                self.detectable_row_error = _round_up(float(np.median(found)))
         return Check(key_of("pooled_scale", step=step), abs(error), limit, f"fitted × {1 + error:.6g}")
 
     def verdict(self) -> tuple[str, str | None]:

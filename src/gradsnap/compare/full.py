@@ -73,6 +73,13 @@ class FullMeasurer:
 def counted_pieces(snapshot: Snapshot, key: str, stats: Stats) -> list[Piece]:
     """This rank's pieces among the replicas that `stats` was judged on."""
     counted = {(part.offset, part.shape) for part in stats.parts if part.rank == collective.rank()}
+    if stats.sketch is not None:  # pieces that overlap were cut
+        return [
+            piece.within(offset, shape)
+            for piece in snapshot.pieces.get(key, [])
+            for offset, shape in counted
+            if all(s.start <= at <= s.stop - n for s, at, n in zip(piece.box, offset, shape, strict=True))
+        ]
     return [
         piece
         for piece in snapshot.pieces.get(key, [])

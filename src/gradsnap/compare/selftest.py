@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from gradsnap.compare.budgets import Budget
-from gradsnap.compare.full import FullMeasurer
-from gradsnap.compare.measure import measure
 from gradsnap.compare.rules import Rule
+from gradsnap.compare.sketched import measure_against
 from gradsnap.compare.statistics import GOLDEN, Stats, block_starts
 from gradsnap.compare.verdict import judge
 from gradsnap.golden.reader import Reader
@@ -52,11 +51,15 @@ def plant_faults(reader: Reader, dtypes: list[str], device_type: str) -> list[Se
 
 
 def _measure_faults(reader: Reader, key: str) -> dict[str, Stats]:
-    values, found = torch.atleast_1d(reader.tensor(key)), {}
+    """In a sketch, the faults move and zero whole bands."""
+    values, entry, found = torch.atleast_1d(reader.stored(key)), reader.manifest.tensors[key], {}
     for name, fault in FAULTS.items():
         snapshot = Snapshot()
-        snapshot.add_whole(key, fault(values).reshape(reader.manifest.tensors[key].shape))
-        found[name] = measure(snapshot, FullMeasurer(reader)).stats[key]
+        if entry.bands:
+            snapshot.sketches[key] = fault(values)
+        else:
+            snapshot.add_whole(key, fault(values).reshape(entry.shape))
+        found[name] = measure_against(snapshot, reader).stats[key]
     return found
 
 
@@ -75,7 +78,8 @@ def _smallest(fails: Callable[[float], bool]) -> float:
 
 
 def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, Stats]]) -> Sensitivity:
-    result = Sensitivity(budget.precision.name, counts={name: [0, 0] for name in (*FAULTS, "row")})
+    names = [*FAULTS, "row", *["band"] * reader.manifest.sketched]
+    result = Sensitivity(budget.precision.name, counts={name: [0, 0] for name in names})
     scales = []
     for key, faults in planted.items():
 
@@ -94,8 +98,9 @@ def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, St
             # A zeroed row's error is its own norm, all of it in its block.
             limits, norms = budget.limits(key, whole), np.sqrt(whole.axes[0][GOLDEN])
             blocks = np.searchsorted(block_starts(whole.shape)[0], np.arange(len(norms)), side="right") - 1
-            result.counts["row"][0] += int((norms > np.minimum(limits.blocks[blocks], limits.norm)).sum())
-            result.counts["row"][1] += int((norms > 0).sum())
+            counts = result.counts["band" if whole.sketch else "row"]
+            counts[0] += int((norms > np.minimum(limits.blocks[blocks], limits.norm)).sum())
+            counts[1] += int((norms > 0).sum())
     result.one_scale = float(np.median(scales))
     result.all_scale = min(*scales, budget.pooled_scale_limit(1, reader.manifest.keys("grad", step=1)))
     return result

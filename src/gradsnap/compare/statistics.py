@@ -5,12 +5,15 @@ With e = c - g, each tensor keeps Σe², Σe·g and Σg² for every slice along 
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # offset and shape
 ERROR, CROSS, GOLDEN = range(3)
 # Fewer elements than this give too rough an estimate of a block's noise.
 MIN_BLOCK_ELEMENTS = 16
@@ -33,6 +36,12 @@ class Part:
         return total if math.isfinite(total) else math.inf
 
 
+class Sketch(NamedTuple):
+    shape: tuple[int, ...]  # of the tensor itself
+    bands: tuple[int, ...]  # their width on each axis
+    squared_errors: Floats  # for each cell
+
+
 @dataclass
 class Stats:
     """One tensor, all ranks merged. Of several replicas, the worst counts."""
@@ -42,6 +51,17 @@ class Stats:
     parts: list[Part] = field(default_factory=list)
     uncovered_rows: int = 0
     replica_gap: float = 0.0  # a lower bound on the distance between two replicas
+    sketch: Sketch | None = None  # if `shape` and `axes` are a sketch's. `parts` are still the tensor's boxes
+
+    def slices(self, axis: int, first: int, last: int) -> tuple[int, int]:
+        """The first and last of the tensor's own slices that these of `axes` stand for."""
+        if self.sketch is None:
+            return first, last
+        width = self.sketch.bands[axis]
+        return first * width, min((last + 1) * width, self.sketch.shape[axis]) - 1
+
+    def describe(self, axis: int, first: int, last: int) -> str:
+        return describe_slices(self.shape, axis, *self.slices(axis, first, last))
 
     def _total(self, which: int) -> float:
         return float(self.axes[0][which].sum())
@@ -125,17 +145,17 @@ def merge(shape: tuple[int, ...], parts: list[Part]) -> Stats:
             squared_gap += max(
                 (_squared_gap(worst, other) for other in copies if other is not worst), default=0
             )
-    stats.uncovered_rows = _uncovered_rows(shape, stats.parts)
+    stats.uncovered_rows = uncovered_rows(shape, [(part.offset, part.shape) for part in stats.parts])
     stats.replica_gap = math.sqrt(squared_gap) if math.isfinite(squared_gap) else 0.0
     return stats
 
 
-def _uncovered_rows(shape: tuple[int, ...], parts: list[Part]) -> int:
-    """Rows with an element that lies in no part. Parts may overlap, so their sizes do not tell."""
-    if any(part.shape == shape for part in parts):
+def uncovered_rows(shape: tuple[int, ...], boxes: Sequence[Box]) -> int:
+    """Rows with an element that lies in no box. Boxes may overlap, so their sizes do not tell."""
+    if any(size == shape for _, size in boxes):
         return 0
-    spans = [[(at, at + size) for at, size in zip(part.offset, part.shape, strict=True)] for part in parts]
-    # The parts' edges cut the tensor into cells, each wholly inside or outside every part.
+    spans = [[(at, at + size) for at, size in zip(*box, strict=True)] for box in boxes]
+    # The boxes' edges cut the tensor into cells, each wholly inside or outside every box.
     edges = [
         np.unique([0, size, *(e for span in spans for e in span[axis])]) for axis, size in enumerate(shape)
     ]

@@ -8,9 +8,10 @@ from gradsnap.compare.budgets import Budget, Limits
 from gradsnap.compare.measure import Measurement
 from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.rules import Rule
-from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, describe_slices
+from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, block_starts
 from gradsnap.golden.keys import GRADIENT_KINDS, parse_key
 from gradsnap.golden.manifest import TensorEntry
+from gradsnap.launch.collective import name_ranks
 
 
 def failed(key: str, check: str, detail: str, count: int = 1) -> TensorResult:
@@ -27,9 +28,13 @@ def structural_result(key: str, measurement: Measurement) -> TensorResult | None
             return TensorResult(key, "not_given")
         return failed(key, "missing", "no rank holds it")
     if stats.uncovered_rows:
-        return failed(key, "missing", f"of its {stats.shape[0]} rows, held by no rank", stats.uncovered_rows)
+        rows = (stats.sketch or stats).shape[0]
+        return failed(key, "missing", f"of its {rows} rows, held by no rank", stats.uncovered_rows)
     if not stats.finite:
         bad = np.flatnonzero(~np.isfinite(stats.axes[0][ERROR]))
+        if stats.sketch is not None:
+            where = _band(stats, 0, int(bad[0]), int(bad[0]))
+            return failed(key, "non_finite", f"bands hold NaN or infinity, first {where}", len(bad))
         return failed(key, "non_finite", f"rows hold NaN or infinity, from row {bad[0]}", len(bad))
     return None
 
@@ -48,14 +53,42 @@ def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rul
         worst = int(usage.argmax())
         block_unit = math.sqrt(stats.block_sums(GOLDEN)[worst]) or unit
         error = math.sqrt(stats.block_sums(ERROR)[worst])
-        where = describe_slices(stats.shape, *block_span(stats.shape, worst))
+        where = stats.describe(*block_span(stats.shape, worst))
         checks.append(Check("block", error / block_unit, float(limits.blocks[worst]) / block_unit, where))
     if stats.norm and math.prod(stats.shape) > 1:
         fitted = f"fitted × {1 + stats.scale_error:.6g}"
         checks.append(Check("scale", abs(stats.scale_error), limits.scale / unit, fitted))
     if not all(check.passed for check in checks):
+        if stats.sketch is not None:
+            # The tensor is not there to look at, so whichever check is shown says all that is known.
+            band = _band(stats, *block_span(stats.shape, int(block_usage(stats, limits).argmax())))
+            for check in checks:
+                check.where = f"worst in {band}" + f"; fitted × {1 + stats.scale_error:.6g}" * bool(
+                    stats.norm
+                )
         return TensorResult(key, "fail", checks)
     return TensorResult(key, "weak" if _is_weak(key, stats, entry, limits) else "pass", checks)
+
+
+def _band(stats: Stats, axis: int, first: int, last: int) -> str:
+    """With the ranks that hold it. All may cross a band, and then those with little of the error are left out."""
+    start, end = stats.slices(axis, first, last)
+    inside = [part for part in stats.parts if start - part.shape[axis] < part.offset[axis] <= end]
+    most = max((part.squared_error for part in inside), default=0.0)
+    ranks = sorted({part.rank for part in inside if part.squared_error >= 0.01 * most})
+    is_split = stats.replica_gap or any(part.rank for part in stats.parts)
+    return stats.describe(axis, first, last) + f", held by {name_ranks(ranks)}" * bool(is_split)
+
+
+def row_sensitivity(stats: Stats, limits: Limits) -> float | None:
+    """The error in one row of a sketched tensor that would fail, relative to that row: the median band's."""
+    if stats.sketch is None or len(stats.shape) < 2:
+        return None
+    starts = block_starts(stats.shape)[0]
+    rows = np.diff(starts, append=stats.shape[0]) * stats.sketch.bands[0]
+    norms = np.sqrt(stats.block_sums(GOLDEN)[: len(starts)] / rows)
+    caught = np.minimum(limits.blocks[: len(starts)], limits.norm)
+    return float(np.median(caught[norms > 0] / norms[norms > 0])) if norms.any() else None
 
 
 def judge_zero_update(key: str, stats: Stats) -> TensorResult:

@@ -11,6 +11,8 @@ GRADIENT_KINDS = ("grad", "input_grad")
 # These exist only once the optimizer has stepped.
 OPTIMIZER_KINDS = ("grad_norm", "update")
 RESULT_KINDS = (*BACKWARD_KINDS, *OPTIMIZER_KINDS, *DIAGNOSTIC_KINDS)
+# A sketched golden stores only a sketch of the large ones among these.
+SKETCHED_KINDS = ("logits", "grad", "input_grad", "update")
 
 _STEP_PREFIX = re.compile(r"step([1-9]\d*)/")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import RESULT_KINDS, key_of, parse_key
+from gradsnap.golden.keys import RESULT_KINDS, SKETCHED_KINDS, key_of, parse_key
 from gradsnap.golden.schema import SchemaError, check_version, decode, read_limited
 
 FORMAT_VERSION = 2  # it only adds to version 1, whose goldens take the defaults
@@ -54,14 +54,22 @@ class TensorEntry:
     # Relative error and scale error of the tensor rolled by one along each axis.
     rolled: list[list[float]] | None = None
     noise_at: int | None = None  # where its values start in each `noise/` tensor
+    # If a sketch is stored, the width of its bands on each axis. All but `shape` then describes the sketch.
+    bands: list[int] | None = None
+
+    @property
+    def stored_shape(self) -> list[int]:
+        if self.bands is None:
+            return self.shape
+        return [-(-size // width) for size, width in zip(self.shape, self.bands, strict=True)]
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return self.stored_shape[0] if self.shape else 1
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * ELEMENT_BYTES[self.dtype]
+        return math.prod(self.stored_shape[1:]) * ELEMENT_BYTES[self.dtype]
 
 
 @dataclass
@@ -152,6 +160,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)  # each says how to exercise it
     command: CommandEntry | None = None
+    sketched: bool = False  # whether large results are stored as sketches
     noise: dict[str, NoiseEntry] = field(default_factory=dict)
     boundaries: list[str] = field(default_factory=list)
     prologue: list[str] = field(default_factory=list)  # the modules that run before the first block
@@ -270,6 +279,13 @@ def _nests_too_deep(value: Any) -> bool:
 
 def _check_consistency(manifest: Manifest) -> None:
     for key, entry in manifest.tensors.items():
+        if entry.bands is not None and not (
+            manifest.sketched
+            and parse_key(key).kind in SKETCHED_KINDS
+            and len(entry.bands) == len(entry.shape) > 0
+            and all(0 < width <= 2 * size for width, size in zip(entry.bands, entry.shape, strict=True))
+        ):
+            raise SchemaError(f"the bands of tensor '{key}' do not fit it.")
         file = manifest.files.get(entry.file)
         if (
             file is None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
@@ -45,12 +46,18 @@ class Reader:
 
     def tensor(self, key: str) -> Tensor:
         """The whole tensor, as the caller's own copy."""
+        self._require_whole(key)
+        return self.stored(key)
+
+    def stored(self, key: str) -> Tensor:
+        """The same, or its sketch where the golden has only that."""
         entry = self.manifest.tensors[key]
-        values = self._read(Window(key, 0, entry.rows)).reshape(entry.shape)
+        values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
         return values.clone() if self._caches else values
 
     def windows(self, key: str, spans: Iterable[tuple[int, int]]) -> list[Window]:
         """The fewest windows that hold the rows in `spans`."""
+        self._require_whole(key)
         entry = self.manifest.tensors[key]
         rows = entry.chunk_rows
         chunks = {chunk for start, stop in spans for chunk in range(start // rows, -(-stop // rows))}
@@ -103,6 +110,13 @@ class Reader:
             while pending:
                 yield take()
 
+    def _require_whole(self, key: str) -> None:
+        if self.manifest.tensors[key].bands:
+            raise InputError(
+                f"This needs all of '{key}', and the golden at {self.folder} has only its sketch. "
+                "Record it again with --from and --no-sketch."
+            )
+
     def _upload(self, window: Window, device: torch.device, pinned: PinnedBuffers) -> Tensor:
         values, entry = self._empty(window, device=device), self.manifest.tensors[window.key]
         with open_shard(self._path(entry)) as shard:
@@ -133,7 +147,7 @@ class Reader:
 
     def _empty(self, window: Window, **placement: Any) -> Tensor:
         entry = self.manifest.tensors[window.key]
-        shape = (window.stop - window.start, *entry.shape[1:])
+        shape = (window.stop - window.start, *entry.stored_shape[1:])
         return torch.empty(shape, dtype=getattr(torch, entry.dtype), **placement)
 
     def _size(self, window: Window) -> int:

@@ -1,5 +1,6 @@
 """What a golden holds, in a few lines. Imports no torch."""
 
+import math
 from typing import Any
 
 from gradsnap.golden.manifest import Manifest, OptimizerSettings
@@ -23,6 +24,8 @@ def describe_golden(manifest: Manifest) -> list[str]:
     revision = f"@{task.revision}" if task.revision else ""
     others = "".join(f", {count} {label}" for label, count in extras.items() if count)
     gradients = f"{states.count('recorded')} gradients{others}"
+    sketched = [entry for entry in tensors.values() if entry.bands]
+    elements = sum(math.prod(entry.shape) for entry in sketched)
     rows = {
         "model": f"{task.model or 'a case'}{revision} ({task.kind})",
         "adapter": task.adapter and f"LoRA: {_listed(task.adapter)}",
@@ -33,6 +36,7 @@ def describe_golden(manifest: Manifest) -> list[str]:
         "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),
         "environment": _listed(manifest.environment),
         "noise": _listed({name: f"{e.typical:.2g}" for name, e in manifest.noise.items() if "@" not in name}),
+        "sketches": manifest.sketched and f"{len(sketched)} large results, of {elements:,} numbers in all",
         "size": f"{sum(entry.size for entry in stored.values()) / 1e6:,.1f} MB{linked}",
         "digest": manifest.digest,
     }
@@ -59,6 +63,7 @@ def describe_tensors(manifest: Manifest) -> list[str]:
     width = max(map(len, manifest.tensors))
     lines = [
         f"{key:<{width}}  {entry.dtype} {entry.shape}"
+        + (f"  sketched to {entry.stored_shape}" if entry.bands else "")
         + ("" if entry.norm is None else f"  norm {entry.norm:.6g}")
         for key, entry in manifest.tensors.items()
     ]

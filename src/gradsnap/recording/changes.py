@@ -44,8 +44,13 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
     except InputError:
         return ["the old golden was damaged, so there is nothing to compare with"]
     moved = input_changes(old, new)
+    both = old.tensors.keys() & new.tensors.keys()
+    if unlike := {key for key in both if bool(old.tensors[key].bands) != bool(new.tensors[key].bands)}:
+        moved.append(
+            f"{len(unlike)} results are now {'sketched' if new.sketched else 'whole'}, and were not compared"
+        )
     for kind in ("loss", "logits", "grad", "update"):
-        if keys := differing_keys(old, new, kind):
+        if keys := [key for key in differing_keys(old, new, kind) if key not in unlike]:
             shared = (key for key in keys if key in old.tensors and key in new.tensors)
             norms = [(key, old.tensors[key].norm or 0.0, new.tensors[key].norm or 0.0) for key in shared]
             what = f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]}" if kind in _LABELS else kind

@@ -38,7 +38,7 @@ class NoiseTable:
         for key in manifest.keys(*RESULT_KINDS):
             entry = manifest.tensors[key]
             entry.noise_at = self._length
-            self._length += noise_length(entry.shape)
+            self._length += noise_length(entry.stored_shape)
             self.spans[key] = slice(entry.noise_at, self._length)
 
     def zeros(self) -> Floats:

@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 from gradsnap.errors import InputError
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
-from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
+from gradsnap.recording.sketches import Sketched, sketch_results
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.routing import RoutingRecorder
 from gradsnap.replay.step import Replay
@@ -50,7 +51,12 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
         for step, is_update, snapshot in replay.phases():
             if not is_update:
                 _add_changed_buffers(snapshot, buffers, writer.manifest, step)
-            for key in _keys(snapshot, writer, step):
+            keys = _keys(snapshot, writer, step)
+            sketches = sketch_results(snapshot) if writer.manifest.sketched else {}
+            for key in keys:
+                if key in sketches:
+                    collective.fail_together(functools.partial(_write_sketch, writer, key, sketches[key]))
+                    continue
                 whole = assemble(snapshot.pieces.get(key, []))
                 collective.fail_together(functools.partial(write_result, writer, key, whole))
             everyone = collective.gather_to_first(routing.drain())
@@ -93,13 +99,13 @@ def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:
     )
 
 
-def write_result(writer: Writer, key: str, values: Tensor | None) -> None:
+def write_result(writer: Writer, key: str, values: Tensor | None) -> TensorEntry | None:
     if values is None:
-        return
+        return None
     squares = _dot(values, values)
     if not math.isfinite(squares):
         if parse_key(key).kind in DIAGNOSTIC_KINDS:
-            return
+            return None
         raise InputError(
             f"The result is not finite: {key} holds NaN or infinity. Check the model and the data."
         )
@@ -113,6 +119,20 @@ def write_result(writer: Writer, key: str, values: Tensor | None) -> None:
         # A tensor that is constant along an axis is still right when rolled.
         if scale_error < -1e-6:
             entry.rolled.append([_short(math.sqrt(-2 * scale_error), 3), _short(scale_error, 3)])
+    return entry
+
+
+def _write_sketch(writer: Writer, key: str, sketch: Sketched) -> None:
+    if collective.rank():
+        return
+    cells = torch.from_numpy(sketch.cells)
+    entry = write_result(writer, key, cells.float())
+    assert entry is not None
+    entry.shape, entry.bands, entry.rolled = sketch.shape, sketch.bands, []
+    for rolled in map(torch.from_numpy, sketch.rolled if entry.norm else []):
+        change, squares = rolled - cells, _dot(cells, cells)
+        if (error := math.sqrt(_dot(change, change) / squares)) > 1e-3:
+            entry.rolled.append([_short(error, 3), _short(_dot(change, cells) / squares, 3)])
 
 
 def _dot(one: Tensor, other: Tensor) -> float:

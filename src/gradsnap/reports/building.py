@@ -69,6 +69,9 @@ def build_report(
     entries = [*unexercised_parameters(reader.manifest), *reader.manifest.unexercised, *unexercised]
     fields["unexercised"] = list(dict.fromkeys(entries))
     fields["replayed_ties"] = comparison.replayed
+    sketches = {key for key, entry in reader.manifest.tensors.items() if entry.bands}
+    fields["sketched"] = sum(tensor.name in sketches and tensor.status != "not_given" for tensor in tensors)
+    fields["detectable_row_error"] = comparison.detectable_row_error
     fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
     return Report(
         verdict=verdict, reason=reason, diagnosis=causes, detectable_scale_error=comparison.detectable_scale_error,

@@ -69,6 +69,7 @@ def _cell(number: int, report: Report) -> dict[str, Any]:
         f"{statuses[name]} {name.replace('_', ' ')}" for name in ("weak", "not_given") if statuses[name]
     ]
     remarks += [f"{len(report.unexercised)} unexercised"] * bool(report.unexercised)
+    remarks += ["sketched"] * bool(report.sketched)
     remarks += [report.rule] * (report.rule != "measured") + ["override"] * bool(report.overrides)
     usages = [html_charts.severity(check.usage) for check in checks if report.rule == "measured"]
     return {"number": number, "report": report, "usages": usages, "remarks": remarks}

@@ -51,6 +51,10 @@ class Report:
     unexercised: list[str] = field(default_factory=list)  # what the run could not have found wrong
     observed_dtype: str | None = None  # the lowest precision that was seen, where `dtype` is what was claimed
     replayed_ties: int | None = None  # tokens that followed the golden's routing, if anything replayed it
+    sketched: int = 0  # how many of `tensors` were compared by their sketches
+    detectable_row_error: float | None = (
+        None  # in one row of the median sketched gradient, relative to that row
+    )
 
     @property
     def passed(self) -> bool:
@@ -94,6 +98,8 @@ def summary(report: Report) -> str:
     for status, label in (("fail", "differ"), ("weak", "weak"), ("not_given", "not given")):
         if status in statuses:
             parts.append(f"{statuses.count(status)} {label}")
+    if report.sketched:
+        parts.append(f"{report.sketched} sketched")
     if report.unexercised:
         parts.append(f"{len(report.unexercised)} unexercised")
     if "command" in report.options:  # its name gives neither
@@ -107,6 +113,8 @@ def summary(report: Report) -> str:
     text = ", ".join(parts)
     if report.passed and report.detectable_scale_error is not None:
         text += f"; would have caught a {percent(report.detectable_scale_error)} scale error"
+        if report.detectable_row_error is not None:
+            text += f", or about {percent(report.detectable_row_error)} in one row"
     return text
 
 

@@ -11,6 +11,7 @@ _LEGEND = """
 scale: the smallest error caught in all gradients together, and in one alone (the median tensor).
 zero, negate, roll, shard: gradients caught when so spoilt; a shard is one eighth, zeroed.
 row: rows of matrices caught when zeroed alone. weak: gradients too noisy to check."""
+_SKETCHED = "The golden is sketched. In a sketch, roll moves each band by one, and band stands in for row."
 
 
 def selftest_table(results: "list[Sensitivity]") -> list[str]:
@@ -27,4 +28,4 @@ def selftest_table(results: "list[Sensitivity]") -> list[str]:
     missed = [
         f"{result.dtype}: passed unremarked: {fault}" for result in results for fault in result.unremarked
     ]
-    return [*lines, _LEGEND, *missed]
+    return [*lines, _LEGEND, *[_SKETCHED] * ("band" in results[0].counts), *missed]

@@ -38,6 +38,14 @@ class Piece:
         same = own.shape == window.shape and not any(self.offset[1:])
         return first - top, own, window if same else window[first - start : last - start, *self.box[1:]]
 
+    def within(self, offset: tuple[int, ...], shape: tuple[int, ...]) -> "Piece":
+        """The part of it that is this box of the tensor."""
+        if shape == self.values.shape:
+            return self
+        spans = zip(offset, shape, self.offset, strict=True)
+        cut = tuple(slice(at - own, at - own + size) for at, size, own in spans)
+        return Piece(self.values[cut], offset, self.divisor)
+
     def unscaled(self) -> Tensor:
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
         return values / self.divisor if self.divisor != 1 else values
@@ -55,6 +63,8 @@ class Snapshot:
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     not_given: set[str] = field(default_factory=set)
+    # Results of which only a sketch is known, with the golden's bands. They are the same on every rank.
+    sketches: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, key: str, piece: Piece) -> None:
         if piece.values.numel():

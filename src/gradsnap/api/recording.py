@@ -59,6 +59,7 @@ def record(
     command: str | Sequence[PathLike] | None = None,
     timeout: float | None = None,
     split: int | None = None,
+    sketch: bool | None = None,
 ) -> "Golden":
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
@@ -74,7 +75,7 @@ def record(
     request = Request(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
-        column, position_offset, shrink, command, timeout, split, lora=lora,
+        column, position_offset, shrink, command, timeout, split, lora=lora, sketch=sketch,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)

@@ -76,6 +76,9 @@ from gradsnap.recording.request import Request
     help="Measure noise for only these dtypes, and fp32. Default: all; for a command, bf16 and its own.",
 )
 @click.option(
+    "--sketch/--no-sketch", default=None, help="Store a sketch of each large result: megabytes for any model."
+)
+@click.option(
     "--link-weights", is_flag=True, help="Store the Hub revision and checksums in place of the weights."
 )
 @click.option(

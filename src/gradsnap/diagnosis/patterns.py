@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_starts, describe_slices
+from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_starts
 from gradsnap.compare.verdict import block_usage, pooled_scale_error
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
@@ -181,11 +181,13 @@ def region(evidence: Evidence) -> list[Cause]:
 
 
 def _describe_region(stats: Stats, axis: int, bad: np.ndarray) -> str:
-    text = describe_slices(stats.shape, axis, int(bad[0]), int(bad[-1]))
+    text = stats.describe(axis, int(bad[0]), int(bad[-1]))
+    count = len(bad) * (stats.sketch.bands[axis] if stats.sketch else 1)
     if len(bad) <= bad[-1] - bad[0]:
-        text = f"{len(bad)} of {text}"
+        text = f"{count} of {text}"
     zero = stats.candidate_squares(axis)[bad].sum() <= 1e-5 * stats.axes[axis][GOLDEN, bad].sum()
-    text += f" {'is' if len(bad) == 1 else 'are'} {'zero' if zero else 'wrong'}"
+    text += f" {'is' if count == 1 else 'are'} {'zero' if zero else 'wrong'}"
+    text += " somewhere" * (count > len(bad) and not zero)
     owners = sorted({part.rank for part in stats.parts if part.squared_error > 0.01 * stats.error**2})
     if len({part.rank for part in stats.parts}) > 1 or stats.replica_gap:
         text += f", held by rank {', '.join(map(str, owners))}"

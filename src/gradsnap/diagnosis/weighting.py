@@ -94,6 +94,8 @@ def mean_of_rank_means(evidence: Evidence) -> list[Cause]:
     if evidence.tokens is None or ranks < 2 or not {logits, labels} <= reader.manifest.tensors.keys():
         return []
     (row, position), shape = evidence.tokens, reader.manifest.tensors[logits].shape
+    if reader.manifest.tensors[logits].bands:
+        return []
     if len(shape) != 2 or shape[0] != len(row) or shape[0] * shape[1] > _MOST_LOGITS:
         return []
     if (

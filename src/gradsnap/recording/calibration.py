@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from gradsnap.compare.budgets import FP32_MARGIN
-from gradsnap.compare.full import FullMeasurer
-from gradsnap.compare.measure import measure
+from gradsnap.compare.sketched import measure_against
 from gradsnap.compare.statistics import Floats
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import OPTIMIZER_KINDS, Key
@@ -160,7 +159,7 @@ class Calibration:
             replay.routing.decide = lambda match: decide(match, context)
             emulation = Emulation(probe, replay.model, self._task, context)
             for _, _, snapshot in replay.phases():
-                self.table.fill(errors, measure(snapshot, FullMeasurer(self._task.reader)).stats)
+                self.table.fill(errors, measure_against(snapshot, self._task.reader).stats)
         self._has_kinks |= emulation.kinks.met_one
         return errors
 

@@ -35,6 +35,7 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     if adapter:
         adapters.add_adapter(model, task.reader.manifest.task, adapter, request.shrink)
     manifest = task.reader.manifest
+    manifest.sketched = bool(request.sketch)
     manifest.task.num_targets = manifest.task.num_targets or [task.count(b, 1) for b in batches]
     if request.link_weights and not manifest.task.revision:
         raise InputError("--link-weights needs a model from the Hub, to pin its revision. Drop it.")

@@ -36,6 +36,7 @@ class Request:
     command: Any = None  # text, or a list of words
     timeout: float | None = None  # for each launch of a command
     split: int | None = None
+    sketch: bool | None = None  # by default, only if the golden that it is recorded from is sketched
 
     def __post_init__(self) -> None:
         if self.command is not None:
@@ -82,9 +83,14 @@ class Request:
         check_settings(self.optimizer)
 
     def _check_command(self) -> None:
+        if self.sketch:
+            raise InputError(
+                "A command's golden cannot be sketched: each step hands the command the golden's whole gradients. "
+                "Drop --sketch, or record with --model or --case."
+            )
         plain = Request(case="")
         for name, value in vars(self).items():
-            if name not in ("command", "timeout", "steps", "calibrate") and value not in (
+            if name not in ("command", "timeout", "steps", "calibrate", "sketch") and value not in (
                 None,
                 getattr(plain, name),
             ):

@@ -186,7 +186,7 @@ class RoutingNoise:
         worst = self._table.zeros()
         for key, span in self._table.spans.items():
             at = span.start + 2
-            for starts in block_starts(working_shape(self._table.manifest.tensors[key].shape)):
+            for starts in block_starts(working_shape(self._table.manifest.tensors[key].stored_shape)):
                 worst[at : at + len(starts)] = errors[at : at + len(starts)].max()
                 at += len(starts)
         return worst

@@ -1,9 +1,11 @@
 """Score the verdict on honest runs and on real bugs, beside the rules in use elsewhere.
 
     python tools/bench_verdict.py run WORK [--device cuda] [--tuning] [--pretrained ID ...] [--shard I/N]
+                                           [--sketch] [--widen N]
     python tools/bench_verdict.py table WORK/*.jsonl
 
-Goldens are always recorded on the CPU, and kept in WORK. Shards may run at once, in one WORK.
+Goldens are always recorded on the CPU, and kept in WORK. Shards may run at once, in one WORK. Give each choice of
+--sketch and --widen a WORK of its own. The tiny models' matrices are too small to be sketched unless widened.
 """
 
 import fcntl
@@ -40,6 +42,17 @@ PRETRAINED_MATRICES = [
     {"strategy": "fsdp2:2", "dtype": "fp32,bf16-mixed"},
 ]
 
+RECORDING = {"sketch": False, "widen": 1}  # as `run` was asked
+
+
+def _widened(architecture):
+    times, config = RECORDING["widen"], CONFIGS[architecture]
+    widths = ("hidden_size", "intermediate_size", "head_dim", "n_embd", "ffn_dim", "word_embed_proj_dim")
+    changes = {name: config[name] * times for name in widths if name in config}
+    return changes | {
+        name: config[name] / times**0.5 for name in ("initializer_range", "init_std") if name in config
+    }
+
 
 def _recorded(folder, **options):
     """Shards share goldens, so the first to want one records it while the others wait."""
@@ -47,8 +60,10 @@ def _recorded(folder, **options):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             if options.get("model") in CONFIGS:
-                options["model"] = write_config(folder.parent / "configs" / folder.name, options["model"])
-            gradsnap.record(folder, device="cpu", **options)
+                options["model"] = write_config(
+                    folder.parent / "configs" / folder.name, options["model"], **_widened(options["model"])
+                )
+            gradsnap.record(folder, device="cpu", sketch=RECORDING["sketch"], **options)
     return folder
 
 
@@ -133,7 +148,10 @@ def main():
 @click.option("--part", type=click.Choice(["honest", "faults"]), multiple=True, default=["honest", "faults"])
 @click.option("--pretrained", multiple=True, metavar="ID")
 @click.option("--shard", default="0/1", help="Run every Nth model and bug, from the Ith: I/N.")
-def run(work, device, tuning, part, pretrained, shard):
+@click.option("--sketch", is_flag=True, help="Record sketched goldens.")
+@click.option("--widen", default=1, help="Make the tiny models this many times as wide.")
+def run(work, device, tuning, part, pretrained, shard, **recording):
+    RECORDING.update(recording)
     work.mkdir(parents=True, exist_ok=True)
     index, count = map(int, shard.split("/"))
     models = [*((name, 1) for name in pretrained), *(TUNING if tuning else HELD_OUT)]

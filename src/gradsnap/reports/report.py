@@ -111,6 +111,9 @@ def summary(report: Report) -> str:
     if report.rule != "measured":
         parts.append(f"{report.rule} rule")
     text = ", ".join(parts)
+    if report.passed and report.rule == "measured":
+        usage = max([*(t.usage for t in report.tensors), *(check.usage for check in report.checks)])
+        text += f"; used {percent(usage)} of its tightest limit"
     if report.passed and report.detectable_scale_error is not None:
         text += f"; would have caught a {percent(report.detectable_scale_error)} scale error"
         if report.detectable_row_error is not None:

@@ -178,6 +178,10 @@ class Manifest:
     def stored_files(self) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.files.items() if not entry.linked}
 
+    @property
+    def links_weights(self) -> bool:
+        return any(file.linked for file in self.files.values())
+
     def keys(self, *kinds: str, step: int | None = None) -> list[str]:
         parsed = ((key, parse_key(key)) for key in self.tensors)
         return [key for key, parts in parsed if parts.kind in kinds and step in (None, parts.step)]

@@ -37,7 +37,10 @@ _SETTING_TYPES = _SWITCH_TYPES | {
 }
 _AXIS_TYPES = dict.fromkeys(AXES, Any)
 _TABLES: dict[str, dict[str, Any]] = {
-    "matrix": {"goldens": _NAMES, "command": Any, "resume": Any, **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES},
+    "matrix": {
+        "goldens": _NAMES, "command": Any, "resume": Any, "reference": Any,
+        **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES,
+    },
     "xfail": {
         "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES,
         **_AXIS_TYPES, **_SWITCH_TYPES,
@@ -81,6 +84,15 @@ class Project:
             matrix = self._matrix(source, self._options(entry) | options, _merge_rule(entry, rule))
             if matrix not in found:  # options from the command line can make two entries the same
                 found.append(matrix)
+        return found
+
+    def references(self, source: str) -> list[Command]:
+        """The trusted commands that matrices give for recording this golden again."""
+        found, folder = [], self._rebase(".")
+        for entry in (entry for entry in self.config.matrix if "reference" in entry):
+            meant = map(os.path.realpath, self._sources(entry.get("goldens", list(self.config.goldens))))
+            if os.path.realpath(source) in meant:
+                found.append(Command(entry["reference"], None if folder == "." else folder))
         return found
 
     def _matrix(self, source: str, options: dict[str, Any], rule: Rule) -> Matrix:
@@ -223,7 +235,7 @@ def _check_values(table: str, entry: dict[str, Any], config: Config) -> None:
             raise SchemaError(f"the key '{name}' is missing.")
     if table == "matrix":
         _merge_rule(entry, Rule())
-        for name in ("command", "resume"):
+        for name in ("command", "resume", "reference"):
             if not isinstance(words := entry.get(name, ""), str):
                 decode(_NAMES, words, name)
         if not entry.get("goldens", config.goldens):

@@ -16,6 +16,7 @@ from gradsnap.golden.manifest import Manifest, read_manifest
 from gradsnap.hub.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
+from gradsnap.recording.again import inherit
 from gradsnap.recording.changes import what_moved
 from gradsnap.recording.request import Request
 from gradsnap.run.environment import choose_device, require_device
@@ -93,7 +94,7 @@ def record_golden(
         )
     check_destination(out, force)
     with staging(out) as folder, readable_by_ranks(request.data) as data:
-        request = dataclasses.replace(request, data=data)
+        request = dataclasses.replace(inherit(request), data=data)
         if request.command is not None:
             _record_command(request, folder, progress)
         elif isinstance(request.case, str | None):
@@ -116,7 +117,8 @@ def record_golden(
 def _record_command(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
     from gradsnap.capture.process import launch
 
-    command, timeout = Command(request.command), request.timeout or DEFAULT_TIMEOUT
+    command, timeout = request.command, request.timeout or DEFAULT_TIMEOUT
+    command = command if isinstance(command, Command) else Command(command)
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
     for full_precision in (True, False):  # some kernels have no fp32
         progress("Running the command for the truth")

@@ -73,7 +73,8 @@ from gradsnap.recording.request import Request
 @click.option(
     "--calibrate",
     metavar="D,..",
-    help="Measure noise for only these dtypes, and fp32. Default: all; for a command, bf16 and its own.",
+    help="Measure noise for only these dtypes, and fp32. Default: all, or those of --from; for a command, "
+    "bf16 and its own.",
 )
 @click.option(
     "--sketch/--no-sketch", default=None, help="Store a sketch of each large result: megabytes for any model."

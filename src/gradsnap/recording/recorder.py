@@ -15,6 +15,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import unexercised_parameters, zero_gradient_warnings
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
+from gradsnap.recording.again import provenance
 from gradsnap.recording.calibration import Calibration
 from gradsnap.recording.inputs import write_inputs
 from gradsnap.recording.request import Request
@@ -99,7 +100,7 @@ def _record_truth(
         "overrides": request.overrides,
         "data": request.data and Path(request.data).name,
         "date": time.strftime("%Y-%m-%d", time.gmtime()),
-    }
+    } | provenance(request)
     return collective.on_first(lambda: manifest)
 
 

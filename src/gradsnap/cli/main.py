@@ -13,7 +13,19 @@ from gradsnap.errors import CouldNotRun, InputError
 
 # Each command is the function of its name, in a module of that name or in hub. Only the one in use is imported.
 _HUB_COMMANDS = ("push", "pull")
-_COMMANDS = ("record", "verify", "check", "diff", "show", "selftest", "doctor", "te-layers", *_HUB_COMMANDS)
+_COMMANDS = (
+    "record",
+    "verify",
+    "check",
+    "update",
+    "diff",
+    "drift",
+    "show",
+    "selftest",
+    "doctor",
+    "te-layers",
+    *_HUB_COMMANDS,
+)
 
 
 class _Commands(click.Group):

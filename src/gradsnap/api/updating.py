@@ -1,0 +1,91 @@
+"""Plan how to record goldens again, each with its own settings. Imports no torch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from gradsnap.api.config import DEFAULT_PATH, Project
+from gradsnap.capture.command import Command
+from gradsnap.compare.rules import Rule
+from gradsnap.errors import InputError
+from gradsnap.golden.manifest import Manifest
+from gradsnap.hub.locate import locate
+from gradsnap.hub.uri import is_uri
+from gradsnap.recording.again import calibrated
+from gradsnap.recording.request import Request
+from gradsnap.run.registry import BACKEND_NAMES, TASKS
+
+
+def plan_updates(
+    project: Project, names: tuple[str, ...], given: dict[str, Any]
+) -> tuple[dict[Path, Request], list[str]]:
+    """Every refusal comes before any golden is replaced. Also returns those on the Hub, which are left alone."""
+    configured = project.config.goldens or project.config.matrix
+    if not names and not configured:
+        raise InputError(
+            f"No golden was named, and no {DEFAULT_PATH} lists any. Name one: snap update GOLDEN."
+        )
+    matrices = project.matrices((), {}, Rule()) if configured else []
+    sources = dict.fromkeys(m.golden for m in (project.matrices(names, {}, Rule()) if names else matrices))
+    remote = [source for source in sources if is_uri(source)]
+    if remote and (names or len(remote) == len(sources)):
+        raise InputError(
+            f"{remote[0]} is on the Hub. Fetch it with `snap pull`, update that, and `snap push` it."
+        )
+    requests = {}
+    for source in (source for source in sources if source not in remote):
+        options = [m.options for m in matrices if os.path.realpath(m.golden) == os.path.realpath(source)]
+        manifest = locate(source)[1]
+        if manifest.command is None:
+            requests[Path(source)] = _replay(source, manifest, options, given)
+        else:
+            command = _reference(source, manifest.command.text, project, options)
+            requests[Path(source)] = Request(
+                command=command,
+                steps=manifest.steps,
+                calibrate=calibrated(manifest),
+                timeout=given["timeout"],
+            )
+    return requests, remote
+
+
+def _replay(source: str, manifest: Manifest, options: list[dict[str, Any]], given: dict[str, Any]) -> Request:
+    old, case = manifest.reference, None
+    if old.get("backend") not in BACKEND_NAMES:
+        raise InputError(
+            f"{source} was recorded with a backend of your own, and a golden never names code. "
+            f"Use: snap record --from {source} --out {source} --force --backend FILE.py:NAME"
+        )
+    if TASKS[manifest.task.kind].from_case:
+        cases = {given["case"]} if given["case"] else {entry["case"] for entry in options if "case" in entry}
+        if len(cases) != 1:
+            raise InputError(
+                f"{source} was recorded from a case, and {DEFAULT_PATH} names {len(cases) or 'none'} for it. "
+                "Give the one that you trust with --case FILE.py:NAME."
+            )
+        (case,) = cases
+    return Request(
+        from_golden=source,
+        case=case,
+        seed=old.get("seed", 0),
+        backend=old["backend"],
+        dtype=None if old.get("dtype") == "fp64" else old.get("dtype"),
+        device=given["device"] or old.get("device"),
+        strategy=old.get("strategy", "single"),
+        nproc=old.get("nproc", 1),
+        link_weights=manifest.links_weights,
+        trust_remote_code=given["trust_remote_code"],
+    )
+
+
+def _reference(source: str, recorded: str, project: Project, options: list[dict[str, Any]]) -> Command:
+    """A matrix's command is under test, so it becomes the truth only if it is the one that was recorded."""
+    commands = project.references(source) or [
+        entry["command"] for entry in options if "command" in entry and entry["command"].text == recorded
+    ]
+    if len({tuple(command.words) for command in commands}) != 1:
+        raise InputError(
+            f"{source} was recorded from a command, and a golden never runs one. Give it one `reference` in a "
+            f"[[matrix]] of {project.path or DEFAULT_PATH}. It was recorded from: {recorded}"
+        )
+    return commands[0]

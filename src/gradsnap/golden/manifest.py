@@ -29,7 +29,7 @@ ELEMENT_BYTES = {
     "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
 }  # fmt: skip
 
-_SHARD_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*\.safetensors")
+SHARD_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*\.safetensors")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -38,12 +38,29 @@ class FileEntry:
     size: int
     header_bytes: int
     header_checksum: str
-    linked: bool = False  # not stored: rebuilt from the model's pinned Hub revision
+    linked: bool = False  # not stored: rebuilt by loading the model
+
+
+@dataclass
+class Seeded:
+    """Each element is `spread` times a uniform number between -1 and 1, plus a mean."""
+
+    seed: str
+    spread: float
+    means: list[float]  # one for each of as many equal runs of elements
+
+
+@dataclass
+class Link:
+    """A tensor of the model's checkpoint that has the same shape, and in fp32 the same values."""
+
+    file: str
+    name: str
 
 
 @dataclass
 class TensorEntry:
-    file: str
+    file: str  # empty if it is seeded or has a link
     offset: int  # of its first byte in the file
     dtype: str
     shape: list[int]
@@ -56,6 +73,12 @@ class TensorEntry:
     noise_at: int | None = None  # where its values start in each `noise/` tensor
     # If a sketch is stored, the width of its bands on each axis. All but `shape` then describes the sketch.
     bands: list[int] | None = None
+    seeded: Seeded | None = None
+    link: Link | None = None
+
+    @property
+    def is_derived(self) -> bool:
+        return self.seeded is not None or self.link is not None
 
     @property
     def stored_shape(self) -> list[int]:
@@ -180,7 +203,7 @@ class Manifest:
 
     @property
     def links_weights(self) -> bool:
-        return any(file.linked for file in self.files.values())
+        return any(f.linked for f in self.files.values()) or any(e.link for e in self.tensors.values())
 
     def keys(self, *kinds: str, step: int | None = None) -> list[str]:
         parsed = ((key, parse_key(key)) for key in self.tensors)
@@ -264,8 +287,11 @@ def _parse(path: Path, data: bytes) -> Manifest:
     if any(isinstance(table, dict) and len(table) > MAX_TENSORS for table in (fields, *fields.values())):
         raise SchemaError(f"a table has more than the limit of {MAX_TENSORS:,} entries.")
     manifest = decode(Manifest, {name: value for name, value in fields.items() if name != "format_version"})
-    for name in (*manifest.files, *(entry.file for entry in manifest.tensors.values())):
-        if not _SHARD_NAME.fullmatch(name):
+    for name in (
+        *manifest.files,
+        *(e.link.file if e.link else e.file for e in manifest.tensors.values() if e.link or not e.seeded),
+    ):
+        if not SHARD_NAME.fullmatch(name):
             raise SchemaError(f"the path {name!r} is not a .safetensors file inside the golden's folder.")
     if manifest.digest != digest_of(fields):
         raise SchemaError("it was edited after recording, for its digest no longer matches.")
@@ -292,13 +318,16 @@ def _check_consistency(manifest: Manifest) -> None:
             raise SchemaError(f"the bands of tensor '{key}' do not fit it.")
         file = manifest.files.get(entry.file)
         if (
-            file is None
-            or entry.dtype not in ELEMENT_BYTES
+            entry.dtype not in ELEMENT_BYTES
             or len(entry.shape) > MAX_DIMENSIONS
             or not all(0 <= size < 2**63 for size in entry.shape)
             or entry.chunk_rows < 1
             or len(entry.checksums) != -(-entry.rows // entry.chunk_rows)
-            or not file.header_bytes <= entry.offset <= file.size - entry.rows * entry.row_bytes
+            or not (
+                _can_be_derived(key, entry)
+                if entry.is_derived
+                else file and file.header_bytes <= entry.offset <= file.size - entry.rows * entry.row_bytes
+            )
         ):
             raise SchemaError(f"the entry of tensor '{key}' does not fit its file.")
         if parse_key(key).kind in RESULT_KINDS and (entry.norm is None or entry.noise_at is None):
@@ -313,6 +342,15 @@ def _check_consistency(manifest: Manifest) -> None:
     for key in _needed_keys(manifest):
         if key not in manifest.tensors:
             raise SchemaError(f"the tensor '{key}' is not listed.")
+
+
+def _can_be_derived(key: str, entry: TensorEntry) -> bool:
+    kinds, elements = ("weight",) if entry.link else ("weight", "batch"), math.prod(entry.shape)
+    if entry.seeded and (
+        entry.link or not entry.seeded.means or not elements or elements % len(entry.seeded.means)
+    ):
+        return False
+    return not entry.file and entry.dtype == "float32" and parse_key(key).kind in kinds
 
 
 def _needed_keys(manifest: Manifest) -> Iterator[str]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import InputError
+from gradsnap.golden.derived import derive_rows
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
@@ -42,7 +43,8 @@ class Reader:
         self.linked_folder = linked_folder or folder
         # A golden small enough stays in memory, so a matrix reads it once.
         self._cache: dict[Window, Tensor] = {}
-        self._caches = sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
+        derived = sum(entry.rows * entry.row_bytes for entry in manifest.tensors.values() if entry.is_derived)
+        self._caches = derived + sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
 
     def tensor(self, key: str) -> Tensor:
         """The whole tensor, as the caller's own copy."""
@@ -118,7 +120,10 @@ class Reader:
             )
 
     def _upload(self, window: Window, device: torch.device, pinned: PinnedBuffers) -> Tensor:
-        values, entry = self._empty(window, device=device), self.manifest.tensors[window.key]
+        entry = self.manifest.tensors[window.key]
+        if entry.is_derived:
+            return self._derive(window, device).to(device)
+        values = self._empty(window, device=device)
         with open_shard(self._path(entry)) as shard:
             for first_row, target in self._stages(window, values):
                 staged, buffer = pinned.like(target)
@@ -129,14 +134,21 @@ class Reader:
     def _read(self, window: Window) -> Tensor:
         if window in self._cache:
             return self._cache[window]
-        values, entry = self._empty(window, device="cpu"), self.manifest.tensors[window.key]
-        if values.numel():
+        entry = self.manifest.tensors[window.key]
+        values = self._empty(window, device="cpu")
+        if values.numel() and entry.is_derived:
+            values = self._derive(window, values.device)
+        elif values.numel():
             with open_shard(self._path(entry)) as shard:
                 for first_row, target in self._stages(window, values):
                     read_rows(shard, window.key, entry, first_row, bytes_of(target))
         if self._caches:
             self._cache[window] = values
         return values
+
+    def _derive(self, window: Window, device: torch.device) -> Tensor:
+        entry = self.manifest.tensors[window.key]
+        return derive_rows(self.manifest.task, window.key, entry, window.start, window.stop, device)
 
     def _stages(self, window: Window, values: Tensor) -> Iterable[tuple[int, Tensor]]:
         """Each stage's first row, and its part of `values`."""

@@ -67,17 +67,23 @@ def read_rows(shard: Shard, key: str, entry: TensorEntry, first_row: int, buffer
         if not count:
             raise InputError(f"{shard.path} is truncated. {RESTORE_HINT}")
         filled += count
+    if not is_intact(entry, first_row, buffer):
+        raise InputError(f"{shard.path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+
+
+def is_intact(entry: TensorEntry, first_row: int, buffer: memoryview) -> bool:
     chunk_bytes = entry.chunk_rows * entry.row_bytes
     for index, start in enumerate(range(0, len(buffer), chunk_bytes or 1), first_row // entry.chunk_rows):
         if checksum(buffer[start : start + chunk_bytes]) != entry.checksums[index]:
-            raise InputError(f"{shard.path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+            return False
+    return True
 
 
 def check_content(folder: Path, manifest: Manifest) -> None:
     """The full check: every stored byte."""
     check_files(folder, manifest)
     for key, entry in manifest.tensors.items():
-        if not manifest.files[entry.file].linked:
+        if not entry.is_derived and not manifest.files[entry.file].linked:
             with open_shard(folder / entry.file) as shard:
                 for row in range(0, entry.rows, entry.chunk_rows):
                     size = min(entry.chunk_rows, entry.rows - row) * entry.row_bytes

@@ -20,7 +20,9 @@ def describe_golden(manifest: Manifest) -> list[str]:
         f"{key.removeprefix('batch/')} {tensors[key].shape}" for key in manifest.keys("batch", step=1)[:1]
     )
     stored, optimizer = manifest.stored_files, manifest.optimizer
-    linked = ", with the weights linked" if len(stored) < len(manifest.files) else ""
+    linked = ", with the weights linked" if manifest.links_weights else ""
+    if seeded := sum(entry.seeded is not None for entry in tensors.values()):
+        linked += f", with {seeded} tensors drawn from seeds"
     revision = f"@{task.revision}" if task.revision else ""
     others = "".join(f", {count} {label}" for label, count in extras.items() if count)
     gradients = f"{states.count('recorded')} gradients{others}"

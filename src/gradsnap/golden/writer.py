@@ -17,6 +17,25 @@ CHUNK_BYTES = 2**20
 SHARD_BYTES = 512 * 2**20
 
 
+def entry_for(key: str, tensor: Tensor) -> TensorEntry:
+    """As yet with no place and no checksums."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in ELEMENT_BYTES:
+        raise InputError(f"'{key}' has dtype {dtype}. A golden stores only {', '.join(ELEMENT_BYTES)}.")
+    entry = TensorEntry("", 0, dtype, list(tensor.shape), 1, [])
+    entry.chunk_rows = max(1, min(entry.rows, CHUNK_BYTES // max(1, entry.row_bytes)))
+    return entry
+
+
+def checksums_of(entry: TensorEntry, values: Tensor) -> list[str]:
+    """Of some whole chunks of the entry's tensor, contiguous and on the CPU."""
+    data = bytes_of(values) if values.numel() else memoryview(b"")
+    return [
+        checksum(data[row * entry.row_bytes : (row + entry.chunk_rows) * entry.row_bytes])
+        for row in range(0, len(values) if values.ndim else 1, entry.chunk_rows)
+    ]
+
+
 class Writer:
     """Holds at most one shard in memory. A file is named after its content."""
 
@@ -26,30 +45,32 @@ class Writer:
         self._group = ""
         self._pending: dict[str, tuple[Tensor, TensorEntry]] = {}
         self._pending_bytes = 0
+        self._entries: dict[str, TensorEntry] = {}
 
     def add(self, group: str, key: str, tensor: Tensor) -> TensorEntry:
         """Tensors of one `group` share files. The entry reaches the manifest at the next `flush`."""
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in ELEMENT_BYTES:
-            raise InputError(f"'{key}' has dtype {dtype}. A golden stores only {', '.join(ELEMENT_BYTES)}.")
+        entry = entry_for(key, tensor)
         if group != self._group or self._pending_bytes + tensor.nbytes > SHARD_BYTES:
             self.flush()
         values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        entry = TensorEntry("", 0, dtype, list(values.shape), 1, [])
-        entry.chunk_rows = max(1, min(entry.rows, CHUNK_BYTES // max(1, entry.row_bytes)))
-        data = bytes_of(values) if values.numel() else memoryview(b"")
-        entry.checksums = [
-            checksum(data[row * entry.row_bytes : (row + entry.chunk_rows) * entry.row_bytes])
-            for row in range(0, entry.rows, entry.chunk_rows)
-        ]
+        entry.checksums = checksums_of(entry, values)
         self._group = group
         self._pending[key] = (values, entry)
+        self._entries[key] = entry
         self._pending_bytes += values.nbytes
         return entry
 
+    def note(self, key: str, entry: TensorEntry) -> None:
+        """List a tensor that is not stored, in its turn."""
+        self._entries[key] = entry
+
     def flush(self) -> None:
-        if not self._pending:
-            return
+        if self._pending:
+            self._write_shard()
+        self.manifest.tensors.update(self._entries)
+        self._entries = {}
+
+    def _write_shard(self) -> None:
         content = [(key, e.dtype, e.shape, e.checksums) for key, (_, e) in self._pending.items()]
         path = self.folder / f"{self._group}-{checksum(json.dumps(content).encode())}.safetensors"
         try:
@@ -67,5 +88,4 @@ class Writer:
         )
         for key, (_, entry) in self._pending.items():
             entry.file, entry.offset = path.name, header_bytes + layout[key]["data_offsets"][0]
-            self.manifest.tensors[key] = entry
         self._pending, self._pending_bytes = {}, 0

@@ -1,0 +1,62 @@
+"""Find a model's weights in its checkpoint's safetensors files, by content, since transformers renames many."""
+
+import json
+
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from gradsnap.errors import InputError
+from gradsnap.golden.derived import checkpoint_file
+from gradsnap.golden.manifest import SHARD_NAME, Link, TaskEntry
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FINGERPRINT_ELEMENTS = 16
+
+
+class Checkpoint:
+    def __init__(self, task: TaskEntry) -> None:
+        self._task, self._links = task, dict[object, list[Link]]()
+        try:
+            self.files = [name for name in self._file_names() if SHARD_NAME.fullmatch(name)]
+            for name in self.files:
+                with safe_open(checkpoint_file(task, name), "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        self._links.setdefault(_fingerprint(file.get_tensor(key)), []).append(Link(name, key))
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            raise InputError(
+                f"Cannot read the checkpoint of {task.model}: {error}. Check its files."
+            ) from None
+
+    def find(self, name: str, values: Tensor) -> Link | None:
+        for link in sorted(self._links.get(_fingerprint(values), []), key=lambda link: link.name != name):
+            with safe_open(checkpoint_file(self._task, link.file), "pt") as file:
+                # As bits, which is how checksums see them: -0 is not 0.
+                if torch.equal(
+                    file.get_tensor(link.name).float().view(torch.int32), values.view(torch.int32)
+                ):
+                    return link
+        return None
+
+    def _file_names(self) -> list[str]:
+        if self._has(_SINGLE):
+            return [_SINGLE]
+        if self._has(_INDEX):
+            return sorted(
+                set(json.loads(checkpoint_file(self._task, _INDEX).read_bytes())["weight_map"].values())
+            )
+        return []
+
+    def _has(self, name: str) -> bool:
+        try:
+            return checkpoint_file(self._task, name).is_file()
+        except InputError as error:
+            if isinstance(error.__cause__, EntryNotFoundError):
+                return False
+            raise
+
+
+def _fingerprint(values: Tensor) -> object:
+    """A checkpoint's tensor is mapped, so this reads one page of it."""
+    return values.shape, *values.flatten()[:_FINGERPRINT_ELEMENTS].float().tolist()

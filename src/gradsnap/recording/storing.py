@@ -1,0 +1,108 @@
+"""Choose how each weight and batch tensor is kept: stored, linked to its checkpoint, or as a seed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradsnap.errors import InputError
+from gradsnap.golden.derived import draw_rows
+from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import Seeded, TensorEntry
+from gradsnap.golden.writer import Writer, checksums_of, entry_for
+from gradsnap.hub.locate import locate
+from gradsnap.recording.linking import Checkpoint
+from gradsnap.recording.request import Request
+from gradsnap.tasks.huggingface.source import has_weights
+
+_MOST_SMALL_ELEMENTS = 2**13
+_SAMPLE_ELEMENTS = 2**18
+_CHUNKS_AT_ONCE = 32
+_LEAST_RUN = 256  # elements that share a mean
+
+
+class InputStore:
+    """Only a sketched golden has seeds, so that any program can read a full one's inputs."""
+
+    def __init__(self, request: Request, writer: Writer) -> None:
+        self._writer, self._seed, task = writer, request.seed, writer.manifest.task
+        fresh = writer.manifest.sketched and request.model is not None
+        self._draws_weights = fresh and (request.shrink or not has_weights(task))
+        self._draws_batches = fresh and request.data is None
+        self._old = (
+            locate(request.from_golden)[1].tensors if request.from_golden and writer.manifest.sketched else {}
+        )
+        self._device = "cuda" if request.device != "cpu" and torch.cuda.device_count() else "cpu"
+        if request.link_weights and not (task.model and has_weights(task)):
+            raise InputError(
+                "--link-weights needs weights from the Hub, or in a checkpoint's folder. Drop it."
+            )
+        self._checkpoint = Checkpoint(task) if request.link_weights else None
+        self._linked = 0
+        self._small: dict[str, Tensor] = {}
+
+    def add_weight(self, name: str, values: Tensor) -> None:
+        key, values = key_of("weight", name), values.detach()
+        if self._checkpoint is None:
+            self._add("weights", key, values, self._draws_weights, runs=1)
+        elif link := self._checkpoint.find(name, values):
+            entry = entry_for(key, values)
+            entry.link, entry.checksums = link, checksums_of(entry, values.contiguous())
+            self._writer.note(key, entry)
+            self._linked += 1
+        elif values.numel() <= _MOST_SMALL_ELEMENTS and self._checkpoint.files:
+            self._small[key] = values  # not worth loading the whole model for
+        else:
+            self._writer.add("weights", key, values)  # to be rebuilt by loading it
+
+    def end_weights(self) -> None:
+        if self._checkpoint is not None and self._checkpoint.files and not self._linked:
+            raise InputError(
+                f"None of the weights are in the checkpoint of {self._writer.manifest.task.model}. Drop --link-weights."
+            )
+        for key, values in self._small.items():
+            self._writer.add("inputs", key, values)
+
+    def add_batch(self, key: str, values: Tensor) -> None:
+        """Each row and channel keeps its own level."""
+        counts = (math.prod(values.shape[:axes]) for axes in (2, 1))
+        runs = next((count for count in counts if values.numel() >= count * _LEAST_RUN), 1)
+        self._add("inputs", key, values, self._draws_batches, runs)
+
+    def _add(self, group: str, key: str, values: Tensor, may_draw: bool, runs: int) -> None:
+        seeded = _like(values, f"{self._seed}/{key}", runs) if may_draw else None
+        if key in self._old and self._old[key].seeded:
+            self._writer.note(key, self._old[key])
+        elif seeded is not None:
+            self._writer.note(key, self._drawn(entry_for(key, values), seeded))
+        else:
+            self._writer.add(group, key, values)
+
+    def _drawn(self, entry: TensorEntry, seeded: Seeded) -> TensorEntry:
+        entry.seeded, rows = seeded, entry.chunk_rows * _CHUNKS_AT_ONCE
+        for start in range(0, entry.rows, rows):
+            values = draw_rows(seeded, entry.shape, start, min(start + rows, entry.rows), self._device)
+            entry.checksums += checksums_of(entry, values.cpu())
+        return entry
+
+
+def _like(values: Tensor, seed: str, runs: int) -> Seeded | None:
+    """How to draw others with the same means and deviation, if these are large and nothing but noise or constant."""
+    if values.dtype != torch.float32 or values.numel() <= _MOST_SMALL_ELEMENTS:
+        return None
+    deviations, means = torch.std_mean(values.reshape(runs, -1), 1)
+    deviation = float(deviations.square().mean().sqrt())
+    if not deviation:
+        return Seeded(seed, 0.0, means.tolist())
+    # Padding, an identity or a table of sines is there for a reason.
+    width, run = values.shape[-1], values.numel() // runs
+    count = min(values.numel(), max(_SAMPLE_ELEMENTS, 2 * width))
+    sample = (values.flatten()[:count] - means[torch.arange(count) // run]) / deviation
+    correlations = [(sample[lag:] * sample[:-lag]).mean().abs() for lag in (1, width) if lag < count]
+    is_dense = values.count_nonzero() > 0.98 * values.numel()
+    if not (is_dense and max(correlations) < 0.06 and sample.pow(4).mean() < 4):
+        return None
+    # Rounded, so that torch's own draw, which varies between releases, seldom matters.
+    deviation = float(f"{deviation:.2g}")
+    levels = [float(f"{round(10 * mean / deviation) * deviation / 10:.4g}") for mean in means.tolist()]
+    return Seeded(seed, float(f"{math.sqrt(3) * deviation:.7g}"), levels)

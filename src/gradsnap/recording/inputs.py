@@ -17,6 +17,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.recording.request import Request
+from gradsnap.recording.storing import InputStore
 from gradsnap.replay.own_optimizer import case_optimizer
 from gradsnap.run.optimizers import settle
 from gradsnap.run.registry import TASKS
@@ -37,8 +38,6 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     manifest = task.reader.manifest
     manifest.sketched = bool(request.sketch)
     manifest.task.num_targets = manifest.task.num_targets or [task.count(b, 1) for b in batches]
-    if request.link_weights and not manifest.task.revision:
-        raise InputError("--link-weights needs a model from the Hub, to pin its revision. Drop it.")
     if request.steps is not None or manifest.optimizer is not None:
         has_own = case_optimizer(task) is not None
         manifest.optimizer = settle(manifest.optimizer, request.optimizer, len(batches), has_own)
@@ -51,20 +50,22 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     task.describe_modules(model, batches[0])
     manifest.unexercised += task.unexercised(model, batches)
     writer = Writer(folder, manifest)
+    store = InputStore(request, writer)
     for (name, *aliases), parameter in named_parameters(model):
         if not parameter.is_floating_point() or not parameter.isfinite().all():
             raise InputError(f"The weight '{name}' is not finite real numbers. Check the model.")
         manifest.parameters[name] = ParameterEntry(
             "recorded" if parameter.requires_grad else "frozen", aliases
         )
-        writer.add("weights", key_of("weight", name), parameter.float())
+        store.add_weight(name, parameter.float())
+    store.end_weights()
     persistent = model.state_dict(keep_vars=True)
     for name, buffer in model.named_buffers():
         manifest.buffers[name] = BufferEntry(name in persistent)
         writer.add("inputs", key_of("buffer", name), buffer)
     for step, batch in enumerate(batches, 1):
         for name, values in batch.items():
-            writer.add("inputs", key_of("batch", name, step), values)
+            store.add_batch(key_of("batch", name, step), values)
     writer.flush()
     return manifest
 

@@ -124,7 +124,7 @@ def _fits_in_fp64(task: Task, run: RunSpec, device: torch.device) -> bool:
 
 
 def _write_manifest(folder: Path, manifest: Manifest, link_weights: bool) -> None:
-    for name in {manifest.tensors[key].file for key in manifest.keys("weight")} if link_weights else ():
+    for name in (name for name in manifest.files if link_weights and name.startswith("weights-")):
         manifest.files[name].linked = True
         (folder / name).unlink()
     (folder / MANIFEST_NAME).write_text(dump_manifest(manifest))

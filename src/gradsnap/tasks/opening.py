@@ -13,7 +13,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import checksum
 from gradsnap.run.environment import cache_folder
 from gradsnap.tasks.huggingface.config import refuse_code
-from gradsnap.tasks.huggingface.source import load_model
+from gradsnap.tasks.huggingface.source import has_weights, load_model
 
 
 def open_reader(folder: Path, manifest: Manifest, trust_remote_code: bool) -> Reader:
@@ -32,10 +32,12 @@ def open_reader(folder: Path, manifest: Manifest, trust_remote_code: bool) -> Re
 
 
 def _fetch_weights(manifest: Manifest, cache: Path, files: list[str], trusted: bool) -> None:
-    """Lay the Hub's weights out in the cache, at the offsets that the manifest gives."""
+    """Lay the model's weights out in the cache, at the offsets that the manifest gives."""
     task = manifest.task
-    if not task.revision:
-        raise InputError("The golden links to weights but pins no revision. Record it again.")
+    if not (task.model and has_weights(task)):
+        raise InputError(
+            f"The golden links to the weights in {task.model}, and there are none. Put them back there."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(manifest.reference.get("seed", 0))
         weights = dict(load_model(task, trusted, []).named_parameters(remove_duplicate=False))

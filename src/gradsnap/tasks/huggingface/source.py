@@ -160,10 +160,14 @@ def _has_files(task: TaskEntry, patterns: tuple[str, ...]) -> bool:
     return task.revision is not None or any(any(folder.glob(pattern)) for pattern in patterns)
 
 
+def has_weights(task: TaskEntry) -> bool:
+    return _has_files(task, _WEIGHT_FILES)
+
+
 def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
     """In fp32 on the CPU. Whatever the checkpoint lacks comes from torch's seeded generator."""
     try:
-        if not _has_files(task, _WEIGHT_FILES):
+        if not has_weights(task):
             notes.append("The folder has no weights, so they are random.")
             model = from_config(task, trusted, torch.float32, "eager")
             # A projector that starts at zero would hide the whole tower behind it.

@@ -110,6 +110,18 @@ def test_goldens_are_compared_with_each_other(golden, whole, tmp_path):
         assert np.allclose(sketches[key].rolled, wholes[key].rolled, atol=0.25)
 
 
+def test_random_weights_are_seeds_and_stay_so(golden, whole, tmp_path):
+    def size(folder):
+        return sum(path.stat().st_size for path in folder.glob("weights-*"))
+
+    assert (
+        size(golden) < size(whole) - 4 * 96 * (331 + 9 * 200) + 1
+        and "10 tensors drawn from seeds" in snap("show", golden).output
+    )
+    gradsnap.record(tmp_path, from_golden=golden, calibrate="fp32")
+    assert read_manifest(tmp_path).sketched and size(tmp_path) == size(golden)
+
+
 def test_show_and_selftest(golden):
     assert "[200, 96]  sketched to [50, 48]" in snap("show", golden, "--check", "--tensors").output
     result = snap("selftest", golden)

@@ -1,5 +1,6 @@
 """What tests/test_sketching.py has every rank do, and the sketch as docs/format.md defines it."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -24,6 +25,18 @@ def defined_sketch(key, values, bands):
             cells = np.moveaxis(np.moveaxis(cells, axis, -1) * factors, -1, axis)
             cells = np.add.reduceat(cells, range(0, cells.shape[axis], width), axis)
     return cells
+
+
+@contextlib.contextmanager
+def fast_matrix_products():
+    """TF32 on a GPU, and bf16 on a CPU that has it. Sketching must leave the setting as it finds it."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+        assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def gradient():

@@ -9,6 +9,7 @@ from architectures import write_config
 from fault_catalog import FAULTS_FILE
 from safetensors.torch import load_file, save_file
 from support import read_runs, snap
+from test_hub import hub  # noqa: F401
 
 import gradsnap
 from gradsnap.golden.manifest import dump_manifest, read_manifest
@@ -120,6 +121,13 @@ def test_random_weights_are_seeds_and_stay_so(golden, whole, tmp_path):
     )
     gradsnap.record(tmp_path, from_golden=golden, calibrate="fp32")
     assert read_manifest(tmp_path).sketched and size(tmp_path) == size(golden)
+
+
+def test_it_goes_to_the_hub_and_comes_back(golden, hub):  # noqa: F811
+    uri = "hf://acme/goldens/sketched"
+    assert snap("push", golden, uri).code == 0
+    result = snap("diff", uri, golden)
+    assert result.code == 0 and "21 sketched" in result.output, result.output
 
 
 def test_show_and_selftest(golden):

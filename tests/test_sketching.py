@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sketch_scenarios import FAULTS, LAYOUTS, defined_sketch, sketched_golden
+from sketch_scenarios import FAULTS, LAYOUTS, defined_sketch, fast_matrix_products, sketched_golden
 
 from gradsnap.compare import sketching
 from gradsnap.compare.sketching import Item, cells_under, choose_bands, factors_of, sketch_pieces
@@ -72,14 +72,10 @@ def test_the_sketches_of_pieces_add_up_to_the_tensors(data):
 
 
 def test_a_sketch_is_in_true_fp32_however_long_its_bands_and_whatever_the_flags():
-    values, flags = torch.randn(8192, 64), torch.backends.mkldnn.matmul
-    before, flags.fp32_precision = flags.fp32_precision, "bf16"
-    try:
-        with torch.autocast("cpu"):
-            found = added("grad/w", [Piece(values, (0, 0))], values.shape, (4096, 1))
-            assert torch.is_autocast_enabled("cpu") and flags.fp32_precision == "bf16"
-    finally:
-        flags.fp32_precision = before
+    values = torch.randn(8192, 64, generator=torch.Generator().manual_seed(0))
+    with fast_matrix_products(), torch.autocast("cpu"):
+        found = added("grad/w", [Piece(values, (0, 0))], values.shape, (4096, 1))
+        assert torch.is_autocast_enabled("cpu")
     right = defined_sketch("grad/w", values, (4096, 1))
     assert np.linalg.norm(found - right) < 3e-7 * np.linalg.norm(right)
 
@@ -109,6 +105,10 @@ def test_the_chance_that_a_sketch_shrinks_an_error_is_as_documented():
     kept = (factors(0)[1:] - factors(0)[:-1]).abs() / math.sqrt(2)
     for times in (10, 100, 1000):
         assert (kept < 1 / times).double().mean() < 1.7 / times
+    # The same of two columns as well, all in one cell.
+    kept = kept * (factors(1)[1:] - factors(1)[:-1]).abs() / math.sqrt(2)
+    for times in (10, 100, 1000):
+        assert (kept < 1 / times).double().mean() < 2 * math.log(times) / times
 
 
 def test_ranks_check_every_copy_and_count_every_element_once(tmp_path):

@@ -15,7 +15,7 @@ from gradsnap.golden.manifest import CommandEntry, dump_manifest, read_manifest
 
 FROZEN = ROOT / "tests" / "frozen"
 CASE = f"{FROZEN / 'case.py'}:case"
-NO_FLAGS = {"case": None, "device": None, "timeout": None, "trust_remote_code": False}
+NO_FLAGS = dict.fromkeys(["case", "optimizer", "device", "timeout", "trust_remote_code"])
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,18 @@ def test_update_refuses_before_it_replaces_anything(project, golden):
     assert (project / "goldens" / "mlp" / "manifest.json").stat().st_ino == before
     (project / "snap.toml").unlink()
     snap("update").refused("No golden was named")
+
+
+def test_an_optimizer_of_your_own_comes_from_the_config(project):
+    (project / "sgd.py").write_text(
+        "import torch\nsgd = lambda model: torch.optim.SGD(model.parameters(), 0.1)\n"
+    )
+    options = {"case": CASE, "steps": 1, "calibrate": "fp32", "optimizer": {"name": f"{project}/sgd.py:sgd"}}
+    gradsnap.record("goldens/mlp", force=True, **options)
+    snap("update").refused("--optimizer")
+    with (project / "snap.toml").open("a") as file:
+        file.write(f'optimizer = "{project}/sgd.py:sgd"\n')
+    assert "nothing moved" in snap("update").output
 
 
 def test_a_command_comes_from_the_config_and_is_never_the_one_under_test(project):

@@ -13,6 +13,7 @@ from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
 from gradsnap.recording.again import calibrated
 from gradsnap.recording.request import Request
+from gradsnap.run.optimizers import CUSTOM
 from gradsnap.run.registry import BACKEND_NAMES, TASKS
 
 
@@ -50,23 +51,20 @@ def plan_updates(
 
 
 def _replay(source: str, manifest: Manifest, options: list[dict[str, Any]], given: dict[str, Any]) -> Request:
-    old, case = manifest.reference, None
+    old = manifest.reference
     if old.get("backend") not in BACKEND_NAMES:
         raise InputError(
             f"{source} was recorded with a backend of your own, and a golden never names code. "
             f"Use: snap record --from {source} --out {source} --force --backend FILE.py:NAME"
         )
-    if TASKS[manifest.task.kind].from_case:
-        cases = {given["case"]} if given["case"] else {entry["case"] for entry in options if "case" in entry}
-        if len(cases) != 1:
-            raise InputError(
-                f"{source} was recorded from a case, and {DEFAULT_PATH} names {len(cases) or 'none'} for it. "
-                "Give the one that you trust with --case FILE.py:NAME."
-            )
-        (case,) = cases
+    case = _code("case", source, options, given) if TASKS[manifest.task.kind].from_case else None
+    is_custom = manifest.optimizer is not None and manifest.optimizer.name == CUSTOM
+    # A case may bring its optimizer with it.
+    needs_optimizer = is_custom and (not case or any(entry.get("optimizer") for entry in (given, *options)))
     return Request(
         from_golden=source,
         case=case,
+        optimizer={"name": _code("optimizer", source, options, given)} if needs_optimizer else {},
         seed=old.get("seed", 0),
         backend=old["backend"],
         dtype=None if old.get("dtype") == "fp64" else old.get("dtype"),
@@ -76,6 +74,16 @@ def _replay(source: str, manifest: Manifest, options: list[dict[str, Any]], give
         link_weights=manifest.links_weights,
         trust_remote_code=given["trust_remote_code"],
     )
+
+
+def _code(name: str, source: str, options: list[dict[str, Any]], given: dict[str, Any]) -> str:
+    found = {given[name]} if given[name] else {entry[name] for entry in options if name in entry}
+    if len(found) != 1:
+        raise InputError(
+            f"{source} was recorded with your own {name}, and {DEFAULT_PATH} names {len(found) or 'none'} for it. "
+            f"Give the one that you trust with --{name} FILE.py:NAME."
+        )
+    return found.pop()
 
 
 def _reference(source: str, recorded: str, project: Project, options: list[dict[str, Any]]) -> Command:

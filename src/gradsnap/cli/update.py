@@ -12,6 +12,7 @@ from gradsnap.cli.options import DEVICE, PATH, SECONDS, trust_option
 @click.argument("goldens", nargs=-1, metavar="[GOLDEN]...")
 @click.option("--config", type=PATH, metavar="FILE", help="Default: snap.toml, if it is there.")
 @click.option("--case", metavar="FILE.py:NAME", help="For a case's golden. Default: that of its matrix.")
+@click.option("--optimizer", metavar="FILE.py:NAME", help="If it was your own. Default: that of its matrix.")
 @click.option("--device", type=DEVICE, help="Default: the kind that recorded each golden.")
 @click.option(
     "--timeout", type=SECONDS, metavar="SECONDS", help="For each launch of a command. Default: 600."

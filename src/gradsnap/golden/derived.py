@@ -30,14 +30,14 @@ def derive_rows(
             )
         return values
     assert entry.link is not None
-    values = _read_rows(task, entry.link, entry.shape, start, stop)
-    if values is None or not is_intact(entry, start, bytes_of(values)):
+    read = _read_rows(task, entry.link, entry.shape, start, stop)
+    if read is None or not is_intact(entry, start, bytes_of(read)):
         remedy = "Clear the model from the Hugging Face cache" if task.revision else "Restore that checkpoint"
         raise InputError(
             f"'{entry.link.name}' in {checkpoint_file(task, entry.link.file)} is not the golden's '{key}', which "
             f"links to it. {remedy}, or record the golden again with --model."
         )
-    return values
+    return read
 
 
 def draw_rows(seeded: Seeded, shape: list[int], start: int, stop: int, device: torch.device | str) -> Tensor:

@@ -29,9 +29,7 @@ class InputStore:
         fresh = writer.manifest.sketched and request.model is not None
         self._draws_weights = fresh and (request.shrink or not has_weights(task))
         self._draws_batches = fresh and request.data is None
-        self._old = (
-            locate(request.from_golden)[1].tensors if request.from_golden and writer.manifest.sketched else {}
-        )
+        self._old = locate(request.from_golden)[1] if request.from_golden else None
         self._device = "cuda" if request.device != "cpu" and torch.cuda.device_count() else "cpu"
         if request.link_weights and not (task.model and has_weights(task)):
             raise InputError(
@@ -39,7 +37,7 @@ class InputStore:
             )
         self._checkpoint = Checkpoint(task) if request.link_weights else None
         self._linked = 0
-        self._small: dict[str, Tensor] = {}
+        self._kept: dict[str, Tensor] = {}
 
     def add_weight(self, name: str, values: Tensor) -> None:
         key, values = key_of("weight", name), values.detach()
@@ -50,17 +48,17 @@ class InputStore:
             entry.link, entry.checksums = link, checksums_of(entry, values.contiguous())
             self._writer.note(key, entry)
             self._linked += 1
-        elif values.numel() <= _MOST_SMALL_ELEMENTS and self._checkpoint.files:
-            self._small[key] = values  # not worth loading the whole model for
+        elif self._checkpoint.files and (values.numel() <= _MOST_SMALL_ELEMENTS or self._was_stored(key)):
+            self._kept[key] = values  # not worth loading the whole model for, or that may not give it
         else:
-            self._writer.add("weights", key, values)  # to be rebuilt by loading it
+            self._writer.add("weights", key, values)  # to be rebuilt by loading the model
 
     def end_weights(self) -> None:
         if self._checkpoint is not None and self._checkpoint.files and not self._linked:
             raise InputError(
                 f"None of the weights are in the checkpoint of {self._writer.manifest.task.model}. Drop --link-weights."
             )
-        for key, values in self._small.items():
+        for key, values in self._kept.items():
             self._writer.add("inputs", key, values)
 
     def add_batch(self, key: str, values: Tensor) -> None:
@@ -69,10 +67,17 @@ class InputStore:
         runs = next((count for count in counts if values.numel() >= count * _LEAST_RUN), 1)
         self._add("inputs", key, values, self._draws_batches, runs)
 
+    def _was_stored(self, key: str) -> bool:
+        if self._old is None:
+            return False
+        file = self._old.files.get(self._old.tensors[key].file) if key in self._old.tensors else None
+        return file is None or not file.linked
+
     def _add(self, group: str, key: str, values: Tensor, may_draw: bool, runs: int) -> None:
         seeded = _like(values, f"{self._seed}/{key}", runs) if may_draw else None
-        if key in self._old and self._old[key].seeded:
-            self._writer.note(key, self._old[key])
+        old = self._old.tensors.get(key) if self._old and self._writer.manifest.sketched else None
+        if old and old.seeded:
+            self._writer.note(key, old)
         elif seeded is not None:
             self._writer.note(key, self._drawn(entry_for(key, values), seeded))
         else:

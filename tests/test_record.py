@@ -155,8 +155,9 @@ def test_a_same_precision_golden_serves_the_classic_rules(golden, tmp_path):
 
 def test_recording_under_fsdp2_gives_the_same_golden(golden, tmp_path):
     result = snap(
-        "record", "--from", golden, "--out", tmp_path, "--strategy", "fsdp2", "--nproc", 2, "--device", "cpu"
-    )
+        "record", "--from", golden, "--out", tmp_path, "--strategy", "fsdp2", "--nproc", 2, "--device", "cpu",
+        "--calibrate", "bf16",
+    )  # fmt: skip
     assert result.code == 0, result.output
     assert snap("diff", golden, tmp_path).code == 0
     assert gradsnap.verify(tmp_path, dtype="fp32,bf16").passed

@@ -71,6 +71,7 @@ def _replay(source: str, manifest: Manifest, options: list[dict[str, Any]], give
         device=given["device"] or old.get("device"),
         strategy=old.get("strategy", "single"),
         nproc=old.get("nproc", 1),
+        split=manifest.task.split if manifest.task.split > 1 else None,
         link_weights=manifest.links_weights,
         trust_remote_code=given["trust_remote_code"],
     )

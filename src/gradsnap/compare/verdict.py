@@ -62,10 +62,9 @@ def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rul
         if stats.sketch is not None:
             # The tensor is not there to look at, so whichever check is shown says all that is known.
             band = _band(stats, *block_span(stats.shape, int(block_usage(stats, limits).argmax())))
+            fitted = f"; fitted × {1 + stats.scale_error:.6g}" if stats.norm else ""
             for check in checks:
-                check.where = f"worst in {band}" + f"; fitted × {1 + stats.scale_error:.6g}" * bool(
-                    stats.norm
-                )
+                check.where = f"worst in {band}{fitted}"
         return TensorResult(key, "fail", checks)
     return TensorResult(key, "weak" if _is_weak(key, stats, entry, limits) else "pass", checks)
 

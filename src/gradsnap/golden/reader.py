@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsnap.errors import InputError
+from gradsnap.golden.derived import derive_rows
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
@@ -41,16 +43,23 @@ class Reader:
         self.linked_folder = linked_folder or folder
         # A golden small enough stays in memory, so a matrix reads it once.
         self._cache: dict[Window, Tensor] = {}
-        self._caches = sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
+        derived = sum(entry.rows * entry.row_bytes for entry in manifest.tensors.values() if entry.is_derived)
+        self._caches = derived + sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
 
     def tensor(self, key: str) -> Tensor:
         """The whole tensor, as the caller's own copy."""
+        self._require_whole(key)
+        return self.stored(key)
+
+    def stored(self, key: str) -> Tensor:
+        """The same, or its sketch where the golden has only that."""
         entry = self.manifest.tensors[key]
-        values = self._read(Window(key, 0, entry.rows)).reshape(entry.shape)
+        values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
         return values.clone() if self._caches else values
 
     def windows(self, key: str, spans: Iterable[tuple[int, int]]) -> list[Window]:
         """The fewest windows that hold the rows in `spans`."""
+        self._require_whole(key)
         entry = self.manifest.tensors[key]
         rows = entry.chunk_rows
         chunks = {chunk for start, stop in spans for chunk in range(start // rows, -(-stop // rows))}
@@ -103,8 +112,18 @@ class Reader:
             while pending:
                 yield take()
 
+    def _require_whole(self, key: str) -> None:
+        if self.manifest.tensors[key].bands:
+            raise InputError(
+                f"This needs all of '{key}', and the golden at {self.folder} has only its sketch. "
+                "Record it again with --from and --no-sketch."
+            )
+
     def _upload(self, window: Window, device: torch.device, pinned: PinnedBuffers) -> Tensor:
-        values, entry = self._empty(window, device=device), self.manifest.tensors[window.key]
+        entry = self.manifest.tensors[window.key]
+        if entry.is_derived:
+            return self._derive(window, device).to(device)
+        values = self._empty(window, device=device)
         with open_shard(self._path(entry)) as shard:
             for first_row, target in self._stages(window, values):
                 staged, buffer = pinned.like(target)
@@ -115,14 +134,21 @@ class Reader:
     def _read(self, window: Window) -> Tensor:
         if window in self._cache:
             return self._cache[window]
-        values, entry = self._empty(window, device="cpu"), self.manifest.tensors[window.key]
-        if values.numel():
+        entry = self.manifest.tensors[window.key]
+        values = self._empty(window, device="cpu")
+        if values.numel() and entry.is_derived:
+            values = self._derive(window, values.device)
+        elif values.numel():
             with open_shard(self._path(entry)) as shard:
                 for first_row, target in self._stages(window, values):
                     read_rows(shard, window.key, entry, first_row, bytes_of(target))
         if self._caches:
             self._cache[window] = values
         return values
+
+    def _derive(self, window: Window, device: torch.device) -> Tensor:
+        entry = self.manifest.tensors[window.key]
+        return derive_rows(self.manifest.task, window.key, entry, window.start, window.stop, device)
 
     def _stages(self, window: Window, values: Tensor) -> Iterable[tuple[int, Tensor]]:
         """Each stage's first row, and its part of `values`."""
@@ -133,7 +159,7 @@ class Reader:
 
     def _empty(self, window: Window, **placement: Any) -> Tensor:
         entry = self.manifest.tensors[window.key]
-        shape = (window.stop - window.start, *entry.shape[1:])
+        shape = (window.stop - window.start, *entry.stored_shape[1:])
         return torch.empty(shape, dtype=getattr(torch, entry.dtype), **placement)
 
     def _size(self, window: Window) -> int:

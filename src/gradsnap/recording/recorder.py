@@ -79,10 +79,12 @@ def _record_truth(
         try:
             kernel = write_truth(task, context, Writer(folder, manifest))
             break
-        except (RuntimeError, NotImplementedError) as error:
-            if precision is not FP64 or run.nproc > 1:
+        except (RuntimeError, NotImplementedError, InputError) as error:
+            # fp64's mask value is infinite in a model's fp32 parts.
+            is_input = isinstance(error, InputError) and "not finite" not in str(error)
+            if precision is not FP64 or run.nproc > 1 or is_input:
                 raise
-            warnings.append(f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0]}")
+            warnings.append(f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0].split('. Check')[0]}")
         del context
         for name in set(os.listdir(folder)) - existing:
             (folder / name).unlink()

@@ -70,9 +70,18 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
         if causal and re.search("Vision|Audio", type(vars(module).get("config")).__name__)
     )
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [item for item in lists if not any(isinstance(block, nn.ModuleList) for block in item[1])]
     lists = [item for item in lists if not item[0].startswith(towers)] or lists
     empty = ("", nn.ModuleList())
     return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()), default=empty)
+
+
+def cast_running_statistics(model: nn.Module, dtype: torch.dtype) -> None:
+    """Batch norm refuses statistics of another dtype than its weights."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(dtype) if buffer.is_floating_point() else buffer)
 
 
 def name_of(model: nn.Module, module: nn.Module) -> str:

@@ -20,6 +20,7 @@ from gradsnap.frameworks.dtensor import to_local
 from gradsnap.recording.kinks import FlippedKinks, may_use_winograd
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.tasks.structure import cast_running_statistics
 from gradsnap.tasks.task import Task
 
 aten = torch.ops.aten
@@ -217,6 +218,7 @@ class Emulation:
         for module in model.modules() if context.task.from_case else ():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._dtype) if buffer.is_floating_point() else buffer)
+        cast_running_statistics(model, self._dtype)
         # Far from 0, a rotary angle's own fp32 rounding outweighs all the rest, and is in the golden too.
         if probe.jitter and context.reader.manifest.task.position_offset:
             for name, buffer in model.named_buffers():

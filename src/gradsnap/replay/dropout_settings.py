@@ -33,7 +33,8 @@ def recorded_dropout(task: Task) -> dict[str, float]:
     for name, value in entry.dropout.items():
         *outer, last = name.split(".")
         part = functools.reduce(lambda within, key: within.get(key) or {}, outer, config)
-        if last in part:
+        # Ranks that skip different layers wait for each other, and SpecAugment draws from NumPy's generator.
+        if last in part and "layerdrop" not in last and last != "apply_spec_augment":
             part[last] = paths[f"config.{name}"] = value
     # Only the model's own code knows which modules a config's setting goes to.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):

@@ -27,6 +27,19 @@ def make(model, rate=0.01):
 def other(model):
     return make(model, 0.02)
 """
+FUSED = """
+import dataclasses
+
+import torch
+from training_faults import tied
+
+def adamw(model, kind=torch.optim.AdamW):
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": (n - 1) / 10} for n in (1, 2)]
+    return kind(groups, 1e-3, (0.9, 0.95), 1e-4, fused=True)
+
+def case_with_adam():
+    return dataclasses.replace(tied(), optimizer=lambda model: adamw(model, torch.optim.Adam))
+"""
 
 
 def record(folder, steps, case=tied, **optimizer):
@@ -129,6 +142,13 @@ def test_an_optimizer_from_a_file_is_recorded_and_never_named(tmp_path):
     assert other.code == 1 and "norm" in other.output
     snap("verify", golden, *flags).refused("a golden never names code", "--optimizer FILE.py:NAME")
     snap("verify", golden, *flags, "--optimizer", "adamw").refused("recorded with custom")
+
+
+def test_an_own_optimizer_takes_the_place_of_the_goldens(scheduled, tmp_path):
+    (tmp_path / "fused.py").write_text(FUSED)
+    (honest,) = gradsnap.verify(scheduled, case=TIED, optimizer=f"{tmp_path}/fused.py:adamw", device="cpu")
+    (in_case,) = gradsnap.verify(scheduled, case=f"{tmp_path}/fused.py:case_with_adam", device="cpu")
+    assert honest.passed and [cause.cause for cause in in_case.diagnosis] == ["optimizer"], (honest, in_case)
 
 
 def test_a_cases_own_optimizer_is_recorded(tmp_path):

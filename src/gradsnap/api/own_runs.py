@@ -129,10 +129,10 @@ def _locate_on_every_rank(golden: str) -> tuple[Path, Manifest]:
 
 
 def _own_optimizer(given: Any, golden: str, manifest: Manifest) -> str | None:
-    """The code to build it with. A built-in one may be named too, if it is the golden's."""
+    """The code to build it with, in place of the golden's. A built-in one may be named too, if it is the golden's."""
     check_options({"optimizer": given})
     recorded = manifest.optimizer.name if manifest.optimizer else "no optimizer"
-    if given is not None and recorded != (CUSTOM if code_of(given) else given):
+    if given not in (None, recorded) and not (code_of(given) and manifest.optimizer):
         raise InputError(f"{golden} was recorded with {recorded}, not {given}. Drop --optimizer.")
     if given is None and recorded == CUSTOM and not TASKS[manifest.task.kind].from_case:
         raise InputError(

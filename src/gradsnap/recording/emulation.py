@@ -89,7 +89,7 @@ class _FreshRoundings(_WideAccumulation):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented
-        dtype = (kwargs or {}).get("dtype")
+        dtype: Any = (kwargs or {}).get("dtype")
         narrows = func.overloadpacket is aten._to_copy and dtype in _LOW and args[0].dtype == torch.float32
         if narrows and args[0].device.type == self._generator.device.type:
             args = (_round_at_random(args[0].contiguous(), dtype, self._generator), *args[1:])

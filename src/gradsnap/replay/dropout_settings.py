@@ -48,9 +48,9 @@ def find_settings(model: nn.Module, paths: dict[str, float]) -> dict[str, Settin
         name, _, attribute = path.rpartition(".")
         owner: Any = modules.get(name)
         if owner is None and name.partition(".")[0] == "config":
-            owner = functools.reduce(
-                lambda within, key: getattr(within, key, None), name.split("."), modules[""]
-            )
+            owner = modules[""]
+            for part in name.split("."):
+                owner = getattr(owner, part, None)
         if isinstance(getattr(owner, attribute, None), int | float):
             found[path] = Setting(owner, attribute, value)
     return found

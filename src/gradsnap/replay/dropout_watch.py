@@ -93,10 +93,10 @@ class DropoutWatch:
                     worst[module] = Recomputed(gap, key[1])
                 departed += [module] * (gap > self._record.limit)
         self._record.recomputed = {name: worst[name] for name in (*departed, *worst)}
-        for key, pieces in gradients.pieces.items():
-            for piece in pieces if parse_key(key).kind == "grad" else ():
+        for name, pieces in gradients.pieces.items():
+            for piece in pieces if parse_key(name).kind == "grad" else ():
                 box = (tuple(map(int, piece.offset)), tuple(piece.values.shape))
-                self._record.gradients[parse_key(key).name, box] = _sketch(piece.unscaled()).cpu().numpy()
+                self._record.gradients[parse_key(name).name, box] = _sketch(piece.unscaled()).cpu().numpy()
         return self._record
 
     @torch.compiler.disable

@@ -59,9 +59,21 @@ class RateWatch:
     """The learning rates that any optimizer steps with, for as long as this lives."""
 
     def __init__(self) -> None:
-        self.seen = seen = set[float]()
-        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: seen.update(learning_rates(optimizer)))
-        weakref.finalize(self, hook.remove)
+        self.seen: set[float] = set()
+        _watches().add(self)
+
+
+@functools.cache
+def _watches() -> weakref.WeakSet[RateWatch]:
+    """One hook serves all. Removing it as a watch is collected could change torch's hooks while they run."""
+    watches = weakref.WeakSet[RateWatch]()
+
+    def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for watch in watches:
+            watch.seen |= learning_rates(optimizer)
+
+    register_optimizer_step_pre_hook(note)
+    return watches
 
 
 def learning_rates(optimizer: torch.optim.Optimizer) -> set[float]:

@@ -21,14 +21,14 @@ def case_optimizer(task: Task) -> Callable[[nn.Module], Any] | None:
 
 
 def build_own(model: nn.Module, code: str | None, task: Task) -> torch.optim.Optimizer:
-    make = load_plugin("optimizers", code) if code else case_optimizer(task)
+    make: Any = load_plugin("optimizers", code) if code else case_optimizer(task)
     if make is None:
         raise InputError(
             "The golden was recorded with your own optimizer, and a golden never names code to run. Give it "
             "again, with --optimizer FILE.py:NAME or in the Case."
         )
-    if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):
-        optimizer = make([p for p in model.parameters() if p.requires_grad])  # type: ignore[call-arg]
+    if torch.optim.Optimizer in getattr(make, "__mro__", ()):
+        optimizer = make([p for p in model.parameters() if p.requires_grad])
     else:
         optimizer = make(unwrap(model)) if callable(make) else None
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -52,5 +52,5 @@ def cut_matrix(parameters: Parameters) -> str | None:
 def refuse_muon(what: str) -> CouldNotRun:
     return CouldNotRun(
         f"torch's Muon needs each matrix whole or as an even DTensor, and {what}. Use ddp, fsdp2, tp or pp with "
-        "a transformers backend, or check your own Muon as a command or in your loop."
+        "a transformers backend, or give a Muon of your own with --optimizer FILE.py:NAME."
     )

@@ -29,7 +29,7 @@ from gradsnap.replay.optimizer import (
     make_optimizer,
     make_schedule,
 )
-from gradsnap.replay.own_optimizer import build_own, cut_matrix, refuse_muon
+from gradsnap.replay.own_optimizer import build_own, case_optimizer, cut_matrix, refuse_muon
 from gradsnap.replay.routing import RoutingReplay
 from gradsnap.run.context import Batch, Context
 from gradsnap.run.optimizers import CUSTOM, has_schedule, is_elementwise
@@ -60,6 +60,7 @@ class Loop:
     kernel: Callable[[Tensor], str | None] = attention_kernel  # the attention kernel that ran
     # Builds the run's optimizer, for a strategy that needs it before it wraps the model. The replay sets it.
     build_optimizer: Callable[[nn.Module], torch.optim.Optimizer] = field(init=False)
+    builds_muon: bool = False  # whether that is torch's Muon
     around_update: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     checkpointer: Checkpointer = field(default_factory=Checkpointer)
     after_loading: list[Callable[["Replay"], None]] = field(default_factory=list)  # a checkpoint
@@ -73,6 +74,11 @@ class Replay:
         task.require_run(context)
         self._loop = context.shared(Loop)
         self._loop.build_optimizer = self._build_optimizer
+        name = self.manifest.optimizer and self.manifest.optimizer.name
+        self._has_own_optimizer = bool(
+            name and (name == CUSTOM or context.run.optimizer or case_optimizer(task))
+        )
+        self._loop.builds_muon = name == "muon" and not self._has_own_optimizer
         with self.phase("build"):
             self.model = build_model(task, context)
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
@@ -110,7 +116,7 @@ class Replay:
         _call(self._loop.before_training)
         if settings := self.manifest.optimizer:
             if not is_elementwise(settings):
-                self._check_matrices(settings)
+                self._check_matrices()
             self.optimizer = self._loop.optimizer or self._build_optimizer(self.model)
             if has_schedule(settings):
                 self.schedule = make_schedule(self.optimizer, settings, self.manifest.steps)
@@ -122,15 +128,15 @@ class Replay:
 
     def _build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         settings = self.manifest.optimizer or OptimizerSettings()
-        if settings.name == CUSTOM:
+        if self._has_own_optimizer:
             return build_own(model, self.context.run.optimizer, self.task)
         return make_optimizer(model.parameters(), settings)
 
-    def _check_matrices(self, settings: OptimizerSettings) -> None:
+    def _check_matrices(self) -> None:
         if not (name := next(filter(None, collective.gather(cut_matrix(self.parameters()))), None)):
             return
         what = f"this layout flattens, fuses or cuts '{name}'"
-        if settings.name == "muon" and self._loop.optimizer is None:
+        if self._loop.builds_muon and self._loop.optimizer is None:
             raise refuse_muon(what)
         self.context.failure_notes.append(f"The optimizer may need whole matrices, and {what}.")
 

@@ -110,7 +110,7 @@ class _Run:
                 lambda: save_candidate(save, comparison.kept or {}, layout, run.dtype, run.device)
             )
             self.notes.append(f"The candidate is saved as {save}.")
-        fields = self.fields | {"environment": describe_environment(run.device)}
+        fields: dict[str, Any] = self.fields | {"environment": describe_environment(run.device)}
         report = build_report(comparison, self.facts, layout, self.notes, self.failure_notes, **fields)
         return excused(report, self._objection)
 

@@ -27,8 +27,10 @@ from gradsnap.run.registry import (
 CHOICES = {"dtype": tuple(PRECISIONS)} | {name: option.choices for name, option in OPTIONS.items()}
 _RESUMING = ("resume_after", "resume_strategy", "resume_nproc")
 AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *OPTIONS, *_RESUMING)
-SETTINGS = ("device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code")
-SETTINGS += ("async_save", "optimizer", "dropout")
+SETTINGS = (
+    "device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code",
+    "async_save", "optimizer", "dropout",
+)  # fmt: skip
 _MAIN = ("strategy", "nproc", "backend", "dtype", "layout", "device")
 
 
@@ -164,7 +166,7 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
         try:
             runs[_settle(dataclasses.replace(run, dropout=False))] = None
             if run.dropout:
-                once = dict.fromkeys(_RESUMING)
+                once: dict[str, Any] = dict.fromkeys(_RESUMING)
                 runs[_settle(dataclasses.replace(run, **once, async_save=False))] = None
         except InvalidCombination as reason:
             halves = [run, second_half(run)] if run.resume_after else [run]

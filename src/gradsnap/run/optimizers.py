@@ -61,7 +61,9 @@ def settle(
     old: OptimizerSettings | None, given: dict[str, Any], steps: int, case_has_own: bool
 ) -> OptimizerSettings:
     """A new golden's settings. `old` are those of the golden that it is recorded from."""
-    if code_of(given.get("name")) or (case_has_own and "name" not in given and old is None):
+    if case_has_own and given.get("name") in OPTIMIZERS:
+        raise InputError("The case brings its own optimizer. Drop --optimizer, or the case's.")
+    if case_has_own or code_of(given.get("name")):
         given = given | {"name": CUSTOM}
     settings = dataclasses.replace(old or OptimizerSettings(), **given)
     if settings.name == CUSTOM and (unused := [name for name in given if name not in _LOOP_SETTINGS]):

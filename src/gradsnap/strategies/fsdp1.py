@@ -32,6 +32,9 @@ def features(device: str) -> dict[str, str | None]:
 class _FlatCheckpointer(Checkpointer):
     """torch turns FSDP1's flat ranges into a sharded tensor for each parameter, and back."""
 
+    _model: Entries
+    _optimizer: Entries
+
     def save(self, training: Training, folder: Path, progress: dict[str, Any], asynchronous: bool) -> None:
         if asynchronous:
             raise CouldNotRun("torch's async_save cannot stage FSDP1's sharded tensors. Drop --async-save.")
@@ -75,9 +78,9 @@ def fsdp1(model: nn.Module, context: Context) -> nn.Module:
         raise CouldNotRun("fsdp1 does not run in fp8 here. Use fsdp2.")
     loop = context.shared(Loop)
     loop.checkpointer = _FlatCheckpointer()
-    if settings := context.reader.manifest.optimizer:
-        if settings.name == "muon":
-            raise refuse_muon("FSDP1 flattens them")
+    if loop.builds_muon:
+        raise refuse_muon("FSDP1 flattens them")
+    if context.reader.manifest.optimizer:
         # Now, while matrices can still be told from vectors.
         loop.optimizer = loop.build_optimizer(model)
     policy, blocks = None, set(find_blocks(model)[1])

@@ -123,7 +123,7 @@ def mfsdp(model: nn.Module, context: Context) -> nn.Module:
         raise Unavailable("Megatron-FSDP needs a CUDA GPU. Run this on one, or use fsdp2.")
     if any(context.sizes[axis] > 1 for axis in ("tp", "pp", "ep")):
         raise CouldNotRun("mfsdp joins only with ddp and cp here. Use fsdp2 with tp, sp, pp and ep.")
-    if (settings := context.reader.manifest.optimizer) and settings.name == "muon":
+    if context.shared(Loop).builds_muon:
         raise refuse_muon("Megatron-FSDP's shards are uneven")
     megatron_fsdp = import_megatron_fsdp()
     if context.run.resume_after:

@@ -94,7 +94,7 @@ def zero(stage: int, model: nn.Module, context: Context) -> nn.Module:
     # The engine picks its device by this, and ranks may share one.
     context.cleanup.enter_context(mock.patch.dict(os.environ, LOCAL_RANK=str(context.device.index or 0)))
     settings = context.reader.manifest.optimizer or OptimizerSettings()
-    if settings.name == "muon":
+    if context.shared(Loop).builds_muon:
         raise refuse_muon("ZeRO flattens them")
     optimizer = context.shared(Loop).build_optimizer(model)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage, context, settings))[

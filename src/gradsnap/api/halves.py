@@ -45,6 +45,8 @@ def run_in_halves(run: RunSpec, ranks: Launcher, run_on_ranks: RunOnRanks) -> Re
             return dataclasses.replace(first, notes=[*first.notes, note])
         ranks.release()
         second: Report = run_on_ranks("load_and_run", after.nproc, (Path(scratch), saved))
+    if not second.tensors:  # it could not be judged, and the first half alone says nothing of resuming
+        return second
     note = (
         f"Saved after step {run.resume_after} with {saved.format}, and resumed in {after.nproc} new "
         f"rank{'s' * (after.nproc > 1)} under {after.strategy}."

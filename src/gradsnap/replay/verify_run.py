@@ -168,9 +168,10 @@ def load_and_run(checkpoint: Path, saved: resuming.Saved, *asked: Any) -> Report
         run.failure_notes.append(
             "The checkpoint gave back all that was saved. Verify the second layout by itself."
         )
-    run.fields["observed_causes"] = [
-        Cause(c.cause, f"on resuming at step {first}, {c.evidence}") for c in causes
-    ]
+    if causes:
+        run.fields["observed_causes"] = [
+            Cause(c.cause, f"on resuming at step {first}, {c.evidence}") for c in causes
+        ]
     run.fields["unexercised"] += resuming.unexercised(run.comparison)
     report = run.report()
     report.first_module = None if causes else report.first_module

@@ -90,6 +90,13 @@ def test_a_bug_of_the_second_layout_is_not_blamed_on_the_checkpoint(golden, tmp_
     assert "The checkpoint gave back all that was saved" in str(report)
 
 
+def test_what_cannot_be_resumed_could_not_run(golden):
+    (own_format,) = gradsnap.verify(golden, strategy="fsdp1", resume_after=1, async_save=True, device="cpu")
+    (no_masters,) = gradsnap.verify(golden, dtype="bf16", rtol=0.1, resume_after=1, device="cpu")
+    assert (own_format.verdict, no_masters.verdict) == ("error", "error")
+    assert "Drop --async-save" in own_format.reason and "Use bf16-mixed" in no_masters.reason
+
+
 @pytest.mark.parametrize(
     "flags, phrase",
     [

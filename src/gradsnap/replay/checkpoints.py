@@ -65,7 +65,7 @@ class Checkpointer:
         for module in training.model.modules():
             for framework in FRAMEWORKS:
                 framework.before_loading(module)
-        collective.fail_together(lambda: _require_weights(training, stored))
+        collective.fail_together(lambda: _require_loadable(training, stored))
         entries: Entries = dict.fromkeys((key for key in stored if not hasattr(stored[key], "size")), b"")
         entries |= self.tensors_to_load(training, stored)
         with _refusals():
@@ -87,7 +87,7 @@ class Checkpointer:
             for key, parameter in keyed_parameters(training):
                 for name, value in training.optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
-                        _require_placed(key, name, value, parameter)
+                        _require_placed(key, name, value.shape, parameter, isinstance(value, DTensor))
                         entries[state_key(key, name)] = value
             return entries
 
@@ -217,17 +217,23 @@ def _modules_with_extra_state(model: nn.Module) -> Iterator[tuple[str, nn.Module
             yield name, module
 
 
-def _require_placed(key: str, name: str, value: Tensor, parameter: Tensor) -> None:
-    follows = isinstance(value, DTensor) and value.shape == parameter.shape
-    if isinstance(parameter, DTensor) and value.ndim and not follows:
+def _require_placed(
+    key: str, name: str, shape: torch.Size, parameter: Tensor, is_sharded: bool = True
+) -> None:
+    if isinstance(parameter, DTensor) and shape and not (is_sharded and shape == parameter.shape):
         raise CouldNotRun(
             f"The optimizer's '{name}' for {key} is not sharded as the parameter is, so gradsnap cannot reshard "
             "it. Resume under single or ddp, or check your own command."
         )
 
 
-def _require_weights(training: Training, stored: Entries) -> None:
-    for key, _ in keyed_parameters(training):
+def _require_loadable(training: Training, stored: Entries) -> None:
+    owners = dict(keyed_parameters(training))
+    for key, entry in stored.items():
+        owner, name = parse_state_key(key)
+        if owner in owners and hasattr(entry, "size"):
+            _require_placed(owner, name, entry.size, owners[owner])
+    for key in owners:
         if f"weight/{key}" not in stored:
             raise CouldNotRun(
                 f"torch.distributed.checkpoint cannot reshard {key.partition('@')[0]}: the two layouts cut it "

@@ -32,8 +32,8 @@ def features(device: str) -> dict[str, str | None]:
 class _FlatCheckpointer(Checkpointer):
     """torch turns FSDP1's flat ranges into a sharded tensor for each parameter, and back."""
 
-    _model: Entries
-    _optimizer: Entries
+    _model: Any
+    _optimizer: Any
 
     def save(self, training: Training, folder: Path, progress: dict[str, Any], asynchronous: bool) -> None:
         if asynchronous:

@@ -110,7 +110,7 @@ class _Run:
                 lambda: save_candidate(save, comparison.kept or {}, layout, run.dtype, run.device)
             )
             self.notes.append(f"The candidate is saved as {save}.")
-        fields = self.fields | {"environment": describe_environment(run.device)}
+        fields: dict[str, Any] = self.fields | {"environment": describe_environment(run.device)}
         report = build_report(comparison, self.facts, layout, self.notes, self.failure_notes, **fields)
         return excused(report, self._objection)
 
@@ -168,9 +168,10 @@ def load_and_run(checkpoint: Path, saved: resuming.Saved, *asked: Any) -> Report
         run.failure_notes.append(
             "The checkpoint gave back all that was saved. Verify the second layout by itself."
         )
-    run.fields["observed_causes"] = [
-        Cause(c.cause, f"on resuming at step {first}, {c.evidence}") for c in causes
-    ]
+    if causes:
+        run.fields["observed_causes"] = [
+            Cause(c.cause, f"on resuming at step {first}, {c.evidence}") for c in causes
+        ]
     run.fields["unexercised"] += resuming.unexercised(run.comparison)
     report = run.report()
     report.first_module = None if causes else report.first_module

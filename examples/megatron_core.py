@@ -30,7 +30,7 @@ parser.add_argument("golden")
 parser.add_argument("--tensor", type=int, default=2)
 parser.add_argument("--pipeline", type=int, default=2)
 parser.add_argument("--dtype", choices=["fp32", "bf16-mixed"], default="fp32")
-parser.add_argument("--bug", action="store_true", help="Skip the sums over tensor ranks and over stages.")
+parser.add_argument("--bug", action="store_true", help="Leave out a norm's sum over the sequence's parts.")
 args = parser.parse_args()
 
 os.environ.update(NVIDIA_TF32_OVERRIDE="0", CUDA_DEVICE_MAX_CONNECTIONS="1")
@@ -124,12 +124,9 @@ def forward(microbatches, module):
     return module(ids, None, None), loss
 
 
-def skip_sums(chunks, targets, **options):
-    wrapped.finish_grad_sync()
-    wrapped.scale_gradients(1 / golden.num_targets)
-
-
-config.finalize_model_grads_func = skip_sums if args.bug else finalize_model_grads
+config.finalize_model_grads_func = finalize_model_grads
+if args.bug:
+    model.decoder.layers[0].mlp.linear_fc1.layer_norm_weight.sequence_parallel = False
 reports = []
 for step in range(1, golden.steps + 1):
     batch = golden.batch(

@@ -14,7 +14,10 @@ from peak_memory import HostPeak
 import gradsnap
 
 _SHARED = {"head_dim": 128, "num_key_value_heads": 8, "initializer_range": 0.02, "vocab_size": 32000}
+_LLAMA3 = _SHARED | {"vocab_size": 128256, "tie_word_embeddings": False}
 SIZES = {
+    "8b": _LLAMA3
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
     "3b": _SHARED
     | {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_hidden_layers": 29},
     "1b": _SHARED

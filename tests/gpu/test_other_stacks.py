@@ -92,7 +92,7 @@ def test_the_megatron_example(tmp_path, flags):
         *flags.split(),
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    print(done.stdout, done.stderr[:6000])
+    print(done.stdout, done.stderr[-8000:])
     wanted = (0, 1) if flags == "--bug" else (4, 0)
     assert (
         tuple(sum(line.startswith(word) for line in done.stdout.splitlines()) for word in ("PASS", "FAIL"))

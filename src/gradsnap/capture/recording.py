@@ -20,6 +20,7 @@ from gradsnap.compare.measure import combine
 from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats
 from gradsnap.diagnosis.rows import explain_rows
 from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.golden.atomic import start_syncing
 from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest
 from gradsnap.golden.reader import Reader
@@ -74,6 +75,7 @@ class CommandRecorder:
             while not writing.done():
                 waiting.keep_alive()
             writing.result()
+        start_syncing([self._folder / name for name in self._manifest.files])
         if not any(self._manifest.tensors[key].norm for key in self._manifest.keys("grad")):
             raise InputError(
                 "Every gradient of the command is zero or absent, so nothing could be checked. Check its loss."

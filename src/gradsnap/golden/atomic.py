@@ -10,6 +10,7 @@ import glob
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -111,6 +112,17 @@ def locked(folder: Path, flags: int = 0) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def start_syncing(paths: list[Path]) -> None:
+    """In the background, so that `publish` has less to wait for. It syncs again, and reports any failure."""
+
+    def sync_all() -> None:
+        with contextlib.suppress(OSError):
+            for path in paths:
+                sync(path)
+
+    threading.Thread(target=sync_all, daemon=True).start()
 
 
 def sync(path: Path) -> None:

@@ -85,7 +85,9 @@ def _record_truth(
             is_input = isinstance(error, InputError) and "not finite" not in str(error)
             if precision is not FP64 or run.nproc > 1 or is_input:
                 raise
-            warnings.append(f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0].split('. Check')[0]}")
+            warnings.append(
+                f"Recorded in fp32, since fp64 failed: {str(error).splitlines()[0].split('. Check')[0]}"
+            )
         del context
         for name in set(os.listdir(folder)) - existing:
             (folder / name).unlink()

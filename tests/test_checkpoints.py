@@ -27,6 +27,13 @@ def noted(model, context):
     context.shared(Loop).after_loading.append(lambda replay: setattr(replay, "loss_scale", 4.0))
     return model
 
+def nudged(model, context):
+    def nudge(replay):
+        next(iter(replay.optimizer.state.values()))["exp_avg"].mul_(1 + 2**-20)
+
+    context.shared(Loop).after_loading.append(nudge)
+    return model
+
 def doubled(model, context):
     next(model.parameters()).register_hook(lambda gradient: 2 * gradient)
     return model
@@ -90,8 +97,18 @@ def test_a_bug_of_the_second_layout_is_not_blamed_on_the_checkpoint(golden, tmp_
     assert "The checkpoint gave back all that was saved" in str(report)
 
 
+def test_a_moment_that_is_not_given_back_fails_though_no_step_shows_it(golden, tmp_path):
+    (tmp_path / "plugins.py").write_text(PLUGINS)
+    (report,) = gradsnap.verify(
+        golden, resume_after=2, resume_strategy=f"{tmp_path}/plugins.py:nudged", device="cpu"
+    )
+    failing = [tensor.name for tensor in report.tensors if tensor.status == "fail"]
+    assert failing == ["step3/moment/exp_avg/model.embed_tokens.weight"], report
+    assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 3, "moments")
+
+
 def test_what_cannot_be_resumed_could_not_run(golden):
-    (own_format,) = gradsnap.verify(golden, strategy="fsdp1", resume_after=1, async_save=True, device="cpu")
+    (own_format,) = gradsnap.verify(golden, strategy="fsdp1:2", resume_after=1, async_save=True, device="cpu")
     (no_masters,) = gradsnap.verify(golden, dtype="bf16", rtol=0.1, resume_after=1, device="cpu")
     assert (own_format.verdict, no_masters.verdict) == ("error", "error")
     assert "Drop --async-save" in own_format.reason and "Use bf16-mixed" in no_masters.reason

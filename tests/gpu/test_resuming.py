@@ -68,7 +68,6 @@ def case(name, *packages, **options):
             MEGATRON,
             strategy="mfsdp:2",
             resume_strategy="single",
-            async_save=True,
             **LISTED,
         ),
         case(
@@ -88,7 +87,13 @@ def test_lost_fp8_scales_are_named(golden, tmp_path, capsys):
     (tmp_path / "forgets.py").write_text(textwrap.dedent(FORGETS_SCALES))
     faulty = f"{tmp_path}/forgets.py:strategy"
     (report,) = verify(golden, capsys, backend="te", dtype="fp8", resume_after=2, resume_strategy=faulty)
-    assert "the FP8 scaling state was lost" in str(report)
+    assert (report.verdict, [cause.cause for cause in report.diagnosis]) == ("fail", ["fp8_scaling"])
+
+
+@pytest.mark.gpu(MEGATRON)
+def test_async_save_of_megatron_fsdp_passes_or_says_why_not(golden, capsys):
+    (report,) = verify(golden, capsys, strategy="mfsdp:2", resume_after=2, async_save=True, **LISTED)
+    assert report.passed or (report.verdict == "error" and "Drop --async-save" in report.reason)
 
 
 @pytest.mark.gpu

@@ -77,10 +77,27 @@ def lost_weights(saved: Sequence[State], loaded: Sequence[State], step: int) -> 
     Weights are what training is for, so they are a result. And later steps need not show their loss: master
     weights that were rounded give the same forward pass.
     """
+    return _failures("weight", _join(saved, "weights"), _join(loaded, "weights"), step)
+
+
+def lost_state(saved: Sequence[State], loaded: Sequence[State], step: int) -> list[TensorResult]:
+    """The same for moments and FP8 scales, of a checkpoint that is meant to keep them exactly.
+
+    FP8's budget is too wide for the next steps to show that the scales were lost.
+    """
+    return [
+        *_failures("moment", *_both_moments(saved, loaded), step),
+        *_failures("fp8_scaling", _join(saved, "fp8_scaling"), _join(loaded, "fp8_scaling"), step),
+    ]
+
+
+def _failures(
+    kind: str, saved: dict[str, _Whole], loaded: dict[str, _Whole], step: int
+) -> list[TensorResult]:
     where = "after loading, against what was saved"
     return [
-        TensorResult(key_of("weight", name, step), "fail", [Check("checkpoint", gap, _SAME, where)])
-        for name, gap in _gaps(_join(saved, "weights"), _join(loaded, "weights")).items()
+        TensorResult(key_of(kind, name, step), "fail", [Check("checkpoint", gap, _SAME, where)])
+        for name, gap in _gaps(saved, loaded).items()
     ]
 
 
@@ -166,10 +183,17 @@ def _tensors(saved: Sequence[State], loaded: Sequence[State], kind: str, text: s
         yield Cause(kind, f"{text}: other values than the saved ones in {first_few(lost)}")
 
 
-def _moments(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
+def _both_moments(
+    saved: Sequence[State], loaded: Sequence[State]
+) -> tuple[dict[str, _Whole], dict[str, _Whole]]:
     before, after = _join(saved, "moments"), _join(loaded, "moments")
     if any(rank.moments_hidden for rank in loaded):
         before = {name: whole for name, whole in before.items() if name in after}
+    return before, after
+
+
+def _moments(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
+    before, after = _both_moments(saved, loaded)
     if not (lost := list(_gaps(before, after))):
         return
     if not any(after[name].norm for name in lost if name in after):

@@ -51,7 +51,14 @@ class Checkpointer:
             if not asynchronous:
                 dcp.save(entries, checkpoint_id=folder)
                 return
-            writing: Any = dcp.async_save(entries, checkpoint_id=folder)
+            try:
+                writing: Any = dcp.async_save(entries, checkpoint_id=folder)
+            except (
+                RuntimeError
+            ) as error:  # as for FSDP1's sharded tensors, and views of Megatron-FSDP's buffer
+                raise CouldNotRun(
+                    f"torch's async_save cannot copy this layout's tensors ({str(error)[:70]}). Drop --async-save."
+                ) from None
             # Training would go on now, so nothing that it changes may reach the files.
             for values in entries.values():
                 if isinstance(values, Tensor) and values.is_floating_point():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradsnap.compare.comparison import Comparison
 from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.resuming import State, lost_weights, what_was_lost
+from gradsnap.diagnosis.resuming import State, lost_state, lost_weights, what_was_lost
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import parse_key
 from gradsnap.launch import collective
@@ -50,7 +50,7 @@ def save(replay: Replay, folder: Path, comparison: Comparison) -> Saved:
 
 
 def load(replay: Replay, folder: Path, saved: Saved, comparison: Comparison) -> list[Cause]:
-    """Returns what was lost. Only lost weights fail by themselves: the rest must show in the steps."""
+    """Returns what was lost. Lost weights, moments and FP8 scales fail by themselves. The rest must show."""
     context, loop = replay.context, replay.context.shared(Loop)
     assert context.resumes is not None and context.run.resume_after is not None
     if loop.checkpointer.format != saved.format:
@@ -66,7 +66,8 @@ def load(replay: Replay, folder: Path, saved: Saved, comparison: Comparison) -> 
     for hook in loop.after_loading:
         hook(replay)
     states = _states(replay)
-    comparison.tensors += lost_weights(saved.states, states, context.run.resume_after + 1)
+    for lost in (lost_weights, lost_state):
+        comparison.tensors += lost(saved.states, states, context.run.resume_after + 1)
     comparison.splits_rows = saved.split_rows
     return what_was_lost(saved.states, states)
 

@@ -18,7 +18,7 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.diagnosis.optimizers import sharpness
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
@@ -175,7 +175,7 @@ def load_and_run(checkpoint: Path, saved: resuming.Saved, *asked: Any) -> Report
     run.fields["unexercised"] += resuming.unexercised(run.comparison)
     report = run.report()
     report.first_module = None if causes else report.first_module
-    if any(tensor.name == key_of("weight", parse_key(tensor.name).name, first) for tensor in report.tensors):
+    if any(check.name == "checkpoint" for tensor in report.tensors for check in tensor.checks):
         report.first_step = first
     return report
 

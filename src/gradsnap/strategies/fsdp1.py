@@ -1,6 +1,5 @@
 """`fsdp1`: FullyShardedDataParallel around each block, then around the rest."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,11 +33,6 @@ class _FlatCheckpointer(Checkpointer):
 
     _model: Any
     _optimizer: Any
-
-    def save(self, training: Training, folder: Path, progress: dict[str, Any], asynchronous: bool) -> None:
-        if asynchronous:
-            raise CouldNotRun("torch's async_save cannot stage FSDP1's sharded tensors. Drop --async-save.")
-        super().save(training, folder, progress, asynchronous)
 
     def tensors_to_save(self, training: Training) -> Entries:
         self._model, self._optimizer = get_state_dict(training.model, training.optimizer)

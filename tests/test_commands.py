@@ -296,6 +296,24 @@ def test_a_first_command_that_never_saves_could_not_run(golden, loop, second, ph
     assert report.verdict == "error" and phrase in report.reason, str(report)
 
 
+def test_a_sketched_golden(loop):
+    wide = "--width 256"
+    golden = gradsnap.record(
+        "golden", command=loop(2, f"{wide} --batch 8 --wrap fsdp2"), sketch=True, steps=2
+    )
+    assert sum(path.stat().st_size for path in Path("golden").iterdir()) < 1.5e6  # a full one has 19 MB
+    assert "sketched" in str(passes(golden, loop(2, f"{wide} --batch 4 --accumulate 2")))
+    assert passes(golden, loop(1, f"{wide} --precision masters")).dtype == "bf16-mixed"
+    fails(golden, loop(1, f"{wide} --bug doubled_loss"), "scale", "2")
+    fails(golden, loop(2, f"{wide} --batch 8 --bug skipped_sync"), "replicas", "disagree")
+    fails(golden, loop(1, f"{wide} --bug other_clipping"), "optimizer", "updates are wrong")
+    report = verify(golden, loop(1, f"{wide} --init-seed 1"))
+    assert report.verdict == "error" and "starting weights are not the golden's" in report.reason
+    assert [
+        snap(*words).code for words in (["show", "golden"], ["selftest", "golden"], ["diff", "golden", "golden"])
+    ] == [0] * 3
+
+
 def test_the_trainer(on):
     def trainer(ranks, flags):
         return on(ranks, SCRIPTS / "with_trainer.py", "--output_dir", "out", *flags.split())

@@ -66,6 +66,12 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
                 f"--feed cannot be used with {matrix.golden}: its reference uses the rows outside the model's "
                 "arguments too, as for labels or counts of them, and those would stay behind. Give both "
                 "commands the same rows."
+                + " If not, record it without --sketch, which cannot reseed it."
+                * manifest.sketched
+            )
+        if manifest.sketched and matrix.rule.elementwise is not None:
+            raise InputError(
+                f"{matrix.golden} is sketched, so it has no elements for --exact, --rtol or --atol. Drop them."
             )
         if settings.save is not None:
             raise InputError("--save does not go with a command. Record that command, and run `snap diff`.")

@@ -113,9 +113,9 @@ class Project:
         options |= {
             name: self._rebase_code(entry[name]) for name in ("case", "mapping", "optimizer") if name in entry
         }
-        for name in (name for name in ("command", "resume") if name in entry):
+        for which in filter(entry.__contains__, ("command", "resume")):
             folder = self._rebase(".")
-            options[name] = Command(entry[name], None if folder == "." else folder)
+            options[which] = Command(entry[which], None if folder == "." else folder)
         for name in (name for name in AXES if name in entry):
             options[name] = [
                 "+".join(map(self._rebase_code, value.split("+")))

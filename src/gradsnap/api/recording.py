@@ -120,9 +120,10 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     command, timeout = request.command, request.timeout or DEFAULT_TIMEOUT
     command = command if isinstance(command, Command) else Command(command)
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
-    for full_precision in (True, False):  # some kernels have no fp32
-        progress("Running the command for the truth")
-        plan = Plan(request.steps or _COMMAND_STEPS, full_precision=full_precision)
+    plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, sketch=bool(request.sketch))
+    while True:
+        for_norms = plan.sketch and plan.gradient_norms is None
+        progress("Running the command for " + ("its gradients' norms" if for_norms else "the truth"))
         with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.
             from gradsnap.capture.recording import CommandRecorder
@@ -130,15 +131,17 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
             from gradsnap.capture.truth import Truth
 
             running.wait()
-            if running.problem is None:
-                # Each probe writes what this launch did, such as checkpoints, before that is removed again.
-                require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
-                CommandRecorder(command, folder, timeout, progress).record(
-                    Truth(running, command.text), plan, dtypes
-                )
-                return
-            if not (full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
-                raise CouldNotRun(running.problem)
+            if running.problem is not None:
+                if not (plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
+                    raise CouldNotRun(running.problem)
+                plan = dataclasses.replace(plan, full_precision=False)  # some kernels have no fp32
+                continue
+            # Each probe writes what this launch did, such as checkpoints, before that is removed again.
+            require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
+            truth = Truth(running, command.text)
+            if not for_norms:
+                return CommandRecorder(command, folder, timeout, progress).record(truth, plan, dtypes)
+            plan = dataclasses.replace(plan, gradient_norms=truth.gradient_norms())
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

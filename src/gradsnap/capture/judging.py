@@ -12,6 +12,7 @@ from gradsnap.capture.process import Launch
 from gradsnap.capture.records import Step, even_tokens, learning_rates, mean_loss, no_sums
 from gradsnap.capture.resuming import Resumed
 from gradsnap.capture.rows import rows_of
+from gradsnap.capture.sketches import combine_ranks
 from gradsnap.capture.truth import DROPOUT
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.full import FullMeasurer
@@ -56,7 +57,7 @@ def judge_launch(
     ran, problem = max((rank.dtype for rank in last), key=_BLUNTER.index), launches[-1].problem
     dtype, notes = _budget_dtype(ran, named, manifest, rule)
     comparison = Comparison(reader, rule, dtype, starts[0].device)
-    weights = combine((start.weights for start in starts), comparison.measurer).stats
+    weights = combine_ranks((start.weights for start in starts), reader).stats
     causes, unexercised = _judge_start(comparison, weights, ran)
     steps = _judge_steps(comparison, launch, resumed.after if resumed else manifest.steps)
     if resumed is not None:
@@ -142,6 +143,11 @@ def _judge_start(
         )
         return [Cause("replicas", text)], []
     other = other_weights(weights, ran)
+    if other and comparison.reader.manifest.sketched:
+        raise CouldNotRun(
+            f"{len(other)} starting weights are not the golden's, first {other[0]}, and a sketched golden has "
+            "none to put in. Give both commands one seed or one checkpoint, or record without --sketch."
+        )
     text = f"initialisation: {len(other)} starting weights were not the golden's, so the golden's were put in"
     return [], [f"{text}. Load one checkpoint in both commands to check it"] * bool(other)
 
@@ -165,7 +171,7 @@ def measured_steps(
     measurer = FullMeasurer(reader)
     for step in range(launch.first_step, launch.steps_made() + 1):
         ranks: list[Step] = launch.records(step)
-        backward = combine((rank.backward for rank in ranks), measurer)
+        backward = combine_ranks((rank.backward for rank in ranks), reader)
         snapshot, key, loss = Snapshot(), key_of("loss", step=step), mean_loss(ranks)
         if (
             loss is None
@@ -178,7 +184,7 @@ def measured_steps(
             backward.stats |= combine(
                 [RankSums(measurer.parts(snapshot, elementwise), {}, set())], measurer
             ).stats
-        yield step, ranks, backward, combine((rank.update for rank in ranks), measurer)
+        yield step, ranks, backward, combine_ranks((rank.update for rank in ranks), reader)
 
 
 def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measurement) -> bool:
@@ -201,7 +207,10 @@ def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measuremen
 def is_clipped_by_hand(manifest: Manifest) -> bool:
     """Gradients that have one norm at every step were read after some clipping."""
     steps = (manifest.keys("grad", step=step) for step in range(1, manifest.steps + 1))
-    norms = [math.hypot(*(manifest.tensors[key].norm or 0.0 for key in keys)) for keys in steps]
+    exact = manifest.command.gradient_norms if manifest.command else {}  # a sketch's is only near
+    norms = [
+        math.hypot(*(exact.get(key, manifest.tensors[key].norm) or 0.0 for key in keys)) for keys in steps
+    ]
     moved = any(manifest.tensors[key].norm for key in manifest.keys("update"))
     return moved and len(norms) > 1 and max(norms) < (1 + 1e-5) * min(norms)
 

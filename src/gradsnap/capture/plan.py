@@ -31,6 +31,8 @@ class Plan:
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
     probe: str | None = None  # the noise that this launch measures
     seed: int = 0  # of the probe
+    sketch: bool = False  # the truth's large tensors
+    gradient_norms: dict[str, float] | None = None  # of the stand-ins, for a sketched truth
     feed: bool = False
     saves: bool = False  # a checkpoint, which is kept, and which a launch that `resumes` loads
     resumes: bool = False

@@ -14,9 +14,8 @@ from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.capture.process import Launch, launch
 from gradsnap.capture.records import Start, Step
 from gradsnap.capture.rows import rows_of
+from gradsnap.capture.sketches import combine_ranks
 from gradsnap.capture.truth import Truth
-from gradsnap.compare.full import FullMeasurer
-from gradsnap.compare.measure import combine
 from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats
 from gradsnap.diagnosis.rows import explain_rows
 from gradsnap.errors import CouldNotRun, InputError
@@ -48,6 +47,8 @@ class CommandRecorder:
         """`plan` is the one that gave `truth`."""
         self._truth, self._plan = truth, dataclasses.replace(plan, golden=str(self._folder))
         self._manifest = manifest = truth.manifest
+        assert manifest.command is not None
+        manifest.command.gradient_norms = plan.gradient_norms or {}
         own = PRECISIONS[manifest.reference["dtype"]].noise
         asked = {name for rank in truth.steps[-1] for name in rank.asked_for}
         wanted = asked | ({PRECISIONS[name].noise for name in calibrate} if calibrate else {"bf16"})
@@ -149,7 +150,7 @@ class CommandRecorder:
                     f"Run again to measure its noise, the reference did not finish. {running.problem}"
                 )
             starts: list[Start] = running.records(0)
-            self._weights = combine((start.weights for start in starts), FullMeasurer(self._reader)).stats
+            self._weights = combine_ranks((start.weights for start in starts), self._reader).stats
             if checks_repeating and (other := other_weights(self._weights, "fp32")):
                 raise _not_repeatable(
                     f"its starting weights differ, first {other[0]}",

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.capture.plan import MANIFEST, Plan, wait_for
+from gradsnap.capture.sketches import Cells, bands_of, cells_of, put_stand_ins, with_norms
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import RankSums
 from gradsnap.errors import InputError
@@ -24,6 +25,7 @@ from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, Task
 from gradsnap.golden.reader import Reader
 from gradsnap.replay.dropout_watch import DropoutWatch
 from gradsnap.snapshot.buffers import named_buffers
+from gradsnap.snapshot.loading import overwrite
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 _WRITING_THREADS = 4
@@ -51,7 +53,8 @@ def require_room(folder: Path, needed: float, what: str) -> None:
 
 class TruthSink:
     def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
-        self.manifest, self._folder = Manifest(TaskEntry("command", [])), folder
+        self.manifest, self._folder = Manifest(TaskEntry("command", []), sketched=plan.sketch), folder
+        self._norms = plan.gradient_norms or {}
         for (name, *aliases), storage in named_storages(model):
             if 0 in (shape := list(storage.shape())):
                 continue
@@ -62,7 +65,8 @@ class TruthSink:
         self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))
         trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")
         results = 2 * plan.steps * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
-        require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
+        if not plan.sketch:
+            require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
         (folder / "pieces").mkdir(exist_ok=True)
         self._claimed: set[str] = set()
         self._pool, self._writes = ThreadPoolExecutor(_WRITING_THREADS), list[Future[None]]()
@@ -70,7 +74,7 @@ class TruthSink:
     def take(self, snapshot: Snapshot) -> RankSums:
         self.finish()  # so that the host holds one snapshot at a time
         parts: dict[str, list[Any]] = {
-            key: [self._store(piece) for piece in pieces if self._claim(key, piece)]
+            key: [self._store(key, piece) for piece in pieces if self._claim(key, piece)]
             for key, pieces in snapshot.pieces.items()
         }
         return RankSums(parts, snapshot.problems, snapshot.not_given)
@@ -83,7 +87,15 @@ class TruthSink:
             self._claimed.add(name)
         return name in self._claimed
 
-    def _store(self, piece: Piece) -> Stored:
+    def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
+        return {key: pieces for key, pieces in gradients.pieces.items() if key in self._norms}
+
+    def replace(self, gradients: dict[str, list[Piece]]) -> None:
+        put_stand_ins(gradients, self._norms, self.manifest)
+
+    def _store(self, key: str, piece: Piece) -> Stored | Cells:
+        if bands := bands_of(key, self.manifest):
+            return with_norms(cells_of(key, piece, bands), piece)
         values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
         stored = Stored(self._folder / "pieces" / f"{uuid.uuid4().hex}.npy", piece.offset)
         self._writes.append(self._pool.submit(np.save, stored.path, values.to("cpu", copy=True).numpy()))
@@ -110,7 +122,21 @@ class MeasuringSink:
         for key, pieces in snapshot.pieces.items():
             if key not in tensors and parse_key(key).kind == "grad" and any(p.values.any() for p in pieces):
                 problems[key] = Problem("extra", "not zero, though in the golden this step does not reach it")
-        return RankSums(FullMeasurer(self.reader).parts(snapshot, self._elementwise), problems, not_given)
+        bands = {key: found for key in snapshot.pieces if key in tensors and (found := tensors[key].bands)}
+        whole = Snapshot({key: pieces for key, pieces in snapshot.pieces.items() if key not in bands})
+        parts: dict[str, list[Any]] = FullMeasurer(self.reader).parts(whole, self._elementwise)
+        parts |= {key: [cells_of(key, piece, bands[key]) for piece in snapshot.pieces[key]] for key in bands}
+        return RankSums(parts, problems, not_given)
+
+    def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
+        known = self.manifest.command.gradient_norms if self.manifest.sketched else self.manifest.tensors
+        return {key: pieces for key, pieces in gradients.pieces.items() if key in known}
+
+    def replace(self, gradients: dict[str, list[Piece]]) -> None:
+        if self.manifest.sketched:
+            put_stand_ins(gradients, self.manifest.command.gradient_norms, self.manifest)
+        else:
+            overwrite(gradients, self.reader)
 
     def finish(self) -> None:
         pass

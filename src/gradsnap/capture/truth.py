@@ -1,5 +1,6 @@
 """Turn the pieces that a reference command's ranks stored into a golden's tensors."""
 
+import copy
 import functools
 import math
 import os
@@ -16,10 +17,11 @@ from gradsnap.capture.process import Launch
 from gradsnap.capture.records import Start, Step, even_tokens, learning_rates, mean_loss
 from gradsnap.capture.rows import Call, fingerprints
 from gradsnap.capture.sinks import Stored
+from gradsnap.capture.sketches import added, bands_of
 from gradsnap.compare.measure import RankSums
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest
+from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest, TensorEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.recording.truth import write_result
 
@@ -37,7 +39,8 @@ class Truth:
             _describe(starts, self.steps, text),
             [start.weights for start in starts],
         )
-        self._norm_errors = [0.0]
+        self._model, self._norm_errors = copy.copy(self.manifest), [0.0]  # this one keeps the weights' shapes
+        self.manifest.tensors = {}
 
     @property
     def norm_error(self) -> float:
@@ -69,7 +72,39 @@ class Truth:
 
     def _write_weights(self, writer: Writer) -> None:
         for name in self.manifest.parameters:
-            writer.add("weights", key_of("weight", name), _whole(self._weights, key_of("weight", name)))
+            key = key_of("weight", name)
+            self._describe_sketch(key, writer.add("weights", key, self._stored(self._weights, key)))
+
+    def _stored(self, ranks: list[RankSums], key: str) -> Tensor:
+        """The tensor, or its sketch."""
+        if not (bands := bands_of(key, self._model)):
+            return _whole(ranks, key)
+        kind, name, _ = parse_key(key)
+        cells = torch.from_numpy(added(_held(ranks, key), bands, self._model.parameter_shape(name)))
+        return cells if kind == "weight" else cells.float()
+
+    def _describe_sketch(self, key: str, entry: TensorEntry | None) -> None:
+        if entry is not None and (bands := bands_of(key, self._model)):
+            entry.shape, entry.bands = list(self._model.parameter_shape(parse_key(key).name)), bands
+            entry.rolled = entry.rolled and []
+
+    def _norms(self, ranks: list[RankSums], key: str, stored: Tensor) -> tuple[float, float]:
+        """Of the tensor itself: summed in fp32, and exactly."""
+        if not bands_of(key, self._model):
+            return float(stored.norm()), float(stored.norm(dtype=torch.float64))
+        held = _held(ranks, key)
+        return math.hypot(*(cells.rough_norm for cells in held)), math.hypot(*(cells.norm for cells in held))
+
+    def gradient_norms(self) -> dict[str, float]:
+        """In place of `write`, for a launch that only measures these."""
+        norms = {}
+        for step, ranks in enumerate(self.steps, 1):
+            backward = [rank.backward for rank in ranks]
+            for key in (key_of("grad", name, step) for name in self._reached(step)):
+                norms[key] = float(f"{self._norms(backward, key, self._stored(backward, key))[1]:.7g}")
+        if not all(map(math.isfinite, norms.values())):
+            raise InputError("The command's gradients hold NaN or infinity. Check the model and the data.")
+        return norms
 
     def _write_inputs(self, writer: Writer) -> None:
         buffers = {name: _whole(self._weights, key_of("buffer", name)) for name in self.manifest.buffers}
@@ -100,14 +135,15 @@ class Truth:
         return [name for name in self.manifest.parameters if _held(backward, key_of("grad", name, step))]
 
     def _backward(self, step: int, writer: Writer) -> None:
-        ranks, rough, exact = self.steps[step - 1], [], []
+        ranks, rough, exact = self.steps[step - 1], list[float](), list[float]()
         if (loss := mean_loss(ranks)) is not None:
             write_result(writer, key_of("loss", step=step), torch.tensor(loss))
-        for name in self._reached(step):
-            values = _whole([rank.backward for rank in ranks], key_of("grad", name, step))
-            write_result(writer, key_of("grad", name, step), values)
-            rough.append(float(values.norm()))
-            exact.append(float(values.norm(dtype=torch.float64)))
+        backward = [rank.backward for rank in ranks]
+        for key in (key_of("grad", name, step) for name in self._reached(step)):
+            values = self._stored(backward, key)
+            self._describe_sketch(key, write_result(writer, key, values))
+            for norms, norm in zip((rough, exact), self._norms(backward, key, values), strict=True):
+                norms.append(norm)
         self._norm_errors.append(abs(math.hypot(*rough) / (math.hypot(*exact) or 1) - 1) * any(exact))
 
     def _update(self, step: int, writer: Writer) -> None:
@@ -117,7 +153,7 @@ class Truth:
             *(key_of("update", n, step) for n in self._reached(step)),
         ):
             if _held(update, key):
-                write_result(writer, key, _whole(update, key))
+                self._describe_sketch(key, write_result(writer, key, self._stored(update, key)))
 
 
 def _describe(starts: list[Start], steps: list[list[Step]], text: str) -> Manifest:
@@ -129,7 +165,7 @@ def _describe(starts: list[Start], steps: list[list[Step]], text: str) -> Manife
         for key, entry in other.tensors.items():
             if manifest.tensors.setdefault(key, entry).shape != entry.shape:
                 raise InputError(f"The reference's ranks hold {key} in different shapes. Record on one rank.")
-    manifest.tensors, manifest.environment = {}, starts[0].environment
+    manifest.environment = starts[0].environment
     manifest.command = CommandEntry(
         text,
         learning_rates=list(map(learning_rates, steps)),

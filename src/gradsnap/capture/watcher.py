@@ -44,7 +44,7 @@ from gradsnap.run.environment import describe_environment
 from gradsnap.run.plugins import load_plugin
 from gradsnap.snapshot import mapping
 from gradsnap.snapshot.buffers import add_buffers, named_buffers
-from gradsnap.snapshot.loading import load_weights, overwrite
+from gradsnap.snapshot.loading import load_buffers, load_weights, overwrite
 from gradsnap.snapshot.parameters import Bound, Parameters
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 from gradsnap.tasks.structure import disable_dropout
@@ -113,8 +113,11 @@ class Watcher:
             add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
         sums, device = self._sink.take(weights), self._optimized[0].device.type
         if isinstance(self._sink, MeasuringSink) and not plan.resumes:
-            load_weights(model, self._sink.reader, rules)
-            overwrite(weights.pieces if masters else {}, self._sink.reader)
+            if self._sink.manifest.sketched:  # it has no weights to give
+                load_buffers(model, self._sink.reader)
+            else:
+                load_weights(model, self._sink.reader, rules)
+                overwrite(weights.pieces if masters else {}, self._sink.reader)
             self._probe.disturb_weights(_all_pieces(weights))
         self._buffers = {name: to_local(values).clone() for name, values in self._steady_buffers().items()}
         (self._folder / TRAINING_MARK).touch()
@@ -223,15 +226,12 @@ class Watcher:
         if divisor != 1 and not all(piece.values.isfinite().all() for piece in _all_pieces(snapshot)):
             raise skipped_step(self.step)
         _merge(self.record.backward, self._sink.take(snapshot))
-        if isinstance(self._sink, MeasuringSink):
-            known = {
-                key: pieces for key, pieces in snapshot.pieces.items() if key in self._sink.manifest.tensors
-            }
-            pieces = [piece for held in known.values() for piece in held]
-            if clip is not None:
-                self._undo += [functools.partial(p.values.copy_, p.values.clone()) for p in pieces] + [clip]
-            overwrite(known, self._sink.reader)
-            self._probe.disturb_gradients(pieces)
+        known = self._sink.replaceable(snapshot)
+        pieces = [piece for held in known.values() for piece in held]
+        if clip is not None and pieces:
+            self._undo += [functools.partial(p.values.copy_, p.values.clone()) for p in pieces] + [clip]
+        self._sink.replace(known)
+        self._probe.disturb_gradients(pieces)
         return bool(fresh.bound)
 
     def after_clipping(self, norm: Tensor | float | None, most: float | None) -> None:

@@ -51,7 +51,7 @@ def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Tolerances 
             stats = stats_of(summed.cells, goldens[key], summed.tiling.shape, summed.bands)
             stats.uncovered_rows = summed.tiling.uncovered_rows
             stats.replica_gap = gaps[key] if stats.finite else 0.0
-            stats.parts = [_part(stats, box, copy.rank) for box, copy in counted[key].items()]
+            stats.parts = [outline(stats, box, copy.rank) for box, copy in counted[key].items()]
             measurement.stats[key] = stats
         for key, cells in snapshot.sketches.items():
             shape, bands = tuple(entries[key].shape), tuple(entries[key].bands or ())
@@ -129,7 +129,7 @@ def stats_of(cells: Floats, golden: Floats, shape: tuple[int, ...], bands: tuple
     return Stats(golden.shape, sums, sketch=Sketch(shape, bands, products[0].copy()))
 
 
-def _part(stats: Stats, box: Box, rank: int) -> Part:
+def outline(stats: Stats, box: Box, rank: int) -> Part:
     """An outline, with the error of every cell that the box reaches into."""
     assert stats.sketch is not None
     error = stats.sketch.squared_errors[cells_under(stats.sketch.bands, *box)].sum()

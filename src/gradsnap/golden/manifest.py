@@ -171,6 +171,8 @@ class CommandEntry:
     learning_rates: list[list[float]] = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)  # since the step before
     even_tokens: list[bool] = field(default_factory=list)  # whether every target had one weight in the loss
+    # In a sketched golden, by key: those of the random gradients that the optimizer is given.
+    gradient_norms: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -311,7 +313,7 @@ def _check_consistency(manifest: Manifest) -> None:
     for key, entry in manifest.tensors.items():
         if entry.bands is not None and not (
             manifest.sketched
-            and parse_key(key).kind in SKETCHED_KINDS
+            and parse_key(key).kind in (*SKETCHED_KINDS, *["weight"] * (manifest.command is not None))
             and len(entry.bands) == len(entry.shape) > 0
             and all(0 < width <= 2 * size for width, size in zip(entry.bands, entry.shape, strict=True))
         ):

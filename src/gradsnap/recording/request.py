@@ -83,11 +83,6 @@ class Request:
         check_settings(self.optimizer)
 
     def _check_command(self) -> None:
-        if self.sketch:
-            raise InputError(
-                "A command's golden cannot be sketched: each step hands the command the golden's whole gradients. "
-                "Drop --sketch, or record with --model or --case."
-            )
         plain = Request(case="")
         for name, value in vars(self).items():
             if name not in ("command", "timeout", "steps", "calibrate", "sketch") and value not in (

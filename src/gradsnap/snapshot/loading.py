@@ -42,7 +42,7 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
         if placed.padding is not None:
             placed.padding.fill_(placed.fill)
     overwrite(targets.pieces, reader)
-    _load_buffers(model, reader)
+    load_buffers(model, reader)
     for module in model.modules():
         for framework in FRAMEWORKS:
             framework.after_loading(module)
@@ -99,7 +99,7 @@ def overwrite(targets: dict[str, list[Piece]], reader: Reader) -> None:
                 found[1].copy_(found[2] if piece.divisor == 1 else found[2] * piece.divisor)
 
 
-def _load_buffers(model: nn.Module, reader: Reader) -> None:
+def load_buffers(model: nn.Module, reader: Reader) -> None:
     """Load the buffers that a checkpoint would hold. The model's own code computes the rest."""
     recorded = reader.manifest.buffers
     own = named_buffers(model)

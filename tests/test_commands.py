@@ -310,7 +310,8 @@ def test_a_sketched_golden(loop):
     report = verify(golden, loop(1, f"{wide} --init-seed 1"))
     assert report.verdict == "error" and "starting weights are not the golden's" in report.reason
     assert [
-        snap(*words).code for words in (["show", "golden"], ["selftest", "golden"], ["diff", "golden", "golden"])
+        snap(*words).code
+        for words in (["show", "golden"], ["selftest", "golden"], ["diff", "golden", "golden"])
     ] == [0] * 3
 
 

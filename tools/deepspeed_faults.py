@@ -1,12 +1,14 @@
-"""Two faults of DeepSpeed 0.20.3, without gradsnap. A CPU will do.
+"""Four faults of DeepSpeed 0.20.3, without gradsnap. A CPU will do.
 
     torchrun --standalone --nproc-per-node 2 tools/deepspeed_faults.py
 
 Every rank has the same input, so the average over ranks should be one process's gradient.
 """
 
+import argparse
 import copy
 import os
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from torch import nn
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 import deepspeed
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 INPUT = torch.linspace(-1, 1, 16)[None]
@@ -61,6 +64,47 @@ def fp16(stage):
     say(f"fp16, loss scale 8, stage {stage}: SGD moves {moved:.3f} × as far as it should")
 
 
+def universal_checkpoint(stage):
+    """Two parameter groups, saved after one step. Each should keep its weight decay, and then count step 2."""
+
+    def new_engine(**config):
+        model = nn.Linear(16, 16)
+        groups = [
+            {"params": [model.weight], "weight_decay": 0.1},
+            {"params": [model.bias], "weight_decay": 0.0},
+        ]
+        config |= {
+            "train_micro_batch_size_per_gpu": 1,
+            "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+        }
+        return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
+
+    def step(engine):
+        engine.backward(engine(INPUT).sum())
+        engine.step()
+        return engine
+
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folders := [own])
+        step(new_engine()).save_checkpoint(folders[0], "saved")
+        if dist.get_rank() == 0:
+            ds_to_universal.main(
+                argparse.Namespace(
+                    input_folder=f"{own}/saved", output_folder=f"{own}/universal", num_extract_workers=1,
+                    num_merge_workers=1, keep_temp_folder=False, strict=True, inject_missing_state=True,
+                )
+            )  # fmt: skip
+        dist.barrier()
+        engine = new_engine(checkpoint={"load_universal": True})
+        engine.load_checkpoint(folders[0], "universal")
+        adam = step(engine).basic_optimizer
+    decays, counts = (
+        [g["weight_decay"] for g in adam.param_groups],
+        [int(s["step"]) for s in adam.state.values()],
+    )
+    say(f"universal checkpoint, stage {stage}: weight decays {decays}, step counts {counts}")
+
+
 if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU
@@ -69,5 +113,7 @@ if __name__ == "__main__":
         round_robin(enabled)
     for stage in (1, 0):
         fp16(stage)
+    for stage in (2, 3):
+        universal_checkpoint(stage)
     dist.barrier()
     os._exit(0)  # the ranks may hang on their way out

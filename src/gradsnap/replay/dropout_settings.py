@@ -39,6 +39,7 @@ def recorded_dropout(task: Task) -> dict[str, float]:
     # Only the model's own code knows which modules a config's setting goes to.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         model = from_config(dataclasses.replace(entry, config=config), task.trusted, torch.float32, "eager")
+        model = with_adapter(model, entry)
         return paths | dropout_in_model(with_adapter(model, entry))
 
 

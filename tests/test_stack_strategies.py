@@ -29,6 +29,7 @@ def own_zero2(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own_zero\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[gradsnap.strategies]\nzero2 = own_zero:strategy\nddp = own_zero:strategy\n"
+        "[gradsnap.backends]\nliger = own_zero:strategy\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -39,8 +40,19 @@ def test_a_plug_in_keeps_its_name_over_a_later_built_in(own_zero2):
         assert "all gradients are 2.00 × the golden" in str(report)
         assert any("installed plug-in" in note and "zero:zero2" in note for note in report.notes)
     assert older.passed and not any("plug-in" in note for note in older.notes)
+    (backend,) = gradsnap.verify(LLAMA, backend="liger", device="cpu")
+    assert "all gradients are 2.00 × the golden" in str(backend) and "liger:liger" in " ".join(backend.notes)
+
+
+def test_gpu_backends_are_refused_on_a_cpu():
+    reports = gradsnap.verify(LLAMA, backend="liger,varlen,torchao", dtype="bf16,fp8", device="cpu")
+    assert [(report.verdict, "needs a CUDA GPU" in report.reason) for report in reports] == [
+        ("error", True)
+    ] * 3
+    assert any("torchao runs only with --dtype fp8" in note for note in reports.left_out)
 
 
 def test_doctor_says_which_can_run():
     output = snap("doctor").output
     assert "yes  fsdp1" in output and "yes  zero1, zero2, zero3" in output
+    assert all(f"no   {name}" in output for name in ("liger", "varlen", "torchao"))

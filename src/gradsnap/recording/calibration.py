@@ -38,6 +38,7 @@ _OUTLIER_CAP = 3.0
 _DISAGREEMENT = 5.0
 _KINKED = 1.5
 _NOT_REPEATABLE = 0.01
+_STEADY_LOGITS = 1e-4
 
 
 def plan(dtypes: Iterable[str], has_optimizer: bool, optimizer_may_round: bool = False) -> list[Probe]:
@@ -165,7 +166,20 @@ class Calibration:
 
     def _require_repeatable(self, errors: list[Floats]) -> None:
         level = min(map(self.table.level, errors))
-        if level > _NOT_REPEATABLE and self._manifest.reference["dtype"] in ("fp64", "fp32"):
+        if level <= _NOT_REPEATABLE or self._manifest.reference["dtype"] not in ("fp64", "fp32"):
+            return
+        # Randomness would move the logits too. A ReLU that flips moves only the gradients.
+        outputs = max(self.table.level(found, "logits", 1) for found in errors)
+        if (
+            self._manifest.keys("logits")
+            and outputs < _STEADY_LOGITS
+            and any(collective.gather(self._has_kinks))
+        ):
+            self._manifest.warnings.append(
+                f"Near-ties at kinks, such as ReLU's, move the gradients by {level:.0%} even in fp32, so only a "
+                "larger error in them can show."
+            )
+        else:
             raise InputError(
                 f"Repeating the step in fp32 moves its gradients by {level:.0%}, so it is random or unstable, and "
                 "no check could be sharp. Remove functional dropout, sampling and noise from the model."

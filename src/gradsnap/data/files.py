@@ -32,23 +32,28 @@ def holds_only_text(path: Path) -> bool:
     return path.suffix.lower() != ".safetensors" or _load(path).keys() <= set(BATCH_KEYS)
 
 
-def read_inputs(path: Path) -> "dict[str, Tensor]":
-    """Any model's arguments, with labels."""
+def read_inputs(path: Path) -> "tuple[dict[str, Tensor], list[str]]":
+    """Any model's arguments and labels, by row; and those that the file has with the rows end to end."""
     import torch
 
     tensors = _load(path)
     if "labels" not in tensors or not tensors["labels"].ndim or len(tensors) < 2:
         raise InputError(f"{path} needs 'labels', with one entry for each row, and the model's arguments.")
+    rows, flattened = len(tensors["labels"]), []
     for name, values in tensors.items():
-        if not values.ndim or len(values) != len(tensors["labels"]):
+        of_images = name.startswith(("pixel_", "image_")) and "input_ids" in tensors
+        if of_images and values.ndim and len(values) > rows > 0 and len(values) % rows == 0:
+            tensors[name] = values.unflatten(0, (rows, -1))  # as a processor joins patches and images
+            flattened.append(name)
+        elif not values.ndim or len(values) != rows:
             raise InputError(
-                f"In {path}, '{name}' has shape {list(values.shape)}, and there are {len(tensors['labels'])} rows "
-                "of labels. Make the row every tensor's first dimension."
+                f"In {path}, '{name}' has shape {list(values.shape)}, and there are {rows} rows "
+                "of labels. Make the row every tensor's first dimension, and give each row as many patches."
             )
     return {
         name: v.float() if v.is_floating_point() else v if v.dtype == torch.bool else v.long()
         for name, v in sorted(tensors.items(), key=lambda item: item[0] == "labels")
-    }
+    }, flattened
 
 
 def read_tensors(path: Path) -> "dict[str, Tensor]":

@@ -16,6 +16,7 @@ from gradsnap.run.registry import BACKEND_NAMES, STRATEGIES, backend_named
 from gradsnap.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.tasks import reach
 from gradsnap.tasks.huggingface import shrink, source
+from gradsnap.tasks.huggingface.building import classes_of
 from gradsnap.tasks.huggingface.config import settings
 from gradsnap.tasks.huggingface.model_task import ModelTask
 from gradsnap.tasks.layouts import IGNORE
@@ -58,7 +59,9 @@ class Labelled(ModelTask):
                 batches = self.completed(model, given) if given else self.built_in(model, options)
             for batch in batches:
                 self.check_batch(batch, options.data or "the built-in batch")
-            self._try(model, batches[0], options.shrink)
+            self._try(model, {name: values[:2] for name, values in batches[0].items()}, options.shrink)
+            for batch in batches if given else ():
+                self._try(model, batch, backward=False)
         except (InputError, CouldNotRun):
             raise
         except Exception as error:
@@ -74,7 +77,7 @@ class Labelled(ModelTask):
                 f"For {manifest.task.kind}, --data is a .safetensors file of the model's arguments and 'labels', "
                 f"and {data} is not. Save what your collator returns, or drop --data."
             )
-        tensors = read_inputs(Path(data))
+        tensors, manifest.task.flattened = read_inputs(Path(data))
         count = len(tensors["labels"])
         spans = step_spans(data, count, options.rows or count, options.steps, manifest.warnings)
         return [{name: values[span] for name, values in tensors.items()} for span in spans]
@@ -83,8 +86,7 @@ class Labelled(ModelTask):
         """The user's batches, with what the task stores besides."""
         return batches
 
-    def _try(self, model: Any, batch: dict[str, Tensor], backward: bool) -> None:
-        rows = {name: values[:2] for name, values in batch.items()}
+    def _try(self, model: Any, rows: dict[str, Tensor], backward: bool) -> None:
         with evaluating(model), torch.set_grad_enabled(backward):
             output = model(**self.arguments(rows))
             if output.get("loss") is None or output["loss"].numel() != 1:
@@ -137,6 +139,9 @@ class Labelled(ModelTask):
             refused, instead = f"The backend {run.backend}", "eager, sdpa, flex or flash"
         else:
             return
+        model_type = (self.reader.manifest.task.config or {})["model_type"]
+        if kind == "image_text" and any(classes_of("causal_lm", model_type).values()):
+            instead += """. To record the text alone, add --set 'architectures=["ForCausalLM"]'"""
         raise CouldNotRun(
             f"{refused} is for causal and masked language models, and this golden's task is {kind}. Use {instead}."
         )

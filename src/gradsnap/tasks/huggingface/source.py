@@ -102,19 +102,20 @@ def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: 
     fields = _without_randomness(json.loads(text))
     task.config = {name: value for name, value in fields.items() if name not in _NOT_STORED}
     task.kind = task.kind or _kind(task.config, where)
+    if task.config.get("is_encoder_decoder") or task.kind == "sequence_classification":
+        _name_token(task.config, "pad_token_id", "eos_token_id")
     if task.config.get("is_encoder_decoder"):
-        _name_decoder_tokens(task.config)
+        _name_token(task.config, "decoder_start_token_id", "bos_token_id")
 
 
-def _name_decoder_tokens(config: dict[str, Any]) -> None:
-    """Many configs leave these to the training script, and the model cannot read its labels without them."""
-    tables = [
-        config,
-        *(table for name in ("decoder", "text_config") if isinstance(table := config.get(name), dict)),
-    ]
-    for name, other in (("pad_token_id", "eos_token_id"), ("decoder_start_token_id", "bos_token_id")):
-        found = (table.get(key) for key in (name, other) for table in tables)
-        config[name] = next((token for token in found if type(token) is int), 0)
+def _name_token(config: dict[str, Any], name: str, substitute: str) -> None:
+    """Many configs leave it to the training script, and the model cannot take a batch without it."""
+    parts = [table for part in ("decoder", "text_config") if isinstance(table := config.get(part), dict)]
+    found = (table.get(key) for key in (name, substitute) for table in (config, *parts))
+    config[name] = next((token for token in found if type(token) is int), 0)
+    for table in parts:
+        if table.get(name, "") is None:
+            table[name] = config[name]
 
 
 def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Medium:
 
 IMAGE = Medium(
     images.forms,
-    ("image_token_id", "image_token_index"),
+    ("image_token_id", "image_token_index", "video_token_index"),
     (("vision_start_token_id", "image_start_token_id"), ("vision_end_token_id", "image_end_token_id")),
 )
 SOUND = Medium(

@@ -26,7 +26,7 @@ def forms(model: Any) -> Iterator[Form]:
     found = list(_forms(model))
     yield from found
     for form in found:
-        yield dataclasses.replace(form, flattened=tuple(form.shapes))
+        yield dataclasses.replace(form, flattened=form.flattened or tuple(form.shapes))
 
 
 def _forms(model: Any) -> Iterator[Form]:
@@ -61,6 +61,13 @@ def _forms(model: Any) -> Iterator[Form]:
         values = setting(tower, "patch_embed_hidden_size")
         places = torch.tensor([[1 + y, 1 + x] for y in range(high) for x in range(wide)])
         yield Form({"flattened_patches": (count, values)}, leading=places)
+    elif "image_token_pooling" in takes:  # one crop, whose patches are pooled four by four
+        side = _first(tower.image_size) // patch
+        pools = torch.arange(side**2 // 4 * 4).view(-1, 4)
+        grid = constants(image_token_pooling=pools, image_grids=[1, len(pools), 0, 0], image_num_crops=1)
+        grid |= constants(image_position_ids=[[[x, y] for y in range(side) for x in range(side)]])
+        joined = ("pixel_values", "image_token_pooling", "image_position_ids")
+        yield Form({"pixel_values": (1, side**2, values)}, grid, joined)
     elif "spatial_shapes" in takes:
         grid = constants(spatial_shapes=[high, wide], pixel_attention_mask=[1] * count)
         yield Form({"pixel_values": (count, values)}, grid)

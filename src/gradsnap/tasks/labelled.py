@@ -109,7 +109,7 @@ class Labelled(ModelTask):
         special = [
             token
             for name, value in settings(config)
-            if name.endswith(("token_id", "token_index"))
+            if name.endswith(("token_id", "token_index", "patch_id"))
             for token in (value if isinstance(value, list) else [value])
         ]
         fields = text | {"vocab_size": min(sizes, default=256), "any_token_id": special}

@@ -20,7 +20,7 @@ from gradsnap.tasks.token_batches import BUILT_IN_ROWS
 
 # Rows with more values than this cost so much in a real tower that the batch has few.
 _LARGE_ROW, _FEW_ROWS = 2**16, 5
-_FEATURE_METHODS = ("get_image_features", "get_audio_features", "get_placeholder_mask")
+_FEATURE_METHODS = ("get_image_features", "get_video_features", "get_audio_features", "get_placeholder_mask")
 
 
 @dataclass(frozen=True)

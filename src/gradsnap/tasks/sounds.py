@@ -29,8 +29,9 @@ def forms(model: Any) -> Iterator[Form]:
     def of(name: str, shape: tuple[int, ...], time: int, uneven: bool = True) -> Iterator[Form]:
         masks = [mask for mask in _MASKS if mask in takes][:1]
         if beside_text or not uneven:
-            yield Form({name: shape}, {mask: torch.ones(shape[time], dtype=torch.long) for mask in masks})
-            yield from [Form({name: shape})] * len(masks)
+            yield Form({name: shape})
+            for mask in masks:
+                yield Form({name: shape}, {mask: torch.ones(shape[time], dtype=torch.long)})
         else:
             yield Form({name: shape}, mask=((*masks, "attention_mask")[0], time))
 

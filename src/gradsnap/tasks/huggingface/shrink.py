@@ -19,7 +19,7 @@ from gradsnap.tasks.huggingface.shrink_sizes import VOCABULARY, WIDTH, Fields, s
 from gradsnap.tasks.huggingface.shrink_towers import is_staged, join_towers, shrink_inputs, shrink_stages
 
 MOST_PARAMETERS = 100_000_000
-_TOKEN = r".*(token_id|token_ids|token_index|suppress_tokens)|(bos|eos|pad|unk|mask)_index"
+_TOKEN = r".*(token_id|token_ids|token_index|suppress_tokens)|image_patch_id|(bos|eos|pad|unk|mask)_index"
 _SPREADS = ("initializer_range", "init_std")
 _SPREAD = round(
     WIDTH**-0.5, 2
@@ -92,6 +92,10 @@ def _fill_in(fields: Fields, causal: bool) -> None:
         needed["num_experts_per_tok"] = 2
     if not causal:
         needed |= {"pad_token_id": 1, "mask_token_id": 2}
+    if type(layers := fields.get("num_hidden_layers")) is int:
+        needed["mlp_layer_types"] = ["dense"] * layers
+    if fields.get("model_type") == "moonshine_streaming":  # its class does not declare it
+        fields.setdefault("num_key_value_heads", None)
     if fields.get("languages"):
         needed["default_language"] = fields["languages"][0]
     fields |= {name: value for name, value in needed.items() if fields.get(name, "") is None}
@@ -102,7 +106,9 @@ def _fill_in(fields: Fields, causal: bool) -> None:
 def _name_placeholders(fields: Fields, medium: str) -> None:
     """Past any vocabulary, so that each is then moved to a free place."""
     unnamed = [
-        name for name in (f"{medium}_token_id", f"{medium}_token_index") if fields.get(name, "") is None
+        name
+        for name in (f"{medium}_token_id", f"{medium}_token_index", "video_token_index")
+        if fields.get(name, "") is None
     ]
     if "position_id_per_seconds" in fields and "vision_start_token_id" not in fields:  # Qwen's Omni reads it
         unnamed.append("vision_start_token_id")

@@ -19,7 +19,12 @@ _STAGE_WIDTHS = (
     r"(neck_)?hidden_sizes?|embed_dims?|embedding_size|(stage_\w+|stem|stem_out)_channels|groups_width|num_groups"
     r"|projection_dim"
 )
-_MULTIPLIERS = {"depth_multiplier": 0.25, "width_multiplier": 0.25, "depth_coefficient": 1.0}
+_MULTIPLIERS = {
+    "depth_multiplier": 0.25,
+    "width_multiplier": 0.25,
+    "depth_coefficient": 1.0,
+    "num_filters": 2,
+}
 _PICKED_LAYERS = (
     r"vision_feature_layers?|(deepstack_visual|fullatt_block|global_attn)_indexes|intermediate_layers_indices"
     r"|insert_layer_id|word_(timestamp|boundary)_layer"
@@ -73,6 +78,8 @@ def shrink_inputs(old: Fields, new: Fields) -> Fields:
     for name in ("image_size", "img_size"):
         if patch and _numbers(old.get(name)):
             changed[name] = _each(old[name], lambda size: min(size, PATCHES * patch))
+    if patch and "num_position_embeddings" in old and "image_size" in changed:
+        changed["num_position_embeddings"] = PATCHES**2
     if patch and "window_size" in old:  # in pixels or in patches, and smaller than the image either way
         in_pixels = "spatial_merge_size" in old
         changed["window_size"] = 2 * patch * old["spatial_merge_size"] if in_pixels else 2
@@ -144,6 +151,8 @@ def join_towers(old: Fields, new: Fields) -> Fields:
         changed["out_hidden_size"] = 4 * width
     if width and name == "audio_config" and before.get("intermediate_size") == joined:
         changed[name] = tower | {"intermediate_size": 4 * width}
+    if "intermediate_size" in (adaptor := new.get("adaptor_config") or {}):
+        changed["adaptor_config"] = adaptor | {"intermediate_size": WIDTH // 4}
     if "hidden_dim" in tower and "encoder_hidden_size" in (new.get("projector_config") or {}):
         changed["projector_config"] = new["projector_config"] | {"encoder_hidden_size": tower["hidden_dim"]}
     return changed

@@ -15,7 +15,7 @@ from gradsnap.golden.manifest import TaskEntry
 from gradsnap.run.registry import TASKS
 from gradsnap.tasks.huggingface.building import from_config, make_config
 from gradsnap.tasks.huggingface.shrink_layers import DEPTH, LAYERS, TOWER_LAYERS, shrink_layers
-from gradsnap.tasks.huggingface.shrink_sizes import VOCABULARY, WIDTH, Fields, shrink_sizes
+from gradsnap.tasks.huggingface.shrink_sizes import VOCABULARY, WIDTH, WINDOW, Fields, shrink_sizes
 from gradsnap.tasks.huggingface.shrink_towers import is_staged, join_towers, shrink_inputs, shrink_stages
 
 MOST_PARAMETERS = 100_000_000
@@ -96,6 +96,8 @@ def _fill_in(fields: Fields, causal: bool) -> None:
         needed["mlp_layer_types"] = ["dense"] * layers
     if fields.get("model_type") == "moonshine_streaming":  # its class does not declare it
         fields.setdefault("num_key_value_heads", None)
+    if str(fields.get("model_type")).startswith("step3p"):  # it makes a sliding mask, used or not
+        needed["sliding_window"] = WINDOW
     if fields.get("languages"):
         needed["default_language"] = fields["languages"][0]
     fields |= {name: value for name, value in needed.items() if fields.get(name, "") is None}

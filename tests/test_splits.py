@@ -93,6 +93,16 @@ def test_an_own_loop_is_judged_under_the_split_that_it_made(whole, halves):
     assert halves.check(model).passed
 
 
+def test_one_pack_is_one_part(whole):
+    reports = [*gradsnap.verify(whole, layout="packed", device="cpu")]
+    reports += gradsnap.verify(whole, layout="packed", pack_multiple=8, device="cpu")
+    assert reports[0].passed and reports[1].verdict == "error" and "filler" in reports[1].reason
+    for restarts, verdict in ((True, "pass"), (False, "fail")):
+        model, pack = whole.build_model(), transformers.DataCollatorWithFlattening()(whole.samples())
+        model(**pack | ({} if restarts else {"position_ids": None})).loss.backward()
+        assert whole.check(model).verdict == verdict
+
+
 def test_wrong_weights_fail_under_any_split(whole):
     model = whole.build_model()
     model.lm_head.weight.data *= 2

@@ -11,6 +11,7 @@ from gradsnap.golden.atomic import check_destination
 from gradsnap.golden.manifest import Manifest, read_manifest
 from gradsnap.recording.request import Request
 from gradsnap.run.matrix import RunSpec, expand, strategy_sizes
+from gradsnap.run.plugins import is_reference
 from gradsnap.run.precision import PRECISIONS
 from gradsnap.run.registry import TASKS, strategy_named
 
@@ -75,6 +76,7 @@ def _record(
         from_golden=str(golden),
         split=split,
         case=options.get("case"),
+        optimizer={"name": own} if is_reference(own := options.get("optimizer") or "") else {},
         device=reference["device"],
         trust_remote_code=bool(options.get("trust_remote_code")),
         calibrate=[name for name, precision in PRECISIONS.items() if precision.noise in manifest.noise],

@@ -57,7 +57,11 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
             """The scratch folder will be gone."""
             name = request.model or request.case or "reference"
             name += report.golden.removeprefix(golden).replace("-split", " split=")
-            changes = {"id": report.id.replace(report.golden, name), "golden": name, "rerun": again}
+            changes: dict[str, Any] = {
+                "id": report.id.replace(report.golden, name),
+                "golden": name,
+                "rerun": again,
+            }
             return report if keep else dataclasses.replace(report, **changes)
 
         left_out: list[str] = []

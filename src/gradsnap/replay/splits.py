@@ -29,6 +29,7 @@ class Part:
     size: int
     rows: tuple[int, ...] | None  # if they were recognised
     other_width: bool = False  # than the golden's batch has
+    pack: int | None = None  # tells packs apart, where rows have been joined into a longer one
 
 
 def _dealt(total: int, split: int) -> set[tuple[int, ...]]:
@@ -42,6 +43,9 @@ def _objection(task: Task, source: str, step: int, parts: set[Part], built_in: b
         count, other_parts = len(known), known != recorded
     elif all(part.rows for part in parts):
         return None  # rows were lost, which no split explains
+    elif packs := {part.pack for part in parts} - {None}:
+        count, other_parts = len(packs), len(packs) != len(recorded)
+        known = _dealt(total, count)
     else:
         sizes = {part.size for part in parts}
         count, other_parts = -(-total // max(sizes)), not sizes <= set(map(len, recorded))
@@ -72,6 +76,14 @@ def _objection(task: Task, source: str, step: int, parts: set[Part], built_in: b
 _PADDING = (
     "This model's results depend on its padding, and this run pads its rows otherwise than the golden.\n"
     "Keep the width that batch() gives, in the padded layout."
+)
+_FILLER = (
+    "This model's loss counts every token that no mask hides, and this run adds filler to its packs.\n"
+    "Drop --pack-multiple, or use the padded layout."
+)
+_SHARES = (
+    "The golden weighs each part's auxiliary loss by its share of the targets, as rescale_loss does. "
+    "Adding it whole for each rank or micro-batch counts it too often."
 )
 
 
@@ -115,17 +127,18 @@ def objection_to_run(task: Task, context: Context) -> str | None:
     manifest = task.reader.manifest
     if not (manifest.task.rows_interact or manifest.task.sees_padding):
         return None
-    own = set()
+    own, fills_packs = set(), False
     for batch in task.microbatches(1, context):
         positions = batch["positions"]
         rows = set((positions[..., 0] if positions.ndim > 1 else positions).flatten().tolist())
         width = manifest.tensors[key_of("batch", "input_ids")].shape[1] if context.task.tokens else None
         other_width = width is not None and (context.run.layout != "padded" or positions.shape[1] != width)
+        fills_packs |= context.run.layout != "padded" and -1 in rows and len(rows) > 1
         if real := tuple(sorted(rows - {-1})):
             own.add(Part(len(real), real, other_width))
-    return _objection(
-        task, context.run.golden, 1, set().union(*collective.gather(own)), context.run.layout == "padded"
-    )
+    parts, fills_packs = set().union(*collective.gather(own)), any(collective.gather(fills_packs))
+    objection = _objection(task, context.run.golden, 1, parts, context.run.layout == "padded")
+    return objection or (_FILLER if fills_packs else None)
 
 
 class FedRows:
@@ -155,12 +168,15 @@ class FedRows:
 
     def see(self, values: Iterable[Any]) -> None:
         tensors = [v for v in values if type(v) is Tensor and v.ndim and v.numel()] if self._active else []
-        if tensors:
-            stored = self._task.stored_batch(self.step).values()
-            found = (part for given in tensors for whole in stored if (part := _recognise(given, whole)))
-            part = next(found, None)
-            widths = {whole.shape[1] for whole in stored if whole.ndim > 1}
-            self._parts.add(part or Part(len(tensors[0]), None, not {*tensors[0].shape[1:2]} <= widths))
+        if not tensors:
+            return
+        stored, first = self._task.stored_batch(self.step).values(), tensors[0]
+        found = (part for given in tensors for whole in stored if (part := _recognise(given, whole)))
+        widths = {whole.shape[1] for whole in stored if whole.ndim > 1}
+        joined = first.ndim == 2 and len(first) == 1 and first.shape[1] > max(widths, default=0)
+        pack = hash(tuple(first[0].tolist())) if joined and self._task.has_labels else None
+        unknown = Part(len(first), None, not {*first.shape[1:2]} <= widths, pack)
+        self._parts.add(unknown if pack is not None else next(found, unknown))
 
     def judge(self, report: Report, step: int, share: tuple[int, int] | None) -> Report:
         """Collective. `share` is the dp_rank and dp_size that this rank took its rows with."""
@@ -170,6 +186,10 @@ class FedRows:
         own, self._parts = self._parts or {Part(len(taken), taken)}, set()
         self.objection = _objection(
             self._task, self._source, step, set().union(*collective.gather(own)), False
+        )
+        entry = self._task.reader.manifest.task
+        report.notes += [_SHARES] * (
+            report.verdict == "fail" and entry.split > 1 and entry.auxiliary_weight > 0
         )
         return excused(report, self.objection)
 

@@ -59,8 +59,8 @@ def _forms(model: Any) -> Iterator[Form]:
         yield Form({"pixel_values": (count, values)}, constants(image_grid_hw=[high, wide]))
     elif "flattened_patches" in takes:
         values = setting(tower, "patch_embed_hidden_size")
-        places = torch.tensor([[1 + y, 1 + x] for y in range(high) for x in range(wide)])
-        yield Form({"flattened_patches": (count, values)}, leading=places)
+        numbers = torch.tensor([[1 + y, 1 + x] for y in range(high) for x in range(wide)])
+        yield Form({"flattened_patches": (count, values)}, leading=numbers)
     elif "image_token_pooling" in takes:  # one crop, whose patches are pooled four by four
         side = _first(tower.image_size) // patch
         pools = torch.arange(side**2 // 4 * 4).view(-1, 4)

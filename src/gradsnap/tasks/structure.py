@@ -116,7 +116,7 @@ def lists_in_running_order(model: nn.Module, inputs: dict[str, Any]) -> list[tup
     for name, module in model.named_modules():
         of_blocks = isinstance(module, nn.ModuleList) and any(True for b in module for _ in b.children())
         if of_blocks and not name.startswith(tuple(f"{outer}." for outer in lists)):
-            lists[name] = module  # type: ignore[assignment]
+            lists[name] = module
     owners, reached = {block: name for name, blocks in lists.items() for block in blocks}, {}
 
     def note(module: nn.Module, args: Any) -> None:

@@ -26,18 +26,19 @@ def refused(report, phrase):
     assert report.verdict == "error" and phrase in report.reason and "Traceback" not in report.reason, report
 
 
-def test_the_census_of_a_mixture_of_experts_and_its_resumption(tmp_path, capsys):
+def test_the_census_of_a_fixed_sample_and_its_resumption(tmp_path, capsys):
     out = tmp_path / "census.jsonl"
-    arguments = [str(out), "--only", "qwen3_moe,musicgen", "--rows", "3", "--keep", str(tmp_path), "--runs"]
+    sample = ["--only", "qwen3_moe,musicgen,resnet", "--tasks", "causal_lm,image_classification"]
+    arguments = [str(out), *sample, "--rows", "4", "--keep", str(tmp_path), "--runs"]
     assert census.main([*arguments, "fsdp2"]) == census.main([*arguments, "fsdp2,tp,ep"]) == 0
-    verified = [
-        line["run"] for line in map(json.loads, out.read_text().splitlines()) if line["run"] != "record"
-    ]
-    assert verified == ["fsdp2", "tp", "ep"]
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [line["run"] for line in lines if line["run"] != "record"] == ["fsdp2", "fsdp2", "tp", "ep"]
+    assert (tmp_path / "image_classification" / "resnet" / "golden-split2").exists()  # for its batch norm
     table = capsys.readouterr().out
-    assert "| record | 1 | 0 | 1 | 0 | 50.0% | 90% |" in table
-    for run in ("fsdp2", "tp, with a plan", "ep"):
-        assert f"| {run} | 1 | 0 | 0 | 0 | 100.0% |" in table, out.read_text()
+    assert "| language models that record | 1 | 0 | 1 | 0 | 50.0% | 90% |" in table
+    for name in ("language models under `fsdp2`", "other tasks' under `fsdp2`", "with a plan, under `tp`"):
+        assert f"{name} | 1 | 0 | 0 | 0 | 100.0% |" in table, out.read_text()
+    assert "| `causal_lm` | 2 | 1 | 1 | 1 | 0 | 0 | 0 | 1 | 0 |  |  |" in table
 
 
 def test_tp_splits_fused_projections(tmp_path):

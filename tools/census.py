@@ -1,10 +1,10 @@
-"""Take every causal and masked model type in transformers through --shrink, a recording and each layout.
+"""Take every architecture in transformers, of every task, through --shrink, a recording and each layout.
 
-    python tools/census.py OUT.jsonl [--workers N] [--seconds S] [--only TYPE,...] [--runs RUN,...]
+    python tools/census.py OUT.jsonl [--workers N] [--seconds S] [--only TYPE,...] [--tasks TASK,...] [--runs RUN,...]
 
 Each result is one line of OUT.jsonl, and a second call goes on where the first stopped. The types come in a
-fixed shuffled order, so that a census cut short is a fair sample. It needs no network.
-Exits 1 if a run ended in a traceback, which includes a rank that hung or died.
+fixed shuffled order, so that a census cut short is a fair sample. It needs no network. `--seconds 0` only
+prints the figures. Exits 1 if a run ended in a traceback, which includes a rank that hung or died.
 """
 
 import argparse
@@ -13,87 +13,106 @@ import functools
 import json
 import multiprocessing
 import os
+import re
+import shutil
+import signal
 import tempfile
 import time
 import traceback
 import warnings
-import zlib
-from collections import Counter
 from pathlib import Path
 
+import model_types
+from census_figures import figures, runs_of
+
 import gradsnap
+from gradsnap.api.splits import goldens_for_splits
 from gradsnap.errors import CouldNotRun, InputError
 
-RUNS = {
-    "packed": {"layout": "packed"},
-    **{name: {"strategy": name, "nproc": 2} for name in ("fsdp2", "tp", "sp", "cp", "pp", "ep")},
-}
-GOALS = {"record": 90, "fsdp2": 97, "pp": 90, "tp, with a plan": 90}
-VERDICTS = ("pass", "fail", "refused", "traceback")
+STRATEGIES = ("fsdp2", "ddp", "tp", "sp", "cp", "pp", "ep")  # on two ranks
+ALONE = {"packed": {"layout": "packed"}, "eager": {"backend": "eager"}}
+RUNS = (*STRATEGIES, *ALONE)
+_RECORD_SECONDS, _RUN_SECONDS = 150, 60
+_CRASHES = ("Traceback", "Timed out", "was killed", "exited with code", "starts ranks died")
+# Frames that only pass a call on, and the marks under a line.
+_CLUTTER = re.compile(r'  File "[^"]*(nn/modules/module|utils/_contextlib|contextlib)\.py".*\n.*\n| *[~^]+\n')
 
 
-def model_types():
-    """Each type's task and class. A type that has both heads is masked, unless that makes it an encoder-decoder."""
-    from transformers.models.auto import modeling_auto as auto
-
-    found = {name: ("causal_lm", cls) for name, cls in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
-    for name, cls in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.items():
-        if name not in found or not cls.endswith("ConditionalGeneration"):
-            found[name] = ("masked_lm", cls)
-    return dict(sorted(found.items(), key=lambda item: zlib.crc32(item[0].encode())))
-
-
-def write_default_config(model_type, folder):
-    """The full-size config that transformers gives this type. Returns whether a plan splits its layers."""
-    import transformers
-
-    task, _ = model_types()[model_type]
-    try:
-        config = transformers.CONFIG_MAPPING[model_type]()
-    except Exception as error:
-        raise InputError(f"transformers has no default config for it: {error}") from None
-    config.architectures = ["ForCausalLM" if task == "causal_lm" else "ForMaskedLM"]
-    config.is_encoder_decoder = False  # as the decoder's own class saves it
-    config.save_pretrained(folder)
-    return any("*" in name for name in config.get_text_config(decoder=True).base_model_tp_plan or ())
-
-
-def outcome(verdict, reason):
+def outcome(verdict, reason=""):
     if verdict not in ("pass", "fail"):
-        crashed = any(sign in reason for sign in ("Traceback", "Timed out", "was killed", "exited with code"))
-        verdict = "traceback" if crashed else "refused"
+        verdict = "traceback" if any(sign in reason for sign in _CRASHES) else "refused"
+    reason = re.sub(r'File "[^"]*/(site-packages|dist-packages|src)/', 'File "', _CLUTTER.sub("", reason))
     return {
         "verdict": verdict,
-        "reason": reason if len(reason) < 2000 else f"{reason[:300]} ... {reason[-1700:]}",
+        "reason": reason if len(reason) < 6000 else f"{reason[:2000]} ... {reason[-4000:]}",
     }
 
 
-def record(model_type, folder, rows):
-    plan = None
-    try:
-        plan = write_default_config(model_type, folder / "config")
-        if not (folder / "golden").exists():
-            options = {"shrink": True, "device": "cpu", "calibrate": "fp32", "rows": rows}
-            gradsnap.record(folder / "golden", model=folder / "config", **options)
-    except (InputError, CouldNotRun) as error:
-        return outcome("error", str(error)) | {"plan": plan}
-    except Exception:
-        return outcome("error", traceback.format_exc()) | {"plan": plan}
-    return outcome("pass", "") | {"plan": plan}
+def outcome_of_error(error):
+    expected = isinstance(error, InputError | CouldNotRun)
+    return outcome("error", str(error) if expected else "".join(traceback.format_exception(error)))
 
 
-def verify(folder, run):
-    try:
-        (report,) = gradsnap.verify(folder / "golden", device="cpu", timeout=120, **RUNS[run])
-    except Exception:
-        return outcome("error", traceback.format_exc())
+def outcome_of_report(report):
     if report.verdict != "fail":
         return outcome(report.verdict, report.reason or "")
     failed = [tensor.name for tensor in report.tensors if tensor.status == "fail"]
-    causes = [cause.cause for cause in report.diagnosis]
+    causes = "\n".join(f"{cause.cause}: {cause.evidence}" for cause in report.diagnosis)
     return outcome(
-        "fail", f"{causes} from {report.first_module}: {len(failed)} tensors, such as {failed[:3]}"
+        "fail", f"{causes}\nFrom {report.first_module}, {len(failed)} tensors: {' '.join(failed[:12])}"
     )
+
+
+@contextlib.contextmanager
+def time_limit(seconds):
+    """Recording a model has no timeout of its own."""
+
+    def stop(number, frame):
+        raise CouldNotRun(f"Timed out after {seconds} s.")
+
+    before = signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def has_plan(golden):
+    """Whether transformers has a tensor-parallel plan for the model's layers."""
+    import transformers
+
+    config = json.loads((golden / "manifest.json").read_text())["task"]["config"]
+    config = transformers.PreTrainedConfig._decode_special_floats(config)
+    text = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config).get_text_config(decoder=True)
+    return any("*" in name for name in text.base_model_tp_plan or ())
+
+
+def record(architecture, folder, rows):
+    (folder / "config").mkdir(parents=True, exist_ok=True)
+    (folder / "config" / "config.json").write_text(json.dumps(model_types.default_config(*architecture)))
+    try:
+        if not (folder / "golden").exists():
+            options = {"shrink": True, "device": "cpu", "calibrate": "fp32", "rows": rows}
+            with time_limit(_RECORD_SECONDS):
+                gradsnap.record(folder / "golden", model=folder / "config", **options)
+        return outcome("pass") | {"plan": has_plan(folder / "golden")}
+    except Exception as error:
+        return outcome_of_error(error)
+
+
+def verify(folder, runs):
+    """The outcome of each. Strategies go in one matrix, which shares its ranks, unless they need other splits."""
+    options, reports = ALONE.get(runs[0], {"strategy": runs, "nproc": 2}) | {"device": "cpu"}, []
+    try:
+        with time_limit(_RECORD_SECONDS):
+            matrices = goldens_for_splits(folder / "golden", options)
+        for golden, matrix in matrices:
+            reports += gradsnap.verify(golden, timeout=_RUN_SECONDS, **matrix)
+    except Exception as error:
+        return dict.fromkeys(runs, outcome_of_error(error))
+    return {runs[0] if runs[0] in ALONE else report.strategy: outcome_of_report(report) for report in reports}
 
 
 def examine(args, item):
@@ -102,84 +121,84 @@ def examine(args, item):
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    model_type, runs = item
-    facts = {"model": model_type, "task": model_types()[model_type][0]}
-    facts |= {"transformers": transformers.__version__, "torch": torch.__version__}
-    for run in ("record", *runs):
-        folder, started = args.keep / model_type, time.monotonic()
-        result = record(model_type, folder, args.rows) if run == "record" else verify(folder, run)
-        with args.out.open("a") as file:
-            line = facts | {"run": run, **result, "seconds": round(time.monotonic() - started, 1)}
-            file.write(json.dumps(line) + "\n")
-        if run == "record" and result["verdict"] != "pass":
-            break
+    (task, model_type, _), runs = item
+    facts = {
+        "model": model_type,
+        "task": task,
+        "transformers": transformers.__version__,
+        "torch": torch.__version__,
+    }
+    folder, lines = args.folder / task / model_type, []
+
+    def note(started, results):
+        seconds = round((time.monotonic() - started) / len(results), 1)
+        lines.extend(facts | {"run": run, **result, "seconds": seconds} for run, result in results.items())
+
+    note(time.monotonic(), {"record": record(item[0], folder, args.rows)})
+    groups = ([run for run in runs if run in STRATEGIES], *([run] for run in runs if run in ALONE))
+    for group in filter(None, groups) if lines[0]["verdict"] == "pass" else ():
+        note(time.monotonic(), verify(folder, group))
+    # All at once, so that a census cut short has every run of the types that it has.
+    with args.out.open("ab", buffering=0) as file:
+        file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+    if not args.keep:
+        shutil.rmtree(folder)
 
 
 def read_results(path):
-    """The latest result of each model and run."""
+    """The latest result of each task, model type and run."""
     results = {}
     for line in path.read_text().splitlines() if path.exists() else ():
         with contextlib.suppress(json.JSONDecodeError):  # a line that a deadline cut short
             result = json.loads(line)
-            results[result["model"], result["run"]] = result
+            results[result["task"], result["model"], result["run"]] = result
     return results
 
 
-def summary(results, total):
-    rows = {run: [r for r in results.values() if r["run"] == run] for run in ("record", *RUNS)}
-    rows["tp, with a plan"] = [r for r in rows["tp"] if results[r["model"], "record"]["plan"]]
-    lines = [f"{len(rows['record'])} of {total} model types", ""]
-    lines += [f"| run | {' | '.join(VERDICTS)} | passed | goal |", "| --- " * 7 + "|"]
-    for run, found in rows.items():
-        if counts := Counter(result["verdict"] for result in found):
-            share, goal = (
-                f"{100 * counts['pass'] / len(found):.1f}%",
-                f"{GOALS[run]}%" if run in GOALS else "",
-            )
-            lines.append(f"| {run} | {' | '.join(str(counts[v]) for v in VERDICTS)} | {share} | {goal} |")
-    lines.append("")
-    for verdict in ("fail", "traceback"):
-        for run in ("record", *RUNS):
-            if names := sorted(result["model"] for result in rows[run] if result["verdict"] == verdict):
-                lines.append(f"{verdict}, {run}: {' '.join(names)}")
-    return "\n".join(lines)
+def left_to_do(architectures, runs, results):
+    for architecture in architectures:
+        task, model_type, _ = architecture
+        missing = [run for run in runs_of(task) if run in runs and (task, model_type, run) not in results]
+        recorded = results.get((task, model_type, "record"))
+        if recorded is None or (recorded["verdict"] == "pass" and missing):
+            yield architecture, missing
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     names = functools.partial(str.split, sep=",")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--workers", type=int, default=1, help="each starts two ranks")
+    parser.add_argument("--workers", type=int, default=1, help="one for each core")
     parser.add_argument("--seconds", type=float, help="stop after this long, and summarize what there is")
-    parser.add_argument("--only", type=names, help="these model types")
-    parser.add_argument("--runs", type=names, default=list(RUNS), help=f"of {','.join(RUNS)}")
+    parser.add_argument("--only", type=names, default=[], help="these model types")
+    parser.add_argument(
+        "--tasks", type=names, default=model_types.TASKS, help=f"of {','.join(model_types.TASKS)}"
+    )
+    parser.add_argument("--runs", type=names, default=RUNS, help=f"of {','.join(RUNS)}")
     parser.add_argument("--rows", type=int, default=5, help="of the built-in batch")
     parser.add_argument("--keep", type=Path, help="keep the goldens here, and reuse those that are there")
     args, started = parser.parse_args(arguments), time.monotonic()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    known, results = model_types(), read_results(args.out)
-    if unknown := {*(args.only or ())} - known.keys() | {*args.runs} - RUNS.keys():
-        parser.error(f"unknown model type or run: {', '.join(sorted(unknown))}")
-    types, todo = args.only or list(known), []
-    for name in types:
-        recorded = results.get((name, "record"), {"verdict": "pass"})["verdict"] == "pass"
-        if recorded and (runs := [run for run in args.runs if (name, run) not in results]):
-            todo.append((name, runs))
+    every = model_types.architectures()
+    known = {*RUNS, *model_types.TASKS, *(model_type for _, model_type, _ in every)}
+    if unknown := {*args.only, *args.tasks, *args.runs} - known:
+        parser.error(f"unknown model type, task or run: {', '.join(sorted(unknown))}")
+    chosen = [each for each in every if each[0] in args.tasks and (each[1] in args.only or not args.only)]
+    todo = list(left_to_do(chosen, args.runs, read_results(args.out)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        args.keep, work = args.keep or Path(scratch), functools.partial(examine, args)
+        args.folder = args.keep or Path(scratch)
         if args.workers == 1 and args.seconds is None:
             for item in todo:
-                work(item)
-        else:
+                examine(args, item)
+        elif todo and args.seconds != 0:
             with multiprocessing.get_context("spawn").Pool(args.workers) as pool:
-                pending = pool.map_async(work, todo, chunksize=1)
+                pending = pool.map_async(functools.partial(examine, args), todo, chunksize=1)
                 with contextlib.suppress(multiprocessing.TimeoutError):
-                    pending.get(
-                        None if args.seconds is None else max(0, started + args.seconds - time.monotonic())
-                    )
-    results = {key: result for key, result in read_results(args.out).items() if key[0] in types}
-    print(summary(results, len(types)))
-    return int(any(result["verdict"] == "traceback" for result in results.values()))
+                    pending.get(args.seconds and max(0, started + args.seconds - time.monotonic()))
+    wanted = {each[:2] for each in chosen}
+    results = [result for key, result in read_results(args.out).items() if key[:2] in wanted]
+    print(figures(results, len(wanted)))
+    return int(any(result["verdict"] == "traceback" for result in results))
 
 
 if __name__ == "__main__":

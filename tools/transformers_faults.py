@@ -1,11 +1,13 @@
-"""Faults in transformers' own tensor parallelism, shown with nothing but torch and transformers.
+"""Faults in transformers' tensor parallelism and packed rows, shown with nothing but torch and transformers.
 
     python tools/transformers_faults.py [NAME...]
 
-Each case loads a tiny model twice, whole and split over two CPU ranks, and prints the gradient that differs most.
-The controls differ from a fault in one thing, and show what rounding alone gives.
+A case of tensor parallelism loads a tiny model twice, whole and split over two CPU ranks, and prints the gradient
+that differs most. A case named packed:TYPE changes the first document of a packed row, and prints how far the
+second's logits move. The controls show what rounding alone gives.
 """
 
+import functools
 import os
 import sys
 import tempfile
@@ -27,7 +29,50 @@ CASES = {
     "norm_over_all_heads": ("esmc", {"hidden_size": 64, "num_key_value_heads": 4}, 1),
     "mask_by_head": ("doge", {}, 1),
     "parameters_by_head": ("neomme", {"num_hidden_layers": 2}, 1),
+    "statistics_of_a_shard": (
+        "gemma3n_text",
+        {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95]},
+        1,
+    ),
 }
+# Model types whose packed documents see each other, with changes to their configs.
+LEAKS = {
+    "minimax": {"num_hidden_layers": 2},
+    "recurrent_gemma": {"head_dim": 8},
+}
+
+
+def shown(model_type, run):
+    """Whether a case here shows this model type's fault under this run of the census."""
+    split = {kind for name, (kind, _, passes) in CASES.items() if name != "control" and passes == 1}
+    return model_type in {"packed": LEAKS, "tp": split, "sp": split}.get(run, ())
+
+
+def tiny_model(model_type, changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | changes)
+    return auto_class(config).from_config(config)
+
+
+@torch.no_grad()
+def leak(model_type):
+    model = tiny_model(model_type, LEAKS.get(model_type, {})).eval()
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    *firsts, second = torch.randint(3, 64, (3, 12))
+    packs = (collate([{"input_ids": first}, {"input_ids": second}]) for first in firsts)
+    one, other = (model(**pack | {"labels": None}).logits[0, 12:] for pack in packs)
+    return (
+        f"the second document's logits move by {float((one - other).norm() / one.norm()):.2g} of their norm"
+    )
+
+
+def say(name, model_type, find):
+    try:
+        result = find() if model_type in transformers.CONFIG_MAPPING else f"this release has no {model_type}"
+    except (RuntimeError, ValueError) as error:
+        result = f"raises {str(error).splitlines()[0][:150]}"
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"transformers {transformers.__version__}, {name}: {result}", flush=True)
 
 
 def gradients(model, passes):
@@ -45,7 +90,10 @@ def auto_class(config):
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
 
 
-def compare(folder, passes):
+def compare(folder, model_type, changes, passes):
+    if dist.get_rank() == 0:
+        tiny_model(model_type, changes).save_pretrained(folder)
+    dist.barrier()
     load = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained
     whole = gradients(load(folder, dtype=torch.float32), passes)
     split = gradients(
@@ -62,27 +110,17 @@ def rank_main(rank, folder, names):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for name in names:
-        model_type, changes, passes = CASES[name]
-        if model_type not in transformers.CONFIG_MAPPING:
-            result = f"this release has no {model_type}"
-        else:
-            if rank == 0:
-                torch.manual_seed(0)
-                config = transformers.AutoConfig.for_model(model_type, **SIZES | changes)
-                auto_class(config).from_config(config).save_pretrained(f"{folder}/{name}")
-            dist.barrier()
-            try:
-                result = compare(f"{folder}/{name}", passes)
-            except (RuntimeError, ValueError) as error:
-                result = f"raises {str(error).splitlines()[0][:150]}"
-        if rank == 0:
-            print(f"transformers {transformers.__version__}, {name}: {result}", flush=True)
+        say(name, CASES[name][0], functools.partial(compare, f"{folder}/{name}", *CASES[name]))
 
 
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = (scratch, sys.argv[1:] or list(CASES))
-        torch.multiprocessing.start_processes(rank_main, arguments, nprocs=2, start_method="fork")
+    names = sys.argv[1:] or [*CASES, *(f"packed:{model_type}" for model_type in ("llama", *LEAKS))]
+    if split := [name for name in names if not name.startswith("packed:")]:
+        with tempfile.TemporaryDirectory() as scratch:
+            torch.multiprocessing.start_processes(rank_main, (scratch, split), nprocs=2, start_method="fork")
+    for name in (name for name in names if name not in split):
+        model_type = name.removeprefix("packed:")
+        say(name, model_type, functools.partial(leak, model_type))

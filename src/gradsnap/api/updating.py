@@ -46,6 +46,7 @@ def plan_updates(
                 steps=manifest.steps,
                 calibrate=calibrated(manifest),
                 timeout=given["timeout"],
+                sketch=manifest.sketched,
             )
     return requests, remote
 

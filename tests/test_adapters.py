@@ -56,14 +56,15 @@ def test_a_saved_adapter_is_recorded_with_its_own_weights(base, tmp_path):
     )
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
     model.save_pretrained(tmp_path / "adapter")
+    path = tmp_path / "adapter" / "adapter_config.json"
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields), encoding="utf-8-sig")  # as an editor on Windows saves it
     golden = gradsnap.record(tmp_path / "golden", model=tmp_path / "adapter", **SMALL)
     output = model(**golden.batch())
     output.loss.backward()
     report = golden.check(model, loss=output.loss, logits=output.logits)
     assert report.passed and "Dropout" in " ".join(report.unexercised), str(report)
 
-    path = tmp_path / "adapter" / "adapter_config.json"
-    fields = json.loads(path.read_text())
     for change, phrase in [
         ({"peft_type": "IA3"}, "not LoRA"),
         ({"r": 3}, "size mismatch"),

@@ -7,6 +7,7 @@ It saves the seconds that each would spend importing torch. `serve` starts the p
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -50,6 +51,7 @@ def _serve(address, modules):
     warnings.simplefilter("ignore")
     for name in modules:
         importlib.import_module(name)
+    gc.freeze()  # so that no rank scans, and so copies, what was imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.create_server(address + ".new", family=socket.AF_UNIX)
     os.rename(address + ".new", address)

@@ -84,7 +84,8 @@ def judge_with_dropout(launch: Launch, fields: dict[str, Any]) -> Report:
     if launch.problem is not None:
         raise CouldNotRun(launch.problem)
     ranks, start = launch.records(1), launch.records(0)[0]
-    fields = fields | {"nproc": len(ranks), "dtype": ranks[0].dtype, "device": start.device}
+    fields = fields | {"nproc": len(ranks), "device": start.device}
+    fields |= dict.fromkeys(("dtype", "observed_dtype"), ranks[0].dtype)
     return judge_dropout([rank.dropout for rank in ranks], environment=start.environment, **fields)
 
 

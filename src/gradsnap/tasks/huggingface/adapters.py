@@ -40,13 +40,17 @@ def is_adapter(model: str | None) -> bool:
     return model is not None and Path(model, _CONFIG).is_file()
 
 
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Save the adapter again.") from None
+
+
 def base_of(folder: str) -> tuple[str, str | None, dict[str, Any]]:
     """The model that an adapter was trained on, its revision, and the settings that give it the adapter's head."""
     path = Path(folder, _CONFIG)
-    try:
-        fields = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Save the adapter again.") from None
+    fields = _read_config(path)
     if fields.get("peft_type") != "LORA":
         raise InputError(
             f"{path} describes {fields.get('peft_type')}, not LoRA. Record it with --case FILE.py:NAME."
@@ -70,7 +74,7 @@ def add_adapter(model: nn.Module, task: TaskEntry, source: int | str, random: bo
         if isinstance(source, int):
             config = peft.LoraConfig(r=source, lora_alpha=2 * source, target_modules="all-linear")
         else:
-            config = peft.LoraConfig.from_pretrained(source)
+            config = peft.LoraConfig.from_peft_type(**_read_config(Path(source, _CONFIG)))
             config.inference_mode = False
         plain = peft.LoraConfig().to_dict()
         for name, value in config.to_dict().items():

@@ -37,7 +37,8 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
         adapters.add_adapter(model, task.reader.manifest.task, adapter, request.shrink)
     manifest = task.reader.manifest
     manifest.sketched = bool(request.sketch)
-    manifest.task.num_targets = manifest.task.num_targets or [task.count(b, 1) for b in batches]
+    if request.overrides or not manifest.task.num_targets:  # --set may turn a mean into a sum
+        manifest.task.num_targets = [task.count(batch, 1) for batch in batches]
     if request.steps is not None or manifest.optimizer is not None:
         has_own = case_optimizer(task) is not None
         manifest.optimizer = settle(manifest.optimizer, request.optimizer, len(batches), has_own)

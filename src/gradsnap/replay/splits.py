@@ -48,7 +48,8 @@ def _objection(task: Task, source: str, step: int, parts: set[Part], built_in: b
         known = _dealt(total, count)
     else:
         sizes = {part.size for part in parts}
-        count, other_parts = -(-total // max(sizes)), not sizes <= set(map(len, recorded))
+        count = -(-total // max(sizes))
+        other_parts = count != entry.split and not sizes <= set(map(len, recorded))
         known = _dealt(total, count)
     other_width = entry.sees_padding and any(part.other_width for part in parts)
     if not (entry.rows_interact and other_parts) and not (
@@ -153,9 +154,8 @@ class FedRows:
         self.objection: str | None = None  # to the step last judged
 
     def watch(self, model: nn.Module) -> None:
-        @torch.compiler.disable
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # it would break the graph
                 given = [*args, *kwargs.values()]
                 self.see(
                     [v for item in given for v in (item.values() if isinstance(item, Mapping) else [item])]
@@ -167,7 +167,11 @@ class FedRows:
             model.register_forward_pre_hook(before, with_kwargs=True)
 
     def see(self, values: Iterable[Any]) -> None:
-        tensors = [v for v in values if type(v) is Tensor and v.ndim and v.numel()] if self._active else []
+        tensors = (
+            [v for v in values if type(v) is Tensor and v.ndim and v.numel() and not v.is_meta]
+            if self._active
+            else []
+        )
         if not tensors:
             return
         stored, first = self._task.stored_batch(self.step).values(), tensors[0]

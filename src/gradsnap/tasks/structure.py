@@ -1,5 +1,6 @@
 """What gradsnap needs to know about any model: its repeated blocks, and its dropout."""
 
+import collections
 import contextlib
 import re
 from collections.abc import Iterator
@@ -74,6 +75,20 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     lists = [item for item in lists if not item[0].startswith(towers)] or lists
     empty = ("", nn.ModuleList())
     return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()), default=empty)
+
+
+def separable_blocks(model: nn.Module) -> list[nn.Module]:
+    """Those that can be sharded by themselves: they share no weight, and their hooks run."""
+    uses = collections.Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def is_separable(block: nn.Module) -> bool:
+        own = collections.Counter(
+            parameter for _, parameter in block.named_parameters(remove_duplicate=False)
+        )
+        hooked = type(block).__name__ != "SqueezeBertModule"  # its encoder calls `forward` itself
+        return hooked and all(uses[parameter] == count for parameter, count in own.items())
+
+    return [block for block in find_blocks(model)[1] if is_separable(block)]
 
 
 def cast_running_statistics(model: nn.Module, dtype: torch.dtype) -> None:

@@ -21,7 +21,7 @@ from gradsnap.replay.checkpoints import (
 from gradsnap.replay.own_optimizer import refuse_muon
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
-from gradsnap.tasks.structure import find_blocks
+from gradsnap.tasks.structure import separable_blocks
 
 
 def features(device: str) -> dict[str, str | None]:
@@ -77,7 +77,7 @@ def fsdp1(model: nn.Module, context: Context) -> nn.Module:
     if context.reader.manifest.optimizer:
         # Now, while matrices can still be told from vectors.
         loop.optimizer = loop.build_optimizer(model)
-    policy, blocks = None, set(find_blocks(model)[1])
+    policy, blocks = None, set(separable_blocks(model))
     if context.precision.mixed:
         policy = MixedPrecision(param_dtype=context.compute_dtype, reduce_dtype=torch.float32)
         context.needs.autocast = False

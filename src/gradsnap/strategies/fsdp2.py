@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from gradsnap.run.context import Context, accepts_meta
-from gradsnap.tasks.structure import cast_running_statistics, find_blocks
+from gradsnap.tasks.structure import cast_running_statistics, separable_blocks
 
 
 @accepts_meta
@@ -20,7 +20,7 @@ def fsdp2(model: nn.Module, context: Context, replicate: bool = False) -> nn.Mod
         policy = MixedPrecisionPolicy(param_dtype=context.compute_dtype, reduce_dtype=torch.float32)
         context.needs.autocast = False
         cast_running_statistics(model, context.compute_dtype)
-    for module in (*find_blocks(model)[1], model):
+    for module in (*separable_blocks(model), model):
         if any(True for _ in module.parameters()):
             fully_shard(module, mesh=context.mesh(*axes), mp_policy=policy)
     # An expert that is a module of its own may get no token on some rank, and the ranks would then not agree.

@@ -59,6 +59,12 @@ def test_tp_splits_experts_whose_gate_and_up_are_one_tensor(tmp_path):
     refused(ep, "Llama4TextExperts")
 
 
+def test_tp_leaves_an_embedding_whole_if_it_holds_a_norm(tmp_path):
+    (tp,) = verify(shrunk(tmp_path, "inkling_text", layers=1, dense_mlp_idx=99), "tp")
+    tp.raise_for_failure()
+    assert any("stay whole" in note for note in tp.notes)
+
+
 def test_pp_takes_tuples_and_a_bias_that_every_stage_reads(tmp_path):
     verify(shrunk(tmp_path, "mpnet"), "pp").raise_for_failure()
 

@@ -14,7 +14,6 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.replay.building import Blocks
 from gradsnap.run.context import Context, accepts_meta
@@ -55,11 +54,12 @@ def tp(model: Any, context: Context) -> nn.Module:
 
 def _split_vocabulary(model: Any, context: Context, mesh: DeviceMesh) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
-        raise CouldNotRun(
-            f"tp splits an nn.Embedding and an nn.Linear by vocabulary, and {type(model).__name__} has others. "
-            "Plug in your own with --strategy FILE.py:NAME."
+    # A norm inside the embedding would see a rank's partial lookup.
+    if not isinstance(embedding, nn.Embedding) or [*embedding.children()] or not isinstance(head, nn.Linear):
+        context.notes.append(
+            "The embedding and the head stay whole: they are not a plain lookup and product."
         )
+        return
     ties = named_parameters(model)
     frozen = [names[0] for names, parameter in ties if not parameter.requires_grad]
     parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()), src_data_rank=None)

@@ -101,6 +101,12 @@ def _styles(model: Any, whole_experts: bool) -> dict[str, str]:
             n: style for n, style in planned_styles(model, _ENCODER_PLAN).items() if n.startswith(prefix)
         }
         styles = styles if _is_plain_encoder(model, styles) else {}
+    if not styles and (named := [name for name in plan if "*" in name]):
+        raise CouldNotRun(
+            f"The tensor-parallel plan in transformers splits layers such as {named[0]}, and this config of "
+            f"{type(model).__name__} has none of them. Record one that has, or plug in your own with "
+            "--strategy FILE.py:NAME."
+        )
     if config is None or not styles:
         raise CouldNotRun(
             f"{type(model).__name__} has no tensor-parallel plan for its layers in transformers "

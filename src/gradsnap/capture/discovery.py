@@ -15,6 +15,7 @@ from gradsnap.frameworks.walking import named_storages, needs_wrappers, shown_pa
 class Trained:
     model: nn.Module
     masters: dict[int, Tensor]  # by the id of the parameter that each is the optimizer's copy of
+    optimized: set[int]  # the ids of the parameters that an optimizer steps, or steps a copy of
 
 
 def find_trained(optimized: list[Tensor], called: nn.Module) -> Trained:
@@ -53,10 +54,15 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
         )
     loose = [tensor for tensor in loose if id(tensor) not in copied]
     if len(roots) == 1 and not loose:
-        return Trained(roots[0], masters)
+        return _trained(roots[0], masters, wanted)
     whole = nn.ModuleDict({f"model{number}": root for number, root in enumerate(roots)})
     whole._parameters.update({f"parameter{number}": tensor for number, tensor in enumerate(loose)})  # type: ignore[misc]
-    return Trained(whole, masters)
+    return _trained(whole, masters, wanted)
+
+
+def _trained(model: nn.Module, masters: dict[int, Tensor], wanted: list[int]) -> Trained:
+    parameters = (storage.parameter for _, storage in named_storages(model))
+    return Trained(model, masters, {id(p) for p in parameters if p.requires_grad}.intersection(wanted))
 
 
 def _parameters(module: nn.Module) -> dict[int, nn.Parameter]:

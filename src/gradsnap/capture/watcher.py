@@ -6,8 +6,6 @@ of near-zero gradients into updates of either sign, and every later step would b
 """
 
 import atexit
-import contextlib
-import copy
 import dataclasses
 import functools
 import math
@@ -20,10 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gradsnap.capture.binding import Binding
 from gradsnap.capture.conditions import Conditions, skipped_step
-from gradsnap.capture.discovery import find_trained
+from gradsnap.capture.discovery import Trained, find_trained
 from gradsnap.capture.engines.engine import Update
-from gradsnap.capture.engines.megatron_layout import mapping_to_one_rank, split_config
 from gradsnap.capture.overlay import TRAINING_MARK
 from gradsnap.capture.plan import FIRST_STEP, Plan, loss_scale_file, send, wait_for, wait_to_be_stopped
 from gradsnap.capture.precision import precision_of_step
@@ -33,20 +31,15 @@ from gradsnap.capture.rows import Feeder, call_of, fingerprints, map_tensors, st
 from gradsnap.capture.sinks import DropoutSink, MeasuringSink, TruthSink, open_sink
 from gradsnap.compare.measure import RankSums
 from gradsnap.diagnosis.resuming import State
-from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
-from gradsnap.frameworks.walking import named_storages, storage_of
 from gradsnap.golden.keys import key_of
 from gradsnap.replay.autograd_graph import graph_nodes
 from gradsnap.replay.state import summarize
 from gradsnap.run.environment import describe_environment
-from gradsnap.run.plugins import load_plugin
-from gradsnap.snapshot import mapping
 from gradsnap.snapshot.buffers import add_buffers, named_buffers
-from gradsnap.snapshot.loading import load_buffers, load_weights, overwrite
 from gradsnap.snapshot.parameters import Bound, Parameters
-from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
+from gradsnap.snapshot.pieces import Piece, Snapshot
 from gradsnap.tasks.structure import disable_dropout
 
 
@@ -64,8 +57,7 @@ class Watcher:
         place: tuple[int, int],
     ) -> None:
         self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
-        self._optimized, self._optimizers = optimized, optimizers
-        self._trained, self._probe = find_trained(self._optimized, called), Probe(plan)
+        self._device, self._optimizers, self._probe = optimized[0].device, optimizers, Probe(plan)
         self._entry: nn.Module | None = None  # the module that is given the rows
         self.step, self.optimizer_steps, self.record, self._passes = 1, 0, Step(), Passes()
         self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
@@ -73,53 +65,26 @@ class Watcher:
         self._norms: list[float] = []
         self._before: tuple[Parameters, list[Held]] | None = None
         self._undo: list[Callable[[], object]] = []
-        self._start()
+        self._start(find_trained(optimized, called))
         atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
 
-    def _start(self) -> None:
-        plan, model, masters = self._plan, self._trained.model, self._trained.masters
+    def _start(self, trained: Trained) -> None:
+        plan, model = self._plan, trained.model
         settings = _dropout_settings(model)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
-        optimized, own_parameters = (
-            set(map(id, self._optimized)),
-            (s.parameter for _, s in named_storages(model)),
-        )
-        ids = {id(p) for p in own_parameters if p.requires_grad and id(masters.get(id(p), p)) in optimized}
-        if not plan.golden and split_config(model):
-            raise CouldNotRun(
-                "Record a Megatron script without tensor, pipeline or expert parallelism, and verify it with them."
-            )
-        self._sink = open_sink(plan, self._folder, model, ids)
-        rules = _load_mapping(plan) if plan.mapping else mapping_to_one_rank(model, self._sink.manifest)
-        self._parameters = Parameters(model, self._sink.manifest, rules)
-        # Each tensor that the script may clip or step, with its parameters by number. A flat one has several.
-        self._bound: dict[int, dict[int, Bound]] = {}
-        for number, shown in enumerate(self._parameters.bound):
-            master = masters.get(id(shown.storage.parameter))
-            own = (
-                shown
-                if master is None
-                else dataclasses.replace(shown, storage=storage_of(shown.names[0], master))
-            )
-            self._parameters.bound[number] = own
-            for bound in (shown, own) if id(shown.storage.parameter) in ids else ():
-                self._bound.setdefault(id(bound.storage.parameter), {})[number] = bound
-        self._numbers = {number for held in self._bound.values() for number in held}
-        weights = Snapshot()
-        self._parameters.add_weights(weights)
+        self._sink = open_sink(plan, self._folder, model, trained.optimized)
+        self._binding = Binding(trained, self._sink.manifest, plan)
+        weights = self._binding.weights()
         if isinstance(self._sink, TruthSink):
             add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
-        sums, device = self._sink.take(weights), self._optimized[0].device.type
-        if isinstance(self._sink, MeasuringSink) and not plan.resumes:
-            if self._sink.manifest.sketched:  # it has no weights to give
-                load_buffers(model, self._sink.reader)
-            else:
-                load_weights(model, self._sink.reader, rules)
-                overwrite(weights.pieces if masters else {}, self._sink.reader)
-            self._probe.disturb_weights(_all_pieces(weights))
-        self._buffers = {name: to_local(values).clone() for name, values in self._steady_buffers().items()}
+        sums, device = self._sink.take(weights), self._device.type
+        if isinstance(self._sink, MeasuringSink):
+            if not plan.resumes:
+                self._binding.load(self._sink.reader, weights)
+                self._probe.disturb_weights(_all_pieces(weights))
+            self._binding.note_steady_buffers()
         (self._folder / TRAINING_MARK).touch()
         described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
         environment = describe_environment(device)
@@ -137,7 +102,7 @@ class Watcher:
 
     def _state(self) -> State:
         """Less the optimizer's settings: a script may set those at any time between two steps."""
-        state = summarize(self._trained.model, self._parameters, self._optimizers())
+        state = summarize(self._binding.model, self._binding.parameters, self._optimizers())
         return dataclasses.replace(state, learning_rates=set(), settings={})
 
     def note_loss_scale(self, scale: float) -> None:
@@ -216,10 +181,10 @@ class Watcher:
         self, tensors: Iterable[Tensor], divisor: float = 1.0, clip: Callable[[], object] | None = None
     ) -> bool:
         """Take those that this step has not, and put the golden's in. Returns whether there were any."""
-        found = self._bound_to(tensors)
+        found = self._binding.of(tensors)
         if found.keys() & self._stepped and (clip is None or self._passes.backwards):
             self._end_step()  # some optimizer steps less often than the others
-        fresh = self._some([bound for number, bound in found.items() if number not in self._read])
+        fresh = self._binding.some([bound for number, bound in found.items() if number not in self._read])
         self._read |= found.keys()
         snapshot = Snapshot()
         fresh.add(snapshot, "grad", self.step, map(_settled_gradient, fresh.bound), divisor)
@@ -241,10 +206,10 @@ class Watcher:
 
     def before_step(self, update: Update) -> None:
         self.read_gradients(update.tensors, update.loss_scale)
-        found = self._bound_to(update.tensors)
+        found = self._binding.of(update.tensors)
         self._stepped |= found.keys()
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
-        self._undo, stepping = [], self._some(list(found.values()))
+        self._undo, stepping = [], self._binding.some(list(found.values()))
         self._before = stepping, stepping.copy_weights()
         self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
 
@@ -254,34 +219,12 @@ class Watcher:
         (stepping, before), self._before, snapshot = self._before, None, Snapshot()
         stepping.add_updates(snapshot, self.step, before)
         _merge(self.record.update, self._sink.take(snapshot))
-        _merge(self.record.backward, self._sink.take(self._new_buffers()))
+        _merge(self.record.backward, self._sink.take(self._binding.new_buffers(self.step)))
         self.record.passes.extend(self._passes)
         self._passes = Passes()
         self.optimizer_steps += 1
-        if self._stepped >= self._numbers:
+        if self._stepped >= self._binding.numbers:
             self._end_step()
-
-    def _steady_buffers(self) -> dict[str, Tensor]:
-        """Those that the reference's steps leave alone."""
-        manifest, own = self._sink.manifest, named_buffers(self._trained.model)
-        known = (name for name in manifest.buffers if name in own and self._plan.golden)
-        return {name: own[name] for name in known if key_of("new_buffer", name) not in manifest.tensors}
-
-    def _new_buffers(self) -> Snapshot:
-        snapshot, own, manifest = Snapshot(), named_buffers(self._trained.model), self._sink.manifest
-        for name in manifest.buffers:
-            key = key_of("new_buffer", name, self.step)
-            if name not in own or list(own[name].shape) != getattr(
-                manifest.tensors.get(key), "shape", [*own[name].shape]
-            ):
-                snapshot.not_given.add(key)
-            elif name not in self._buffers:
-                add_buffers(snapshot, {name: own[name]}, "new_buffer", self.step)
-            elif not torch.equal(to_local(own[name]), self._buffers[name]):
-                snapshot.problems[key] = Problem(
-                    "extra", "it changed, though the reference's steps leave it alone"
-                )
-        return snapshot
 
     def _end_step(self, stop: bool = True) -> None:
         record, snapshot = self.record, Snapshot()
@@ -292,10 +235,8 @@ class Watcher:
         else:
             snapshot.not_given.add(key_of("grad_norm", step=self.step))
         _merge(record.update, self._sink.take(snapshot))
-        held = (self._parameters.bound[number].storage.weight().values for number in self._numbers)
-        updated = {values.dtype for values in held if values.numel()}
         record.dtype, record.asked_for = precision_of_step(
-            self._trained.model, self._optimized[0].device, updated, self._conditions
+            self._binding.model, self._device, self._binding.updated_dtypes(), self._conditions
         )
         record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
         self._sink.finish()
@@ -312,14 +253,6 @@ class Watcher:
             [],
         )
         self._feeder = self._new_feeder()
-
-    def _bound_to(self, tensors: Iterable[Tensor]) -> dict[int, Bound]:
-        return {number: bound for t in tensors for number, bound in self._bound.get(id(t), {}).items()}
-
-    def _some(self, bound: list[Bound]) -> Parameters:
-        some = copy.copy(self._parameters)
-        some.bound = bound
-        return some
 
 
 def _token_weight(gradient: Tensor) -> float:
@@ -351,15 +284,3 @@ def _merge(sums: RankSums, later: RankSums) -> None:
     sums.parts.update(later.parts)
     sums.problems.update(later.problems)
     sums.not_given.update(later.not_given)
-
-
-def _load_mapping(plan: Plan) -> mapping.Mapping:
-    assert plan.mapping is not None
-    with contextlib.chdir(plan.working_folder):
-        found = load_plugin("mappings", plan.mapping)
-    found = found() if callable(found) else found
-    if not isinstance(found, mapping.Mapping):
-        raise InputError(
-            f"{plan.mapping} gave a {type(found).__name__}. Make it a gradsnap.Mapping, or a function that returns one."
-        )
-    return found

@@ -124,6 +124,12 @@ def test_loading_weights_turns_layer_drop_and_spec_augment_off(recorded):
     assert golden.num_targets == 1 and accumulate(golden, model).passed
 
 
+def test_spec_augment_is_off_where_the_config_has_no_switch_for_it(tmp_path):
+    model = save(tmp_path / "model", "data2vec-audio", "Data2VecAudioForCTC", MODELS["ctc"][2])
+    result = snap("record", "--model", model, "--out", tmp_path / "g", *QUICK)
+    assert result.code == 0, result.output  # a random step is refused
+
+
 def test_the_trainer_with_a_collator_of_its_own(recorded, tmp_path):
     def collate(samples):
         def padded(name, value):

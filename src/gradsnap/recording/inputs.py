@@ -62,6 +62,8 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     store.end_weights()
     persistent = model.state_dict(keep_vars=True)
     for name, buffer in model.named_buffers():
+        if buffer.is_complex() and name not in persistent:  # a rotary table, which the model computes again
+            continue
         manifest.buffers[name] = BufferEntry(name in persistent)
         writer.add("inputs", key_of("buffer", name), buffer)
     for step, batch in enumerate(batches, 1):

@@ -39,6 +39,8 @@ def disable_dropout(model: nn.Module) -> None:
         for name, value in dict(vars(config)).items() if hasattr(config, "model_type") else ():
             if is_random_setting(name, value) and value:
                 setattr(config, name, type(value)(0))
+        if config is not None and hasattr(config, "mask_time_prob"):
+            config.apply_spec_augment = False
 
 
 def dropout_in_model(model: nn.Module) -> dict[str, float]:

@@ -121,6 +121,8 @@ def _name_token(config: dict[str, Any], name: str, substitute: str) -> None:
 def _without_randomness(fields: dict[str, Any]) -> dict[str, Any]:
     nested = {name: _without_randomness(value) for name, value in fields.items() if isinstance(value, dict)}
     zeros = {name: type(value)(0) for name, value in fields.items() if is_random_setting(name, value)}
+    if "mask_time_prob" in fields:  # data2vec reads the switch, and does not declare it
+        zeros["apply_spec_augment"] = False
     return fields | nested | zeros
 
 

@@ -220,11 +220,13 @@ class Labelled(ModelTask):
         rows = [batch for batch in batches if "input_ids" in batch]
         longest = max((batch["input_ids"].shape[1] for batch in rows), default=None)
         windows = [] if longest is None else reach.uncrossed(self.text_config, longest)
-        recorded = self.text_config.get("output_router_logits") is not False
+        entry = self.reader.manifest.task
+        # A classifier's own loss has no such term.
+        recorded = "classification" in entry.kind or self.text_config.get("output_router_logits") is not False
         return [
             *windows,
             *super().unexercised(model, batches),
-            *reach.auxiliary_losses(self.text_config, recorded),
+            *reach.auxiliary_losses(entry.config or {}, recorded),
         ]
 
     def activation_elements(self) -> int:

@@ -100,11 +100,12 @@ class LanguageModel(ModelTask):
 
     def unexercised(self, model: nn.Module, batches: Batches) -> list[str]:
         longest = max(int(batch["attention_mask"].sum(1).max()) for batch in batches)
-        offset = self.reader.manifest.task.position_offset
+        entry = self.reader.manifest.task
+        offset = entry.position_offset
         return [
             *reach.unreached(self.text_config, longest, offset, takes_positions(model)),
             *super().unexercised(model, batches),
-            *reach.auxiliary_losses(self.text_config, bool(self.reader.manifest.task.auxiliary_weight)),
+            *reach.auxiliary_losses(entry.config or {}, bool(entry.auxiliary_weight)),
         ]
 
     def check_objective(self, model: nn.Module, batch: dict[str, Tensor], adopt: bool) -> None:

@@ -64,10 +64,11 @@ def unreached(config: dict[str, Any], longest: int, offset: int, takes_positions
     return found
 
 
-def auxiliary_losses(config: dict[str, Any], recorded: bool) -> list[str]:
+def auxiliary_losses(whole: dict[str, Any], recorded: bool) -> list[str]:
+    config, prefix = (whole["text_config"], "text_config.") if whole.get("text_config") else (whole, "")
     weights = {n: v for n, v in config.items() if _AUXILIARY_LOSS.search(n) and type(v) in (int, float) and v}
     switch = config.get("output_router_logits") is False
-    remedy = "with --set output_router_logits=true" if switch else "a --case whose loss adds it"
+    remedy = f"with --set {prefix}output_router_logits=true" if switch else "a --case whose loss adds it"
     return [
         f"The auxiliary loss ({name}={value:g}) is left out. Record {remedy}."
         for name, value in ({} if recorded else weights).items()

@@ -26,7 +26,14 @@ _MAX_BYTES = 2**20
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _NAMES = list[str]  # in the file, a lone name needs no brackets
 _RULE_TYPES = {"rtol": float, "atol": float, "exact": bool, "strict": bool}
-_SWITCH_TYPES = {"device": str, "compile": bool, "checkpointing": bool, "async_save": bool, "dropout": bool}
+_SWITCH_TYPES = {
+    "device": str,
+    "compile": bool,
+    "checkpointing": bool,
+    "async_save": bool,
+    "dropout": bool,
+    "block_by_block": bool,
+}
 _SETTING_TYPES = _SWITCH_TYPES | {
     "case": str,
     "optimizer": str,

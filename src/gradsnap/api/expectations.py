@@ -26,6 +26,7 @@ class ExpectedFailure:
             "accumulate": 1,
             "compile": False,
             "checkpointing": False,
+            "block_by_block": False,
             "async_save": False,
             "dropout": False,
         }

@@ -61,6 +61,7 @@ def record(
     timeout: float | None = None,
     split: int | None = None,
     sketch: bool | None = None,
+    block_by_block: bool = False,
 ) -> "Golden":
     """Record a golden in the folder `out`, as `snap record` does, and open it.
 
@@ -77,6 +78,7 @@ def record(
         text(model), case, text(from_golden), revision, overrides or {}, text(data), rows, max_length, seed, steps,
         optimizer or {}, backend, dtype, device, strategy, nproc, calibrate, link_weights, trust_remote_code,
         column, position_offset, shrink, command, timeout, split, lora=lora, sketch=sketch,
+        block_by_block=block_by_block,
     )  # fmt: skip
     record_golden(request, Path(out), force, lambda line: None)
     return load(out, case=case, trust_remote_code=trust_remote_code)

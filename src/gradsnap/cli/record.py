@@ -80,6 +80,11 @@ from gradsnap.recording.request import Request
     "--sketch/--no-sketch", default=None, help="Store a sketch of each large result: megabytes for any model."
 )
 @click.option(
+    "--block-by-block",
+    is_flag=True,
+    help="Hold one block's weights at a time. Default: if the model does not fit.",
+)
+@click.option(
     "--link-weights", is_flag=True, help="Store the Hub revision and checksums in place of the weights."
 )
 @click.option(

@@ -39,6 +39,11 @@ from gradsnap.run.registry import BACKENDS, STRATEGIES
 @click.option("--pack-tokens", type=int, help="The token budget of a pack. Default: one pack.")
 @click.option("--pack-multiple", type=int, help="Pad each packed sequence to a multiple of this.")
 @click.option("--compile", is_flag=True, help="Run each block under torch.compile.")
+@click.option(
+    "--block-by-block",
+    is_flag=True,
+    help="Hold one block's weights at a time. Default: if the model does not fit.",
+)
 @click.option("--checkpointing", is_flag=True, help="Recompute each block during the backward pass.")
 @click.option(
     "--dropout", is_flag=True, help="Add a run with dropout on, to check recomputation and replicas."

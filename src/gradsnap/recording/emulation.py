@@ -18,8 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.recording.kinks import FlippedKinks, may_use_winograd
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.tasks.stand_ins import stand_in
 from gradsnap.tasks.structure import cast_running_statistics
 from gradsnap.tasks.task import Task
 
@@ -49,9 +51,9 @@ class Probe:
 
 
 class _WideAccumulation(TorchDispatchMode):
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, on_tensor_cores: bool = False) -> None:
         super().__init__()
-        self._random = random.Random(probe.seed)
+        self.random, self._on_tensor_cores = random.Random(probe.seed), on_tensor_cores
         self._like_cpu = probe.noise.endswith("@cpu")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,9 +72,10 @@ class _WideAccumulation(TorchDispatchMode):
                 result = func(*args, **kwargs)
             return tree_map_only(Tensor, lambda a: a.to(device), result)
         widened = (a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args)
-        result = func(*widened, **kwargs)
+        with _in_tf32() if self._on_tensor_cores and device.type == "cuda" else contextlib.nullcontext():
+            result = func(*widened, **kwargs)
         # Far below one rounding, yet enough to tip a few, after which all later ones fall afresh.
-        nudge = 1 + self._random.uniform(-1, 1) * torch.finfo(dtype).eps / 128
+        nudge = 1 + self.random.uniform(-1, 1) * torch.finfo(dtype).eps / 128
         return tree_map_only(Tensor, lambda a: a.mul_(nudge).to(dtype), result)
 
 
@@ -95,6 +98,17 @@ class _FreshRoundings(_WideAccumulation):
         if narrows and args[0].device.type == self._generator.device.type:
             args = (_round_at_random(args[0].contiguous(), dtype, self._generator), *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@contextlib.contextmanager
+def _in_tf32() -> Iterator[None]:
+    """TF32 holds any bf16 value, so the products stay exact and their sum fp32's, at several times the speed."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 @contextlib.contextmanager
@@ -208,6 +222,8 @@ class Emulation:
         self.kinks, self._step = FlippedKinks(probe.kink_roundoff), 0
         self._masters: list[tuple[nn.Parameter, Tensor]] = []
         self._modes = context.cleanup.enter_context(contextlib.ExitStack())
+        self._blocks = context.shared(BlockByBlock)
+        self._blocks.perturb = self._perturb_fetched
         context.needs.autocast = False
         context.hooks.before_step.append(self._begin)
         context.hooks.after_backward.append(self._end)
@@ -228,6 +244,9 @@ class Emulation:
     def _begin(self) -> None:
         self._step += 1
         for parameter in self._model.parameters():
+            if id(parameter) in self._blocks.stand_ins:
+                parameter.data = stand_in(parameter.shape, self._dtype, parameter.device)
+                continue
             master = to_local(parameter)
             sharded = isinstance(parameter, DTensor)  # then FSDP's policy does the cast
             if self._needs_masters:
@@ -238,13 +257,19 @@ class Emulation:
             else:
                 parameter.data = noisy.to(self._dtype)
         if self._dtype in _LOW:
-            self._modes.enter_context(_WideAccumulation(self._probe))
+            is_large = bool(self._blocks.stand_ins)
+            wide = _WideAccumulation(self._probe, is_large and self._dtype == torch.bfloat16)
+            self._blocks.rewound = [self._modes.enter_context(wide).random]
         elif self._probe.flip_kinks and self._step >= self._probe.first_flipped_step:
             self._modes.enter_context(self.kinks)
         elif self._probe.truncate_attention:
             self._modes.enter_context(_RoughConvolutions())
             if self._generator.device.type == "cpu":
                 self._modes.enter_context(TruncatedAttention())
+
+    def _perturb_fetched(self, parameter: nn.Parameter, number: int, weights: Tensor) -> Tensor:
+        self._generator.manual_seed(self._probe.seed + 1000 * (number + 1))
+        return self._perturb(weights, id(parameter) in self._quantized)
 
     def _perturb(self, weights: Tensor, in_fp8: bool) -> Tensor:
         if in_fp8:

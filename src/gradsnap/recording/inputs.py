@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from pathlib import Path
 
@@ -16,12 +17,12 @@ from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, Task
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
+from gradsnap.recording import deferring
 from gradsnap.recording.request import Request
 from gradsnap.recording.storing import InputStore
 from gradsnap.replay.own_optimizer import case_optimizer
 from gradsnap.run.optimizers import settle
 from gradsnap.run.registry import TASKS
-from gradsnap.snapshot.loading import allocate, load_weights
 from gradsnap.tasks.huggingface import adapters
 from gradsnap.tasks.huggingface import source as hf_source
 from gradsnap.tasks.opening import open_reader
@@ -32,7 +33,10 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     torch.manual_seed(request.seed)
     adapter = request.model if adapters.is_adapter(request.model) else request.lora
     request = _on_base_model(request) if adapter else request
-    task, model, batches = (_from_golden if request.from_golden else _from_source)(request, folder)
+    if request.from_golden:
+        task, model, batches = _from_golden(request, folder)
+    else:
+        task, model, batches = _from_source(request, folder, may_defer=not adapter)
     if adapter:
         adapters.add_adapter(model, task.reader.manifest.task, adapter, request.shrink)
     manifest = task.reader.manifest
@@ -53,12 +57,17 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
     writer = Writer(folder, manifest)
     store = InputStore(request, writer)
     for (name, *aliases), parameter in named_parameters(model):
-        if not parameter.is_floating_point() or not parameter.isfinite().all():
-            raise InputError(f"The weight '{name}' is not finite real numbers. Check the model.")
         manifest.parameters[name] = ParameterEntry(
             "recorded" if parameter.requires_grad else "frozen", aliases
         )
-        store.add_weight(name, parameter.float())
+        deferred = deferring.deferred_of(parameter)
+        if deferred and deferred.seeded:
+            store.add_seeded_weight(name, parameter, deferred.seeded)
+            continue
+        values = deferred.fetch(deferring.CPU) if deferred else parameter
+        if not values.is_floating_point() or not values.isfinite().all():
+            raise InputError(f"The weight '{name}' is not finite real numbers. Check the model.")
+        store.add_weight(name, values.float())
     store.end_weights()
     persistent = model.state_dict(keep_vars=True)
     for name, buffer in model.named_buffers():
@@ -97,7 +106,7 @@ def _choose_split(request: Request, entry: TaskEntry) -> None:
     entry.sees_padding = True  # until it has been tried, so that the parts keep the batch's width
 
 
-def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batches]:
+def _from_source(request: Request, folder: Path, may_defer: bool) -> tuple[Task, nn.Module, Batches]:
     entry, notes = TaskEntry("case", []), list[str]()
     if request.model is not None:
         entry = hf_source.describe_model(
@@ -120,6 +129,7 @@ def _from_source(request: Request, folder: Path) -> tuple[Task, nn.Module, Batch
         request.column,
         request.position_offset or 0,
         request.shrink,
+        functools.partial(deferring.load_model, request) if may_defer else None,
     )
     return task, *task.first_inputs(options)
 
@@ -143,8 +153,7 @@ def _from_golden(request: Request, out: Path) -> tuple[Task, nn.Module, Batches]
         reader = Reader(folder, dataclasses.replace(old, task=task, digest=""), reader.linked_folder)
     source = open_task(reader, request.case, request.trust_remote_code)
     model = source.build(torch.float32, "eager")
-    allocate(model, torch.device("cpu"))
-    load_weights(model, reader)
+    deferring.load_from_golden(model, reader, request)
     batches = [source.stored_batch(step) for step in range(1, steps + 1)]
     for batch in batches:
         source.check_batch(batch, request.from_golden)

@@ -18,16 +18,26 @@ _FINGERPRINT_ELEMENTS = 16
 class Checkpoint:
     def __init__(self, task: TaskEntry) -> None:
         self._task, self._links = task, dict[object, list[Link]]()
+        self._places: dict[str, tuple[str, torch.Size]] = {}  # each tensor's file and shape
         try:
             self.files = [name for name in self._file_names() if SHARD_NAME.fullmatch(name)]
             for name in self.files:
                 with safe_open(checkpoint_file(task, name), "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        self._links.setdefault(_fingerprint(file.get_tensor(key)), []).append(Link(name, key))
+                        values = file.get_tensor(key)
+                        self._links.setdefault(_fingerprint(values), []).append(Link(name, key))
+                        self._places[key] = name, values.shape
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise InputError(
                 f"Cannot read the checkpoint of {task.model}: {error}. Check its files."
             ) from None
+
+    def shape(self, name: str) -> torch.Size | None:
+        return self._places[name][1] if name in self._places else None
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(checkpoint_file(self._task, self._places[name][0]), "pt") as file:
+            return file.get_tensor(name)
 
     def find(self, name: str, values: Tensor) -> Link | None:
         for link in sorted(self._links.get(_fingerprint(values), []), key=lambda link: link.name != name):

@@ -22,6 +22,7 @@ from gradsnap.recording.request import Request
 from gradsnap.recording.routing_noise import unexercised_experts
 from gradsnap.recording.splits import find_dependence
 from gradsnap.recording.truth import write_truth
+from gradsnap.replay.fitting import elements_block_by_block, runs_block_by_block, total_memory
 from gradsnap.replay.memory import release_model
 from gradsnap.replay.verify_run import current_device
 from gradsnap.run.context import Context
@@ -39,12 +40,17 @@ def record_into(request: Request, folder: Path, device_type: str, progress: Call
     device = current_device(device_type)
     progress("Loading the model and the data")
     inputs = collective.on_first(lambda: write_inputs(request, folder))
+    release_model(inputs)
     backend = request.backend or inputs.task.default_backend
     run = RunSpec(str(folder), request.strategy, request.nproc, backend, device=device_type)
     accumulate = inputs.task.split // request.nproc
     run = dataclasses.replace(run, accumulate=accumulate, trust_remote_code=request.trust_remote_code)
     run = dataclasses.replace(run, optimizer=code_of(request.optimizer.get("name")))
     task = open_task(Reader(folder, inputs), request.case, request.trust_remote_code)
+    if runs_block_by_block(
+        task, dataclasses.replace(run, block_by_block=request.block_by_block), PRECISIONS["fp32"], device
+    ):
+        run = dataclasses.replace(run, block_by_block=True)
     manifest = _record_truth(request, task, run, device, progress)
     if not any(manifest.tensors[key].norm for key in manifest.keys("grad")):
         raise InputError(
@@ -72,7 +78,7 @@ def _record_truth(
     folder, inputs, warnings = task.reader.folder, task.reader.manifest, []
     existing = set(os.listdir(folder))
     for precision in _precisions(request, task, run, device):
-        progress(f"Computing the step in {precision.name}")
+        progress(f"Computing the step in {precision.name}{', block by block' * run.block_by_block}")
         release_model(inputs)
         manifest = copy.deepcopy(inputs)
         task.reader = Reader(folder, manifest)
@@ -100,6 +106,7 @@ def _record_truth(
         "device": device.type,
         "strategy": run.strategy,
         "nproc": run.nproc,
+        **({"block_by_block": True} if run.block_by_block else {}),
         "seed": request.seed,
         "overrides": request.overrides,
         "data": request.data and Path(request.data).name,
@@ -116,15 +123,12 @@ def _precisions(request: Request, task: Task, run: RunSpec, device: torch.device
 
 
 def _fits_in_fp64(task: Task, run: RunSpec, device: torch.device) -> bool:
-    """Against total memory, not free memory, so that one machine always makes the same choice."""
     manifest = task.reader.manifest
     elements = manifest.parameter_count() * (5 if manifest.optimizer else 2) + task.activation_elements()
-    if device.type == "cuda":
-        cards = min(run.nproc, torch.cuda.device_count())
-        memory = torch.cuda.get_device_properties(device).total_memory * cards
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 8 * elements < 0.6 * memory
+    if run.block_by_block and (manifest.sketched or 8 * elements < total_memory(torch.device("cpu"))):
+        elements = elements_block_by_block(task)
+    cards = min(run.nproc, torch.cuda.device_count()) if device.type == "cuda" else 1
+    return 8 * elements < 0.6 * total_memory(device) * cards
 
 
 def _write_manifest(folder: Path, manifest: Manifest, link_weights: bool) -> None:

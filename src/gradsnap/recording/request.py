@@ -37,6 +37,7 @@ class Request:
     timeout: float | None = None  # for each launch of a command
     split: int | None = None
     sketch: bool | None = None  # by default, only if the golden that it is recorded from is sketched
+    block_by_block: bool = field(default=False, kw_only=True)  # even if the model fits the device
 
     def __post_init__(self) -> None:
         if self.command is not None:

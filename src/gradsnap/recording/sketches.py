@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from gradsnap.compare.sketched import add_up
 from gradsnap.compare.sketching import choose_bands
 from gradsnap.compare.statistics import Floats
@@ -34,6 +36,15 @@ def sketch_results(snapshot: Snapshot) -> dict[str, Sketched]:
         for key, summed in add_up(tile(moved, shapes), bands).items():
             sketches[key].rolled.append(summed.cells)
     return sketches
+
+
+def stacked_sketches(snapshot: Snapshot) -> dict[str, Floats]:
+    """Each one's cells and then its rolled ones, in a form that adds over micro-batches."""
+    return {key: np.stack([found.cells, *found.rolled]) for key, found in sketch_results(snapshot).items()}
+
+
+def unstacked(key: str, stack: Floats, shape: list[int]) -> Sketched:
+    return Sketched(shape, choose_bands(key, shape) or [], stack[0], list(stack[1:]))
 
 
 def _rolled(piece: Piece, axis: int, length: int) -> Iterator[Piece]:

@@ -1,6 +1,7 @@
 """Choose how each weight and batch tensor is kept: stored, linked to its checkpoint, or as a seed."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -9,16 +10,23 @@ from gradsnap.errors import InputError
 from gradsnap.golden.derived import draw_rows
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Seeded, TensorEntry
-from gradsnap.golden.writer import Writer, checksums_of, entry_for
+from gradsnap.golden.pinned import PinnedBuffers
+from gradsnap.golden.writer import CHUNK_BYTES, Writer, checksums_of, entry_for
 from gradsnap.hub.locate import locate
 from gradsnap.recording.linking import Checkpoint
 from gradsnap.recording.request import Request
 from gradsnap.tasks.huggingface.source import has_weights
 
-_MOST_SMALL_ELEMENTS = 2**13
+MOST_SMALL_ELEMENTS = 2**13
 _SAMPLE_ELEMENTS = 2**18
 _CHUNKS_AT_ONCE = 32
+_CHECKSUM_THREADS = 6
 _LEAST_RUN = 256  # elements that share a mean
+
+
+def drawing_device(request: Request) -> torch.device:
+    on_gpu = request.device != "cpu" and torch.cuda.device_count()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 class InputStore:
@@ -30,7 +38,8 @@ class InputStore:
         self._draws_weights = fresh and (request.shrink or not has_weights(task))
         self._draws_batches = fresh and request.data is None
         self._old = locate(request.from_golden)[1] if request.from_golden else None
-        self._device = "cuda" if request.device != "cpu" and torch.cuda.device_count() else "cpu"
+        self._device = drawing_device(request)
+        self._pinned = PinnedBuffers(_CHUNKS_AT_ONCE * CHUNK_BYTES)
         if request.link_weights and not (task.model and has_weights(task)):
             raise InputError(
                 "--link-weights needs weights from the Hub, or in a checkpoint's folder. Drop it."
@@ -48,10 +57,15 @@ class InputStore:
             entry.link, entry.checksums = link, checksums_of(entry, values.contiguous())
             self._writer.note(key, entry)
             self._linked += 1
-        elif self._checkpoint.files and (values.numel() <= _MOST_SMALL_ELEMENTS or self._was_stored(key)):
+        elif self._checkpoint.files and (values.numel() <= MOST_SMALL_ELEMENTS or self._was_stored(key)):
             self._kept[key] = values  # not worth loading the whole model for, or that may not give it
         else:
             self._writer.add("weights", key, values)  # to be rebuilt by loading the model
+
+    def add_seeded_weight(self, name: str, like: Tensor, seeded: Seeded) -> None:
+        key = key_of("weight", name)
+        old = self._old.tensors.get(key) if self._old else None
+        self._writer.note(key, old or self._drawn(entry_for(key, like), seeded))
 
     def end_weights(self) -> None:
         if self._checkpoint is not None and self._checkpoint.files and not self._linked:
@@ -85,20 +99,29 @@ class InputStore:
 
     def _drawn(self, entry: TensorEntry, seeded: Seeded) -> TensorEntry:
         entry.seeded, rows = seeded, entry.chunk_rows * _CHUNKS_AT_ONCE
-        for start in range(0, entry.rows, rows):
+
+        def checksums(start: int) -> list[str]:
             values = draw_rows(seeded, entry.shape, start, min(start + rows, entry.rows), self._device)
-            entry.checksums += checksums_of(entry, values.cpu())
+            # Copying to pageable memory would take ten times as long as all the rest.
+            return checksums_of(
+                entry, values if values.is_cpu else self._pinned.like(values)[0].copy_(values)
+            )
+
+        with ThreadPoolExecutor(_CHECKSUM_THREADS if self._device.type == "cuda" else 1) as pool:
+            entry.checksums = [
+                each for some in pool.map(checksums, range(0, entry.rows, rows)) for each in some
+            ]
         return entry
 
 
 def _like(values: Tensor, seed: str, runs: int) -> Seeded | None:
     """How to draw others with the same means and deviation, if these are large and nothing but noise or constant."""
-    if values.dtype != torch.float32 or values.numel() <= _MOST_SMALL_ELEMENTS:
+    if values.dtype != torch.float32 or values.numel() <= MOST_SMALL_ELEMENTS:
         return None
     deviations, means = torch.std_mean(values.reshape(runs, -1), 1)
     deviation = float(deviations.square().mean().sqrt())
     if not deviation:
-        return Seeded(seed, 0.0, means.tolist())
+        return seeded_like(seed, 0.0, means.tolist())
     # Padding, an identity or a table of sines is there for a reason.
     width, run = values.shape[-1], values.numel() // runs
     count = min(values.numel(), max(_SAMPLE_ELEMENTS, 2 * width))
@@ -107,7 +130,13 @@ def _like(values: Tensor, seed: str, runs: int) -> Seeded | None:
     is_dense = values.count_nonzero() > 0.98 * values.numel()
     if not (is_dense and max(correlations) < 0.06 and sample.pow(4).mean() < 4):
         return None
+    return seeded_like(seed, deviation, means.tolist())
+
+
+def seeded_like(seed: str, deviation: float, means: list[float]) -> Seeded:
+    if not deviation:
+        return Seeded(seed, 0.0, [float(mean) for mean in means])
     # Rounded, so that torch's own draw, which varies between releases, seldom matters.
     deviation = float(f"{deviation:.2g}")
-    levels = [float(f"{round(10 * mean / deviation) * deviation / 10:.4g}") for mean in means.tolist()]
+    levels = [float(f"{round(10 * mean / deviation) * deviation / 10:.4g}") for mean in means]
     return Seeded(seed, float(f"{math.sqrt(3) * deviation:.7g}"), levels)

@@ -14,7 +14,8 @@ from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_k
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
-from gradsnap.recording.sketches import Sketched, sketch_results
+from gradsnap.recording.sketches import Sketched, sketch_results, stacked_sketches, unstacked
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.numerics import numerics
 from gradsnap.replay.routing import RoutingRecorder
 from gradsnap.replay.step import Replay
@@ -44,6 +45,8 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
         torch.manual_seed(0)
         if context.weight_dtype == torch.float64:
             context.hooks.around_forward.append(_WideSoftmax)
+        if writer.manifest.sketched:
+            context.shared(BlockByBlock).sketch = stacked_sketches
         replay = Replay(task, context)
         routing, buffers = RoutingRecorder(replay.model, context), SavedBuffers(replay.model)
         for entry in writer.manifest.buffers.values():
@@ -53,6 +56,9 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
                 _add_changed_buffers(snapshot, buffers, writer.manifest, step)
             keys = _keys(snapshot, writer, step)
             sketches = sketch_results(snapshot) if writer.manifest.sketched else {}
+            for key, stack in snapshot.sketches.items():
+                shape = writer.manifest.parameter_shape(parse_key(key).name)
+                sketches[key] = unstacked(key, stack.numpy(), list(shape))
             for key in keys:
                 if key in sketches:
                     collective.fail_together(functools.partial(_write_sketch, writer, key, sketches[key]))
@@ -79,7 +85,7 @@ def _add_changed_buffers(snapshot: Snapshot, start: SavedBuffers, manifest: Mani
 def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:
     """The results that any rank holds, by kind and then in the model's order."""
     parameters = writer.manifest.parameters
-    everyone = collective.gather((list(snapshot.pieces), snapshot.problems))
+    everyone = collective.gather(([*snapshot.pieces, *snapshot.sketches], snapshot.problems))
     keys = list(dict.fromkeys(key for held, _ in everyone for key in held))
     for key, problem in (item for _, problems in everyone for item in problems.items()):
         kind, name, _ = parse_key(key)

@@ -9,6 +9,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.replay.blockwise import BlockByBlock
+from gradsnap.replay.fitting import runs_block_by_block
 from gradsnap.run.context import Context, accepts_meta
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import backend_named, strategy_named
@@ -48,8 +50,14 @@ def build_model(task: Task, context: Context) -> nn.Module:
     if choose := backend_named(run.backend).attention:
         attention = load_plugin("backends", choose)(context)
     eager_experts = context.precision.name == "fp64" or run.backend == "eager"
+    block_by_block = runs_block_by_block(task, run, context.precision, context.device)
     model = task.build(context.weight_dtype, attention, eager_experts)
     versions = [model]
+    if block_by_block:
+        ((_, backend),) = _transforms(context)
+        versions.append(context.shared(BlockByBlock).build(model, context, backend))
+        offer_boundaries(versions, context)
+        return versions[-1]
     for name, transform in _transforms(context):
         if not getattr(transform, "accepts_meta", False):
             load_once(model, context)

@@ -19,6 +19,7 @@ from gradsnap.frameworks.walking import named_modules, unwrap
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.replay.activations import project
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.observing import has_fp8_modules
 from gradsnap.run.context import Context
 from gradsnap.run.precision import ROUNDOFF
@@ -135,6 +136,8 @@ class RoutingRecorder:
                 _intercept(module, self, functools.partial(self._keep, name))
 
     def _keep(self, name: str, tokens: Tensor, call: int, scores: Tensor, indices: Tensor) -> Tensor:
+        if self._context.shared(BlockByBlock).recomputing:
+            return indices
         # Nested modules all see one top-k, the innermost last. Its input is the nearest to the scores.
         if self._seen and self._seen[-1].indices.data_ptr() == indices.data_ptr():
             self._seen.pop()

@@ -18,6 +18,7 @@ from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.building import build_model
 from gradsnap.replay.checkpoints import Checkpointer
 from gradsnap.replay.numerics import make_attention_repeatable
@@ -81,6 +82,7 @@ class Replay:
         self._loop.builds_muon = name == "muon" and not self._has_own_optimizer
         with self.phase("build"):
             self.model = build_model(task, context)
+        self.blocks = context.shared(BlockByBlock)
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
         self.kernels: set[str] = set()
@@ -108,6 +110,7 @@ class Replay:
     def weights(self) -> Snapshot:
         snapshot = Snapshot()
         self.parameters().add_weights(snapshot)
+        self.blocks.leave_out_weights(snapshot)
         return snapshot
 
     def start(self) -> None:
@@ -150,7 +153,7 @@ class Replay:
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
             snapshot = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
-            while before and self.loss_scale > 1 and not math.isfinite(gradient_norm(snapshot)):
+            while before and self.loss_scale > 1 and _overflowed(snapshot):
                 before.restore()
                 self.loss_scale /= 4
                 snapshot = self._backward(step)
@@ -177,6 +180,7 @@ class Replay:
             if len(results) == 1:
                 self._first_loss = loss
             make_attention_repeatable(loss)
+            self.blocks.require_fetched(loss)
             return loss * factor
 
         self.model.zero_grad()
@@ -213,6 +217,7 @@ class Replay:
         self._tracer.drain(outputs, output_divisor)
         self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
         self.parameters().add_gradients(snapshot, step, self.loss_scale)
+        self.blocks.add_gradients(snapshot, self.loss_scale)
         if self.manifest.reference:  # it has none until the truth is recorded
             add_new_buffers(snapshot, self.model, context.reader, context.mapping, step)
         return snapshot
@@ -258,6 +263,11 @@ class Replay:
         if self.context.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _overflowed(snapshot: Snapshot) -> bool:
+    sketches = snapshot.sketches.values()
+    return not (math.isfinite(gradient_norm(snapshot)) and all(cells.isfinite().all() for cells in sketches))
 
 
 def _call(hooks: list[Any]) -> None:

@@ -17,7 +17,7 @@ from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import RunFacts
 from gradsnap.diagnosis.optimizers import sharpness
-from gradsnap.errors import InputError
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.golden.reader import Reader
@@ -97,6 +97,8 @@ class _Run:
             release_model(self.reader.manifest, however_small=device.type == "cuda")
 
     def compare(self, replay: Replay, first: int = 1, last: int | None = None) -> None:
+        if self._asked.save is not None and replay.blocks.stand_ins and self.reader.manifest.sketched:
+            raise CouldNotRun("Block by block, only sketches of the gradients are kept. Drop --save.")
         if first == 1:
             self.comparison.add_weights(replay.weights())
         steps = range(first, (last or self.reader.manifest.steps) + 1)

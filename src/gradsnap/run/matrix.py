@@ -29,7 +29,7 @@ _RESUMING = ("resume_after", "resume_strategy", "resume_nproc")
 AXES = ("strategy", "nproc", "backend", "dtype", "layout", "accumulate", *OPTIONS, *_RESUMING)
 SETTINGS = (
     "device", "case", "compile", "checkpointing", "pack_tokens", "pack_multiple", "trust_remote_code",
-    "async_save", "optimizer", "dropout",
+    "async_save", "optimizer", "dropout", "block_by_block",
 )  # fmt: skip
 _MAIN = ("strategy", "nproc", "backend", "dtype", "layout", "device")
 
@@ -59,6 +59,7 @@ class RunSpec:
     async_save: bool = False
     optimizer: str | None = None  # the code of the user's own
     dropout: bool = False  # this run has it on, and so is not compared with the golden
+    block_by_block: bool = False  # even if the model fits the device
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:

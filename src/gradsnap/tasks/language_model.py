@@ -90,7 +90,7 @@ class LanguageModel(ModelTask):
         if options.shrink:
             model = shrink.build_shrunk(manifest.task, self.trusted, batches[0])
         else:
-            model = source.load_model(manifest.task, self.trusted, manifest.warnings)
+            model = (options.load_model or source.load_model)(manifest.task, self.trusted, manifest.warnings)
         self.adopt(model)
         if options.position_offset:
             self.reader.manifest.task.position_offset = options.position_offset

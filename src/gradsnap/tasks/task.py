@@ -1,6 +1,7 @@
 """What a golden computes: build the model, cut the batch, compute the loss, and say where outputs lie."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,8 @@ class BatchOptions:
     column: str | None
     position_offset: int
     shrink: bool
+    # In the place of `source.load_model`, for a language model.
+    load_model: Callable[..., nn.Module] | None = None
 
 
 class Task(ABC):

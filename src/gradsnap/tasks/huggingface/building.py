@@ -75,6 +75,9 @@ def build_empty(
     """Parameters are on the meta device. Buffers are real, for only the model's code can compute them."""
     manifest = reader.manifest
     check_config(reader, trusted)
+    # In deterministic mode torch would fill each parameter on the host, just before it is dropped.
+    determinism: Any = torch.utils.deterministic
+    fills, determinism.fill_uninitialized_memory = determinism.fill_uninitialized_memory, False
     try:
         with module_hooks.register_module_parameter_registration_hook(_to_meta):
             return with_adapter(
@@ -85,6 +88,8 @@ def build_empty(
     except ValueError as error:
         reason = str(error).split(". ")[0]
         raise CouldNotRun(f"{reason}. Use --backend {manifest.task.default_backend}.") from None
+    finally:
+        determinism.fill_uninitialized_memory = fills
 
 
 def check_config(reader: Reader, trusted: bool) -> None:

@@ -21,6 +21,7 @@ from gradsnap.tasks.task import task_class
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*")
+RANDOM_WEIGHTS = "The folder has no weights, so they are random."
 _NOT_STORED = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
 
@@ -171,10 +172,10 @@ def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
     """In fp32 on the CPU. Whatever the checkpoint lacks comes from torch's seeded generator."""
     try:
         if not has_weights(task):
-            notes.append("The folder has no weights, so they are random.")
+            notes.append(RANDOM_WEIGHTS)
             model = from_config(task, trusted, torch.float32, "eager")
             # A projector that starts at zero would hide the whole tower behind it.
-            return _randomize_vectors(model) if TASKS[task.kind].tokens else stir(model)
+            return randomize_vectors(model) if TASKS[task.kind].tokens else stir(model)
         model, loading = auto_class(task.kind, (task.config or {})["model_type"]).from_pretrained(
             task.model,
             revision=task.revision,
@@ -187,17 +188,19 @@ def load_model(task: TaskEntry, trusted: bool, notes: list[str]) -> nn.Module:
     except InputError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())
-        raise InputError(
-            f"Cannot load the model {task.model}: {reason} Check its files and any --set."
-        ) from None
+        raise cannot_load(task, error) from None
     if missing := sorted(loading["missing_keys"]):
         notes.append(f"The checkpoint lacks {len(missing)} tensors, so they are random, first {missing[0]}.")
     return model
 
 
+def cannot_load(task: TaskEntry, error: Exception) -> InputError:
+    reason = " ".join(str(error).split())
+    return InputError(f"Cannot load the model {task.model}: {reason} Check its files and any --set.")
+
+
 @torch.no_grad()
-def _randomize_vectors(model: nn.Module) -> nn.Module:
+def randomize_vectors(model: nn.Module) -> nn.Module:
     """Biases of zero and norm weights of one would hide a bias added twice, or two norms swapped."""
     for parameter in model.parameters():
         if parameter.ndim == 1:

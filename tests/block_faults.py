@@ -43,6 +43,14 @@ def edited_after_the_step(model, context):
     return model
 
 
+def zeroed_before_the_forward_pass(model, context):
+    def zero(module, args):
+        _mlp(model).up_proj.weight.data.zero_()
+
+    model.register_forward_pre_hook(zero)
+    return model
+
+
 def reference_kept(model, context):
     weight = _mlp(model).up_proj.weight
     _mlp(model).up_proj.forward = lambda hidden: hidden @ weight.T

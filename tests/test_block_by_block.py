@@ -102,11 +102,12 @@ def test_planted_bugs_are_caught_and_those_that_would_be_lost_are_refused(golden
         "weight_edited": "reads, changes or replaces a block's weights",
         "weight_replaced": "reads, changes or replaces a block's weights",
         "edited_after_the_step": "acts before or after the step",
+        "zeroed_before_the_forward_pass": "changed while they were not loaded",
         "reference_kept": "is used outside its block's forward pass",
     }
     backends = [f"{FAULTS}:{name}" for name in (*caught, *refused)]
     reports = gradsnap.verify(golden, backend=backends, block_by_block=True)
-    assert [report.verdict for report in reports] == ["fail"] * 4 + ["error"] * 4, reports
+    assert [report.verdict for report in reports] == ["fail"] * 4 + ["error"] * 5, reports
     for report in reports[:3]:
         assert [tensor.name for tensor in report.tensors if tensor.status == "fail"] == [UP]
     assert "layers.1.mlp" in reports[3].first_module

@@ -56,7 +56,7 @@ def print_drawing_speed(device):
     for _ in range(2):  # the first compiles
         start = time.perf_counter()
         uniform("trial", 0, count, device)[-1].item()
-    print(f"seeded weights are drawn at {count / (time.perf_counter() - start) / 1e9:.1f} billion a second")
+    print(f"seeded weights are drawn at {count / (time.perf_counter() - start) / 1e9:.3g} billion a second")
 
 
 def record_here(work, size, name, device, **options):
@@ -98,7 +98,7 @@ def verify_once(golden, device, **options):
     start = time.perf_counter()
     with HostPeak(0.2, descendants=True) as host:
         (report,) = gradsnap.verify(golden, device=device, **options)
-    print(report, *report.notes, report.performance, sep="\n", flush=True)
+    print(report, report.performance, sep="\n", flush=True)
     if report.performance:
         print_cost(f"verify {options}", start, report.performance.peak_memory_bytes, host.bytes)
     return report.verdict == "pass"
@@ -129,7 +129,8 @@ def record(work, size, then_verify, device, **options):
 @device_option
 def verify(golden, runs, device):
     options = (dict(pair.split("=") for pair in run.split(",")) for run in runs)
-    sys.exit(not all([verify_once(golden, device, **each) for each in options]))
+    passed = [verify_once(golden, device, **each) for each in options]
+    sys.exit(not all(passed))
 
 
 @main.command()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import InputError
-from gradsnap.golden.derived import derive_rows
+from gradsnap.golden.derived import derive_rows, draw_rows
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
@@ -43,6 +43,7 @@ class Reader:
         self.linked_folder = linked_folder or folder
         # A golden small enough stays in memory, so a matrix reads it once.
         self._cache: dict[Window, Tensor] = {}
+        self._drawn_right: set[tuple[str, torch.device]] = set()
         derived = sum(entry.rows * entry.row_bytes for entry in manifest.tensors.values() if entry.is_derived)
         self._caches = derived + sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
 
@@ -56,6 +57,15 @@ class Reader:
         entry = self.manifest.tensors[key]
         values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
         return values.clone() if self._caches else values
+
+    def drawn(self, key: str, device: torch.device) -> Tensor:
+        """A seeded tensor, made on `device`. It is checked the first time, since a check waits for the device."""
+        entry = self.manifest.tensors[key]
+        if entry.seeded and (key, device) in self._drawn_right:
+            return draw_rows(entry.seeded, entry.shape, 0, entry.rows, device)
+        values = self._derive(Window(key, 0, entry.rows), device)
+        self._drawn_right.add((key, device))
+        return values
 
     def windows(self, key: str, spans: Iterable[tuple[int, int]]) -> list[Window]:
         """The fewest windows that hold the rows in `spans`."""

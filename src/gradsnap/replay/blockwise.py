@@ -22,7 +22,6 @@ from gradsnap.compare.sketched import add_up
 from gradsnap.compare.statistics import Floats
 from gradsnap.compare.tiling import tile
 from gradsnap.errors import CouldNotRun
-from gradsnap.golden.derived import derive_rows
 from gradsnap.golden.keys import key_of
 from gradsnap.replay.autograd_graph import graph_nodes
 from gradsnap.run.context import Batch, Context
@@ -31,7 +30,7 @@ from gradsnap.snapshot.loading import allocate, overwrite
 from gradsnap.snapshot.mapping import Mapping
 from gradsnap.snapshot.parameters import Bound, Parameters
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
-from gradsnap.tasks.stand_ins import StandInWatch, owned_by_blocks, stand_in, swapped
+from gradsnap.tasks.stand_ins import StandInWatch, are_unchanged, owned_by_blocks, stand_in, swapped
 from gradsnap.tasks.structure import find_blocks
 
 _INSTEAD = "Run it whole, with --strategy fsdp2 on enough ranks if it is too large for one."
@@ -84,11 +83,8 @@ class BlockByBlock:
             self._require_untouched(model, watch)
             with swapped(model, dict.fromkeys(self.stand_ins)):
                 allocate(model, context.device)
-        if context.hooks.before_step or context.hooks.after_backward:
-            raise CouldNotRun(
-                f"{context.run.backend} acts before or after the step, when no block's weights or gradients are in "
-                f"memory, so it cannot run block by block. {_INSTEAD}"
-            )
+        if not self.stand_ins:
+            raise CouldNotRun(f"No block has weights that are left to load block by block. {_INSTEAD}")
         self._attach(model)
         context.notes.append("It ran block by block.")
         return model
@@ -173,9 +169,9 @@ class BlockByBlock:
             bound.storage.parameter,
             key_of("weight", bound.golden_names[0]),
         )
-        manifest, entry = context.reader.manifest, context.reader.manifest.tensors[key]
+        entry = context.reader.manifest.tensors[key]
         if entry.seeded and context.mapping == Mapping() and entry.shape == list(parameter.shape):
-            values = derive_rows(manifest.task, key, entry, 0, entry.rows, context.device)
+            values = context.reader.drawn(key, context.device)
         else:
             values, targets = (
                 torch.empty(parameter.shape, dtype=torch.float32, device=context.device),
@@ -197,7 +193,7 @@ class BlockByBlock:
         snapshot, only = Snapshot(), copy.copy(self._parameters)
         only.bound = [bound]
         with _disable_current_modes():
-            only.add(snapshot, "grad", 1, [bound.storage.locate(gradient)], 1.0)
+            only.add_held(snapshot, "grad", 1, [bound.storage.locate(gradient)], 1.0)
             sums = (self.sketch or self._sketch)(snapshot)
             for key, pieces in snapshot.pieces.items():
                 if key in sums:
@@ -218,6 +214,15 @@ class BlockByBlock:
             snapshot.problems[key] = Problem("missing", f"{tilings[key].uncovered_rows} rows are not held")
         return {key: summed.cells for key, summed in add_up(tilings, bands).items()}
 
+    def require_plain_step(self, loop_is_changed: bool) -> None:
+        if self.stand_ins and (
+            loop_is_changed or self._context.hooks.before_step or self._context.hooks.after_backward
+        ):
+            raise CouldNotRun(
+                f"{self._context.run.backend} acts before or after the step, when no block's weights or gradients "
+                f"are in memory, so it cannot run block by block. {_INSTEAD}"
+            )
+
     def require_fetched(self, loss: Tensor) -> None:
         """Refuse a forward pass that computed with a stand-in itself."""
         for node in graph_nodes(loss) if self.stand_ins else ():
@@ -231,6 +236,8 @@ class BlockByBlock:
 
     def add_gradients(self, snapshot: Snapshot, divisor: float) -> None:
         """In the place of the gradients that the parameters no longer have."""
+        if self.stand_ins and not are_unchanged(list(self.stand_ins.values())):
+            raise CouldNotRun(f"A block's weights were changed while they were not loaded. {_INSTEAD}")
         for key in self._reached:
             snapshot.problems.pop(key, None)
         snapshot.problems |= self._problems

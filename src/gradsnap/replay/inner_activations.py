@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.golden.keys import DIAGNOSTIC_KINDS, key_of, parse_key
 from gradsnap.launch import collective
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.projection import SKETCH_WIDTH, project, signs
 from gradsnap.run.context import Context
 from gradsnap.snapshot.layout import RowLayout
@@ -42,7 +43,7 @@ class InnerTracer:
         # For each micro-batch, its positions, and each token's sketch.
         self._batches: dict[int, tuple[Tensor, dict[Place, Tensor]]] = {}
         self._finished: dict[str, None] = {}
-        self._hooks = []
+        self._hooks, self._blocks = [], context.shared(BlockByBlock)
         self._recording = not manifest.keys("grad")
         blocks = tuple(f"{name}." for name in manifest.boundaries)
         names = (
@@ -71,7 +72,7 @@ class InnerTracer:
 
     def _keep(self, name: str, side: int, values: Any) -> None:
         batch = self._context.batch
-        if batch is None or not values:
+        if batch is None or not values or self._blocks.recomputing:
             return
         positions = batch["positions"]
         leading = positions.shape[: self._layout.leading_axes(positions.ndim)]

@@ -83,6 +83,11 @@ class Replay:
         with self.phase("build"):
             self.model = build_model(task, context)
         self.blocks = context.shared(BlockByBlock)
+        loop = self._loop
+        self.blocks.require_plain_step(
+            bool(loop.before_training or loop.around_microbatch or loop.schedule)
+            or loop.backward is not Loop.backward
+        )
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
         self.kernels: set[str] = set()

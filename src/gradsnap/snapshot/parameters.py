@@ -145,6 +145,11 @@ class Parameters:
         for name in self.manifest.parameters:
             if is_absent(self.mapping, name):
                 snapshot.not_given.add(key_of(kind, name, step))
+        self.add_held(snapshot, kind, step, tensors, divisor)
+
+    def add_held(
+        self, snapshot: Snapshot, kind: str, step: int, tensors: Iterable[Held | None], divisor: float
+    ) -> None:
         for bound, tensor in zip(self.bound, tensors, strict=True):
             keys = {name: key_of(kind, name, step) for name in bound.golden_names}
             states = {name: self.manifest.parameters[name].gradient for name in keys}

@@ -26,6 +26,11 @@ def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Ten
     return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
 
 
+def are_unchanged(stand_ins: list[nn.Parameter]) -> bool:
+    firsts = [tensor.detach().as_strided((), ()) for tensor in stand_ins]
+    return bool(torch.stack(firsts).isnan().all())
+
+
 def owned_by_blocks(model: nn.Module) -> set[int]:
     """The ids of the parameters that only blocks hold, and not, say, the head too."""
     prefix, blocks = find_blocks(model)

@@ -61,7 +61,7 @@ def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
                 sketches[key] = unstacked(key, stack.numpy(), list(shape))
             for key in keys:
                 if key in sketches:
-                    collective.fail_together(functools.partial(_write_sketch, writer, key, sketches[key]))
+                    collective.fail_together(functools.partial(write_sketch, writer, key, sketches[key]))
                     continue
                 whole = assemble(snapshot.pieces.get(key, []))
                 collective.fail_together(functools.partial(write_result, writer, key, whole))
@@ -128,7 +128,7 @@ def write_result(writer: Writer, key: str, values: Tensor | None) -> TensorEntry
     return entry
 
 
-def _write_sketch(writer: Writer, key: str, sketch: Sketched) -> None:
+def write_sketch(writer: Writer, key: str, sketch: Sketched) -> None:
     if collective.rank():
         return
     cells = torch.from_numpy(sketch.cells)

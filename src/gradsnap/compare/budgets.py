@@ -64,6 +64,7 @@ class Budget:
         self._noise = reader.tensor(key_of("noise", name)).double().numpy()
         self._roundoff = ROUNDOFF[precision.noise]
         self._margin = FP32_MARGIN if precision.noise == "fp32" else 1.0
+        self._last: dict[str, tuple[Stats, float, Limits]] = {}
 
     def judges(self, key: str) -> bool:
         """Low-precision weights barely move, so without fp32 masters nothing after the first backward counts."""
@@ -76,6 +77,12 @@ class Budget:
         return self._margin * max(float(self._noise[entry.noise_at]), self._roundoff * entry.norm)
 
     def limits(self, key: str, stats: Stats, factor: float = 1.0) -> Limits:
+        last = self._last.get(key)
+        if last is None or last[0] is not stats or last[1] != factor:
+            last = self._last[key] = (stats, factor, self._limits(key, stats, factor))
+        return last[2]
+
+    def _limits(self, key: str, stats: Stats, factor: float) -> Limits:
         entry = self._manifest.tensors[key]
         assert entry.noise_at is not None
         values = (

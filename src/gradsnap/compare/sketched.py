@@ -43,7 +43,10 @@ def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Tolerances 
     tilings = tile(pieces, {key: entries[key].shape for key in entries})
     sums = add_up(tilings, {key: entries[key].bands or [] for key in tilings})
     goldens = collective.fail_together(
-        lambda: {key: reader.stored(key).double().numpy() for key in (*sums, *snapshot.sketches)}
+        lambda: {
+            key: cells.astype(np.float64)
+            for key, cells in reader.stored_arrays([*sums, *snapshot.sketches]).items()
+        }
     )
     with np.errstate(invalid="ignore", over="ignore"):
         counted, gaps = _take_worst_replicas(sums, goldens)
@@ -124,7 +127,9 @@ def _take_worst_replicas(
 def stats_of(cells: Floats, golden: Floats, shape: tuple[int, ...], bands: tuple[int, ...]) -> Stats:
     """A sketch is judged as a small tensor would be: a slice of it stands for a band."""
     error = cells - golden
-    products, axes = np.stack([error * error, error * golden, golden * golden]), range(1, golden.ndim + 1)
+    products, axes = np.empty((3, *golden.shape)), range(1, golden.ndim + 1)
+    for product, pair in zip(products, [(error, error), (error, golden), (golden, golden)], strict=True):
+        np.multiply(*pair, out=product)
     sums = [products.sum(tuple(other for other in axes if other != axis)) for axis in axes]
     return Stats(golden.shape, sums, sketch=Sketch(shape, bands, products[0].copy()))
 

@@ -63,8 +63,24 @@ class Stats:
     def describe(self, axis: int, first: int, last: int) -> str:
         return describe_slices(self.shape, axis, *self.slices(axis, first, last))
 
+    # These two are asked for many times, so `axes` must be complete before anything is read.
+    @functools.cached_property
+    @np.errstate(invalid="ignore")
+    def _totals(self) -> list[float]:
+        return self.axes[0].sum(1).tolist()
+
+    @functools.cached_property
+    @np.errstate(invalid="ignore")
+    def _blocks(self) -> Floats:
+        axes = zip(self.axes, block_starts(self.shape), strict=True)
+        blocks = np.concatenate(
+            [s if len(at) == s.shape[1] else np.add.reduceat(s, at, 1) for s, at in axes], 1
+        )
+        blocks.flags.writeable = False
+        return blocks
+
     def _total(self, which: int) -> float:
-        return float(self.axes[0][which].sum())
+        return self._totals[which]
 
     @property
     def error(self) -> float:
@@ -97,8 +113,7 @@ class Stats:
 
     def block_sums(self, which: int) -> Floats:
         """The slices of each axis, pooled into blocks, axis after axis."""
-        axes = zip((sums[which] for sums in self.axes), block_starts(self.shape), strict=True)
-        return np.concatenate([s if len(at) == len(s) else np.add.reduceat(s, at) for s, at in axes])
+        return self._blocks[which]
 
 
 def working_shape(shape: list[int] | tuple[int, ...]) -> tuple[int, ...]:

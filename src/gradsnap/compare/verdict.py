@@ -1,6 +1,7 @@
 """Hold one tensor's sums against its limits."""
 
 import math
+import statistics
 
 import numpy as np
 
@@ -84,10 +85,11 @@ def row_sensitivity(stats: Stats, limits: Limits) -> float | None:
     if stats.sketch is None or len(stats.shape) < 2:
         return None
     starts = block_starts(stats.shape)[0]
-    rows = np.diff(starts, append=stats.shape[0]) * stats.sketch.bands[0]
+    rows = (np.concatenate([starts[1:], stats.shape[:1]]) - starts) * stats.sketch.bands[0]
     norms = np.sqrt(stats.block_sums(GOLDEN)[: len(starts)] / rows)
     caught = np.minimum(limits.blocks[: len(starts)], limits.norm)
-    return float(np.median(caught[norms > 0] / norms[norms > 0])) if norms.any() else None
+    ratios = (caught[norms > 0] / norms[norms > 0]).tolist()
+    return statistics.median(ratios) if ratios else None
 
 
 def judge_zero_update(key: str, stats: Stats) -> TensorResult:

@@ -1,5 +1,6 @@
 """Tensor keys, such as `loss`, `grad/lm_head.weight` and `step2/update/lm_head.weight`."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ def key_of(kind: str, name: str = "", step: int = 1) -> str:
     return str(Key(kind, name, step))
 
 
+@functools.lru_cache(maxsize=2**15)
 def parse_key(key: str) -> Key:
     prefix = _STEP_PREFIX.match(key)
     kind, _, name = key[prefix.end() if prefix else 0 :].partition("/")

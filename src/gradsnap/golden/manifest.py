@@ -314,6 +314,7 @@ def _check_consistency(manifest: Manifest) -> None:
         if entry.bands is not None and not (
             manifest.sketched
             and parse_key(key).kind in (*SKETCHED_KINDS, *["weight"] * (manifest.command is not None))
+            and entry.dtype in ("float32", "float64")
             and len(entry.bands) == len(entry.shape) > 0
             and all(0 < width <= 2 * size for width, size in zip(entry.bands, entry.shape, strict=True))
         ):

@@ -1,5 +1,6 @@
 """Read a golden's tensors, or only some of their rows, with every byte checked."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +59,17 @@ class Reader:
         entry = self.manifest.tensors[key]
         values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
         return values.clone() if self._caches else values
+
+    def stored_arrays(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        """Many small fp32 tensors or sketches, for which opening a file and calling torch would cost the most."""
+        entries, arrays = self.manifest.tensors, {}
+        for _, group in itertools.groupby(keys, lambda key: entries[key].file):
+            neighbours = list(group)
+            with open_shard(self._path(entries[neighbours[0]])) as shard:
+                for key in neighbours:
+                    arrays[key] = np.empty(entries[key].stored_shape, entries[key].dtype)
+                    read_rows(shard, key, entries[key], 0, arrays[key].data.cast("B"))
+        return arrays
 
     def drawn(self, key: str, device: torch.device) -> Tensor:
         """A seeded tensor, made on `device`. It is checked the first time, since a check waits for the device."""

@@ -12,7 +12,10 @@ from support import read_runs, snap
 from test_hub import hub  # noqa: F401
 
 import gradsnap
+from gradsnap.compare.sketching import Item, sketch_pieces
 from gradsnap.golden.manifest import dump_manifest, read_manifest
+from gradsnap.golden.reader import Reader
+from gradsnap.snapshot.pieces import Piece
 
 SIZES = {"hidden_size": 96, "intermediate_size": 200, "vocab_size": 331, "num_hidden_layers": 3}
 UP = "grad/model.layers.2.mlp.up_proj.weight"
@@ -108,7 +111,15 @@ def test_goldens_are_compared_with_each_other(golden, whole, tmp_path):
     sketches, wholes = (read_manifest(folder).tensors for folder in (golden, whole))
     for key in (key for key, entry in sketches.items() if entry.bands):
         assert sketches[key].norm == pytest.approx(wholes[key].norm, rel=0.25)
-        assert np.allclose(sketches[key].rolled, wholes[key].rolled, atol=0.25)
+        # Not against the whole tensor's figures: where a few rows dominate, the factors move them far.
+        values, bands = Reader(whole, read_manifest(whole)).tensor(key), tuple(sketches[key].bands)
+        forms = (values, values.roll(1, 0), values.roll(1, 1))
+        cells, *rolled = sketch_pieces([Item(key, bands, Piece(form, (0, 0))) for form in forms])
+        sums = np.array([[((moved - cells) ** 2).sum(), ((moved - cells) * cells).sum()] for moved in rolled])
+        shares = sums / (cells**2).sum()
+        assert np.allclose(
+            sketches[key].rolled, [[np.sqrt(error), scale] for error, scale in shares], atol=0.01
+        )
 
 
 def test_random_weights_are_seeds_and_stay_so(golden, whole, tmp_path):

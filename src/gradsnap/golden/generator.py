@@ -57,7 +57,7 @@ def _fastest_numbers(device: torch.device) -> Numbers:
     def fused(first: int, length: int, key: int, device: torch.device) -> Tensor:
         return kernel(torch.arange(length, dtype=torch.float32, device=device), first=first, key=key)
 
-    trial, problem = (2**31 - 12345, _BLOCK, 0xDEADBEEF, device), "it gives other numbers"
+    trial, problem = (2**31 - 12345, 2**18, 0xDEADBEEF, device), "it gives other numbers"
     try:
         kernel = torch.cuda.jiterator._create_jit_fn(_KERNEL, first=0, key=0)
         if torch.equal(fused(*trial), _numbers(*trial).float()):

@@ -53,7 +53,7 @@ def load_model(request: Request, task: TaskEntry, trusted: bool, notes: list[str
 
 def load_from_golden(model: nn.Module, reader: Reader, request: Request) -> None:
     """Give a model on the meta device the golden's weights."""
-    manifest, inside, deferred = reader.manifest, owned_by_blocks(model), {}
+    manifest, inside, deferred = reader.manifest, owned_by_blocks(model), dict[int, None]()
     for (name, *_), parameter in named_parameters(model):
         key, entry = key_of("weight", name), manifest.tensors.get(key_of("weight", name))
         if id(parameter) in inside and entry and entry.is_derived and entry.shape == list(parameter.shape):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.golden.keys import key_of
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
@@ -158,7 +158,7 @@ class Replay:
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
             snapshot = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
-            while before and self.loss_scale > 1 and _overflowed(snapshot):
+            while before and self.loss_scale > 1 and _overflowed(snapshot, bool(self.blocks.stand_ins)):
                 before.restore()
                 self.loss_scale /= 4
                 snapshot = self._backward(step)
@@ -270,9 +270,12 @@ class Replay:
         return time.perf_counter()
 
 
-def _overflowed(snapshot: Snapshot) -> bool:
-    sketches = snapshot.sketches.values()
-    return not (math.isfinite(gradient_norm(snapshot)) and all(cells.isfinite().all() for cells in sketches))
+def _overflowed(snapshot: Snapshot, block_by_block: bool) -> bool:
+    if not block_by_block:
+        return not math.isfinite(gradient_norm(snapshot))
+    # On one rank, and some are on the host.
+    whole = (p.values for key, held in snapshot.pieces.items() if parse_key(key).kind == "grad" for p in held)
+    return not all(values.isfinite().all() for values in (*whole, *snapshot.sketches.values()))
 
 
 def _call(hooks: list[Any]) -> None:

@@ -10,7 +10,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 from gradsnap.run.matrix import RunSpec
 from gradsnap.run.precision import Precision
-from gradsnap.run.registry import TASKS
+from gradsnap.run.registry import TASKS, backend_named
 from gradsnap.tasks.task import Task
 
 _USABLE = 0.9
@@ -44,6 +44,9 @@ def runs_block_by_block(task: Task, run: RunSpec, precision: Precision, device: 
     least, memory = size * (manifest.parameter_count() + _trained(manifest)), total_memory(device)
     activations = task.activation_elements() * getattr(torch, precision.compute).itemsize / run.accumulate
     if not run.block_by_block and least + activations <= _USABLE * memory:
+        return False
+    # The activations are a generous guess, and another backend may do what cannot be run so.
+    if not run.block_by_block and least <= memory and not backend_named(run.backend).attention:
         return False
     obstacle = _obstacle(manifest, run)
     if obstacle and run.block_by_block:

@@ -75,7 +75,7 @@ def test_goldens_recorded_whole_and_block_by_block_agree(model, golden, tmp_path
 @pytest.mark.parametrize(
     ("architecture", "changes", "options"),
     [
-        ("mixtral", {"output_router_logits": True, "hidden_size": 96}, {"split": 2}),
+        ("qwen3_moe", {"output_router_logits": True, "hidden_size": 96}, {"split": 2}),
         ("bert", SIZES, {"sketch": False, "split": 2}),
     ],
 )
@@ -83,7 +83,7 @@ def test_so_do_experts_micro_batches_and_full_goldens(tmp_path, architecture, ch
     model = write_config(tmp_path / "model", architecture, **changes)
     blocks = record(tmp_path / "blocks", model, block_by_block=True, **options)
     assert_agree(record(tmp_path / "whole", model, **options), blocks)
-    assert bool(read_manifest(blocks).task.auxiliary_weight) == (architecture == "mixtral")
+    assert bool(read_manifest(blocks).task.auxiliary_weight) == (architecture == "qwen3_moe")
 
 
 def test_honest_runs_pass(golden):

@@ -129,10 +129,10 @@ class BlockByBlock:
                 context.cleanup.enter_context(parameter.register_post_accumulate_grad_hook(take))
         for block in dict.fromkeys(find_blocks(model)[1]):
             own = [(p, fetches[id(p)]) for p in block.parameters() if id(p) in fetches]
-            block.forward = self._streamed(block, block.forward, own)
+            # Around its hooks too, which may change what it computes, as those that follow routing do.
+            vars(block)["_call_impl"] = self._streamed(block, block._call_impl, own)
 
     def _streamed(self, block: nn.Module, forward: Any, own: list[tuple[nn.Parameter, Any]]) -> Any:
-        @functools.wraps(forward)
         def streamed(*args: Any, **kwargs: Any) -> Any:
             def run(*args: Any) -> Any:
                 with swapped(block, {id(p): _Fetch.apply(p, fetch) for p, fetch in own}):

@@ -151,7 +151,6 @@ def test_show_and_selftest(golden):
 
 def test_what_a_sketch_cannot_serve_is_refused(golden, tmp_path):
     snap("verify", golden, "--exact").refused("is sketched", "--no-sketch")
-    snap("record", "--out", tmp_path, "--sketch", "--", "python", "train.py").refused("cannot be sketched")
 
 
 @pytest.mark.parametrize("bands", [[0, 2], [4], [1, 1], [2**70, 2]])

@@ -1,5 +1,6 @@
 """Read a golden's tensors, or only some of their rows, with every byte checked."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -7,11 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradsnap.errors import InputError
-from gradsnap.golden.derived import derive_rows
+from gradsnap.golden.derived import derive_rows, draw_rows
 from gradsnap.golden.manifest import Manifest, TensorEntry
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
@@ -43,6 +45,7 @@ class Reader:
         self.linked_folder = linked_folder or folder
         # A golden small enough stays in memory, so a matrix reads it once.
         self._cache: dict[Window, Tensor] = {}
+        self._drawn_right: set[tuple[str, torch.device]] = set()
         derived = sum(entry.rows * entry.row_bytes for entry in manifest.tensors.values() if entry.is_derived)
         self._caches = derived + sum(file.size for file in manifest.files.values()) <= _CACHE_BYTES
 
@@ -56,6 +59,26 @@ class Reader:
         entry = self.manifest.tensors[key]
         values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
         return values.clone() if self._caches else values
+
+    def stored_arrays(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        """Many small fp32 tensors or sketches, for which opening a file and calling torch would cost the most."""
+        entries, arrays = self.manifest.tensors, {}
+        for _, group in itertools.groupby(keys, lambda key: entries[key].file):
+            neighbours = list(group)
+            with open_shard(self._path(entries[neighbours[0]])) as shard:
+                for key in neighbours:
+                    arrays[key] = np.empty(entries[key].stored_shape, entries[key].dtype)
+                    read_rows(shard, key, entries[key], 0, arrays[key].data.cast("B"))
+        return arrays
+
+    def drawn(self, key: str, device: torch.device) -> Tensor:
+        """A seeded tensor, made on `device`. It is checked the first time, since a check waits for the device."""
+        entry = self.manifest.tensors[key]
+        if entry.seeded and (key, device) in self._drawn_right:
+            return draw_rows(entry.seeded, entry.shape, 0, entry.rows, device)
+        values = self._derive(Window(key, 0, entry.rows), device)
+        self._drawn_right.add((key, device))
+        return values
 
     def windows(self, key: str, spans: Iterable[tuple[int, int]]) -> list[Window]:
         """The fewest windows that hold the rows in `spans`."""

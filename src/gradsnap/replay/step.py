@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.golden.keys import key_of
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.launch import collective
 from gradsnap.replay.activations import Tracer
+from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.building import build_model
 from gradsnap.replay.checkpoints import Checkpointer
 from gradsnap.replay.numerics import make_attention_repeatable
@@ -81,6 +82,12 @@ class Replay:
         self._loop.builds_muon = name == "muon" and not self._has_own_optimizer
         with self.phase("build"):
             self.model = build_model(task, context)
+        self.blocks = context.shared(BlockByBlock)
+        loop = self._loop
+        self.blocks.require_plain_step(
+            bool(loop.before_training or loop.around_microbatch or loop.schedule)
+            or loop.backward is not Loop.backward
+        )
         self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
         self.kernels: set[str] = set()
@@ -108,6 +115,7 @@ class Replay:
     def weights(self) -> Snapshot:
         snapshot = Snapshot()
         self.parameters().add_weights(snapshot)
+        self.blocks.leave_out_weights(snapshot)
         return snapshot
 
     def start(self) -> None:
@@ -150,7 +158,7 @@ class Replay:
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
             snapshot = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
-            while before and self.loss_scale > 1 and not math.isfinite(gradient_norm(snapshot)):
+            while before and self.loss_scale > 1 and _overflowed(snapshot, bool(self.blocks.stand_ins)):
                 before.restore()
                 self.loss_scale /= 4
                 snapshot = self._backward(step)
@@ -177,6 +185,7 @@ class Replay:
             if len(results) == 1:
                 self._first_loss = loss
             make_attention_repeatable(loss)
+            self.blocks.require_fetched(loss)
             return loss * factor
 
         self.model.zero_grad()
@@ -213,6 +222,7 @@ class Replay:
         self._tracer.drain(outputs, output_divisor)
         self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
         self.parameters().add_gradients(snapshot, step, self.loss_scale)
+        self.blocks.add_gradients(snapshot, self.loss_scale)
         if self.manifest.reference:  # it has none until the truth is recorded
             add_new_buffers(snapshot, self.model, context.reader, context.mapping, step)
         return snapshot
@@ -258,6 +268,14 @@ class Replay:
         if self.context.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _overflowed(snapshot: Snapshot, block_by_block: bool) -> bool:
+    if not block_by_block:
+        return not math.isfinite(gradient_norm(snapshot))
+    # On one rank, and some are on the host.
+    whole = (p.values for key, held in snapshot.pieces.items() if parse_key(key).kind == "grad" for p in held)
+    return not all(values.isfinite().all() for values in (*whole, *snapshot.sketches.values()))
 
 
 def _call(hooks: list[Any]) -> None:

@@ -123,7 +123,13 @@ def pp(model: Any, context: Context) -> nn.Module:
 
 
 def _sum_over_stages(model: nn.Module, tied: list[str], group: dist.ProcessGroup) -> None:
-    sum_gradients([parameter for names, parameter in named_parameters(model) if {*names} & {*tied}], group)
+    for parameter in (parameter for names, parameter in named_parameters(model) if {*names} & {*tied}):
+        # A stage may hold a part of a shared block that only another stage uses.
+        users = torch.tensor(float(parameter.grad is not None), device=parameter.device)
+        dist.all_reduce(users, group=group)
+        if users and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        sum_gradients([parameter], group)
 
 
 @functools.cache

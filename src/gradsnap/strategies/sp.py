@@ -24,7 +24,16 @@ def _change_input(module: nn.Module, change: Callable[[Tensor], Any]) -> None:
 def split_sequence(blocks: nn.ModuleList, mesh: DeviceMesh, context: Context) -> None:
     """Only the blocks see a part: the model around them builds its masks from whole sequences."""
     stage = context.stage_layers(len(blocks))
-    _change_input(blocks[stage[0]], lambda hidden: scatter(hidden, mesh, 1))
+
+    def scatter_sequence(hidden: Tensor) -> Tensor:
+        if context.batch is not None and hidden.shape[:-1] != context.batch["positions"].shape[:-1]:
+            raise CouldNotRun(
+                f"sp splits hidden states of rows × tokens × features, and {type(blocks[stage[0]]).__name__} takes "
+                f"them as {list(hidden.shape)}. Use --strategy tp."
+            )
+        return scatter(hidden, mesh, 1)
+
+    _change_input(blocks[stage[0]], scatter_sequence)
 
     def gather_output(module: nn.Module, args: Any, output: Any) -> Any:
         return (

@@ -69,6 +69,15 @@ def test_pp_takes_tuples_and_a_bias_that_every_stage_reads(tmp_path):
     verify(shrunk(tmp_path, "mpnet"), "pp").raise_for_failure()
 
 
+def test_blocks_that_share_their_weights_are_sharded_together_and_summed_over_stages(tmp_path):
+    kinds = {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"]}
+    verify(shrunk(tmp_path, "zamba2", layers=None, **kinds), "fsdp2,pp").raise_for_failure()
+
+
+def test_fsdp2_takes_blocks_that_are_never_called_as_modules(tmp_path):
+    verify(shrunk(tmp_path, "squeezebert", layers=1), "fsdp2").raise_for_failure()
+
+
 def test_pp_refuses_layers_that_are_not_one_list_of_blocks(tmp_path):
     (pp,) = verify(shrunk(tmp_path, "xlm", layers=None, n_layers=2), "pp")
     refused(pp, "between its blocks")

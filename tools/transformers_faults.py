@@ -3,8 +3,8 @@
     python tools/transformers_faults.py [NAME...]
 
 A case of tensor parallelism loads a tiny model twice, whole and split over two CPU ranks, and prints the gradient
-that differs most. A case named packed:TYPE changes the first document of a packed row, and prints how far the
-second's logits move. The controls show what rounding alone gives.
+that differs most. A case named packed:TYPE prints how far the logits of a packed row's second document move
+when the first is changed, and when it is taken away. The controls show what rounding alone gives.
 """
 
 import functools
@@ -26,6 +26,9 @@ CASES = {
     "control": ("qwen3", {}, 1),
     "head_norms_accumulated": ("qwen3", {}, 2),
     "activation_parameters": ("apertus", {}, 1),
+    "activation_parameters_too": ("apertus1p5_text", {}, 1),
+    "head_norms_unplanned": ("param2moe", {}, 1),
+    "head_norms_unplanned_too": ("sarvam_moe", {}, 1),
     "norm_over_all_heads": ("esmc", {"hidden_size": 64, "num_key_value_heads": 4}, 1),
     "mask_by_head": ("doge", {}, 1),
     "parameters_by_head": ("neomme", {"num_hidden_layers": 2}, 1),
@@ -35,10 +38,23 @@ CASES = {
         1,
     ),
 }
-# Model types whose packed documents see each other, with changes to their configs.
+# Model types that compute something else on packed rows, with changes to their configs.
+_PART = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "intermediate_size": 64}
+_PART |= {"hidden_size_global": 32, "vocab_size": 64}
+_EXPERTS = {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LEAKS = {
+    "blt": {f"{part}_config": _PART for part in ("patcher", "encoder", "decoder", "global")}
+    | {"encoder_hash_byte_group_vocab": 64},
+    "deepseek_v4": _EXPERTS
+    | {"num_key_value_heads": 1, "o_groups": 2, "compress_rates": {"heavily_compressed_attention": 4}},
+    "doge": {"keep_window_size": 4},
+    "jamba": {"use_mamba_kernels": False},
+    "kolibri1_1": _EXPERTS | {"num_hidden_layers": 5, "index_topk": 8, "index_num_heads": 2},
     "minimax": {"num_hidden_layers": 2},
+    "mobilebert": {"num_hidden_layers": 0, "embedding_size": 16},  # the embedding alone
+    "openai-gpt": {},
     "recurrent_gemma": {"head_dim": 8},
+    "zaya": _EXPERTS | {"num_experts_per_tok": 1},
 }
 
 
@@ -58,12 +74,13 @@ def tiny_model(model_type, changes):
 def leak(model_type):
     model = tiny_model(model_type, LEAKS.get(model_type, {})).eval()
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
-    *firsts, second = torch.randint(3, 64, (3, 12))
-    packs = (collate([{"input_ids": first}, {"input_ids": second}]) for first in firsts)
-    one, other = (model(**pack | {"labels": None}).logits[0, 12:] for pack in packs)
-    return (
-        f"the second document's logits move by {float((one - other).norm() / one.norm()):.2g} of their norm"
+    first, other, second = torch.randint(3, 16, (3, 24))
+    packs = (
+        collate([{"input_ids": ids} for ids in row]) for row in ([first, second], [other, second], [second])
     )
+    packed, *others = (model(**pack | {"labels": None}).logits[0, -24:] for pack in packs)
+    beside_other, alone = (float((packed - logits).norm() / packed.norm()) for logits in others)
+    return f"its logits move by {beside_other:.2g} of their norm beside another document, and by {alone:.2g} alone"
 
 
 def say(name, model_type, find):
@@ -92,7 +109,7 @@ def auto_class(config):
 
 def compare(folder, model_type, changes, passes):
     if dist.get_rank() == 0:
-        tiny_model(model_type, changes).save_pretrained(folder)
+        tiny_model(model_type, changes).save_pretrained(folder, save_original_format=False)
     dist.barrier()
     load = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained
     whole = gradients(load(folder, dtype=torch.float32), passes)

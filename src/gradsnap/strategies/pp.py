@@ -72,8 +72,13 @@ class PipelinePart(nn.Module):
         self.batches: list[Batch] = []
         self.received: Tensor | None = None
         self.logits: dict[int, Tensor] = {}
+        # A schedule's first call finds the shapes, on memory that holds anything. Some models assert on NaN.
+        self.is_trial = False
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        if self.is_trial and received.is_floating_point():
+            received = received.nan_to_num().clamp(-1, 1)
+        self.is_trial = False
         self.received, batch = received, self.batches[int(number)]
         with self.context.forward_pass(batch):
             try:
@@ -180,7 +185,7 @@ def _run_schedule(
 ) -> None:
     context = part.context
     stage, stages = context.coordinate("pp"), context.sizes["pp"]
-    part.batches = batches
+    part.batches, part.is_trial = batches, True
     numbers = torch.arange(len(batches), device=context.device)
 
     def loss(output: Tensor, number: Tensor) -> Tensor:

@@ -130,7 +130,8 @@ def _is_plain_encoder(model: nn.Module, styles: dict[str, str]) -> bool:
         for owner in owners
         for name, _ in model.get_submodule(owner).named_parameters()
     )
-    return bool(owners) and all(name in styles for name in inside)
+    linear = all(isinstance(model.get_submodule(name), nn.Linear) for name in styles)
+    return bool(owners) and linear and all(name in styles for name in inside)
 
 
 def _require_plain_blocks(model: nn.Module, styles: dict[str, str]) -> None:

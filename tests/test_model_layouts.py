@@ -6,9 +6,12 @@ import census
 import pytest
 import torch
 import transformers
+from support import LLAMA
 
 import gradsnap
+from gradsnap.errors import CouldNotRun
 from gradsnap.recording.kinks import FlippedKinks
+from gradsnap.strategies.rehearsal import rehearsing
 
 
 def shrunk(folder, model_type, layers=2, **changes):
@@ -38,7 +41,7 @@ def test_the_census_of_a_fixed_sample_and_its_resumption(tmp_path, capsys):
     assert "| language models that record | 1 | 0 | 1 | 0 | 50.0% | 90% |" in table
     for name in ("language models under `fsdp2`", "other tasks' under `fsdp2`", "with a plan, under `tp`"):
         assert f"{name} | 1 | 0 | 0 | 0 | 100.0% |" in table, out.read_text()
-    assert "| `causal_lm` | 2 | 1 | 1 | 1 | 0 | 0 | 0 | 1 | 0 |  |  |" in table
+    assert "| `causal_lm` | 2 | 1 | 1 | 1 | 1 |" in table
 
 
 def test_tp_splits_fused_projections(tmp_path):
@@ -91,6 +94,14 @@ def test_pp_refuses_layers_that_are_not_one_list_of_blocks(tmp_path):
 def test_cp_refuses_layers_that_carry_state_along_the_sequence(tmp_path, model_type, changes):
     (cp,) = verify(shrunk(tmp_path, model_type, **changes), "cp")
     refused(cp, "recurrent or convolutional")
+
+
+def test_a_model_that_raises_in_a_rehearsal_is_refused_with_the_line():
+    model = gradsnap.load(LLAMA).build_model()
+    with pytest.raises(CouldNotRun, match=r"modeling_llama.py:\d+ with IndexError"), rehearsing("pp"):
+        model(input_ids=torch.tensor([[-1]]))
+    with pytest.raises(ZeroDivisionError), rehearsing("pp"):  # not the model's, so a bug of ours
+        _ = 1 / 0
 
 
 def test_replayed_routing_is_no_kink(tmp_path):

@@ -26,12 +26,14 @@ import model_types
 from census_figures import figures, runs_of
 
 import gradsnap
+from gradsnap.api.asking import Observer
 from gradsnap.api.splits import goldens_for_splits
 from gradsnap.errors import CouldNotRun, InputError
 
 STRATEGIES = ("fsdp2", "ddp", "tp", "sp", "cp", "pp", "ep")  # on two ranks
 ALONE = {"packed": {"layout": "packed"}, "eager": {"backend": "eager"}}
 RUNS = (*STRATEGIES, *ALONE)
+USUAL = [run for run in RUNS if run not in ("ddp", "eager")]
 _RECORD_SECONDS, _RUN_SECONDS = 150, 60
 _CRASHES = ("Traceback", "Timed out", "was killed", "exited with code", "starts ranks died")
 # Frames that only pass a call on, and the marks under a line.
@@ -53,9 +55,9 @@ def outcome_of_error(error):
     return outcome("error", str(error) if expected else "".join(traceback.format_exception(error)))
 
 
-def outcome_of_report(report):
+def outcome_of_report(report, notes):
     if report.verdict != "fail":
-        return outcome(report.verdict, report.reason or "")
+        return outcome(report.verdict, "\n".join([report.reason or "", *notes]).strip())
     failed = [tensor.name for tensor in report.tensors if tensor.status == "fail"]
     causes = "\n".join(f"{cause.cause}: {cause.evidence}" for cause in report.diagnosis)
     return outcome(
@@ -105,14 +107,18 @@ def record(architecture, folder, rows):
 def verify(folder, runs):
     """The outcome of each. Strategies go in one matrix, which shares its ranks, unless they need other splits."""
     options, reports = ALONE.get(runs[0], {"strategy": runs, "nproc": 2}) | {"device": "cpu"}, []
+    notes = []  # such as why a split's golden could not be recorded
     try:
         with time_limit(_RECORD_SECONDS):
-            matrices = goldens_for_splits(folder / "golden", options)
+            matrices = goldens_for_splits(folder / "golden", options, Observer(on_note=notes.append))
         for golden, matrix in matrices:
             reports += gradsnap.verify(golden, timeout=_RUN_SECONDS, **matrix)
     except Exception as error:
         return dict.fromkeys(runs, outcome_of_error(error))
-    return {runs[0] if runs[0] in ALONE else report.strategy: outcome_of_report(report) for report in reports}
+    return {
+        runs[0] if runs[0] in ALONE else report.strategy: outcome_of_report(report, notes)
+        for report in reports
+    }
 
 
 def examine(args, item):
@@ -174,7 +180,7 @@ def main(arguments=None):
     parser.add_argument(
         "--tasks", type=names, default=model_types.TASKS, help=f"of {','.join(model_types.TASKS)}"
     )
-    parser.add_argument("--runs", type=names, default=RUNS, help=f"of {','.join(RUNS)}")
+    parser.add_argument("--runs", type=names, default=USUAL, help=f"{','.join(USUAL)}; also ddp and eager")
     parser.add_argument("--rows", type=int, default=5, help="of the built-in batch")
     parser.add_argument("--keep", type=Path, help="keep the goldens here, and reuse those that are there")
     args, started = parser.parse_args(arguments), time.monotonic()

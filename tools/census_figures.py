@@ -40,16 +40,15 @@ def _goals(results):
             yield name, *(counts[v] for v in _VERDICTS), f"{100 * counts['pass'] / total:.1f}%", f"{goal}%"
 
 
-def _by_task(results):
+def _cell(results):
+    counts = Counter(r["verdict"] for r in results)
+    return f"{counts['pass']}" * bool(counts) + f" ({counts['fail']})" * bool(counts["fail"])
+
+
+def _by_task(results, columns):
     for task in sorted({r["task"] for r in results}, key=lambda task: (task not in LANGUAGE, task)):
-        counts = Counter((r["run"], r["verdict"]) for r in results if r["task"] == task)
-        cells = (
-            f"{counts[run, 'pass']}" + f" ({counts[run, 'fail']})" * bool(counts[run, "fail"])
-            if run in ("record", *runs_of(task))
-            else ""
-            for run in _COLUMNS
-        )
-        yield f"`{task}`", sum(counts["record", verdict] for verdict in _VERDICTS), *cells
+        by_run = {run: [r for r in results if (r["task"], r["run"]) == (task, run)] for run in columns}
+        yield f"`{task}`", len(by_run["record"]), *map(_cell, by_run.values())
 
 
 def _lists(results):
@@ -73,5 +72,6 @@ def figures(results, total):
     versions = sorted({f"transformers {r['transformers']} and torch {r['torch']}" for r in results})
     lines = [f"{done} of {total} architectures, with {'; '.join(versions)}.", ""]
     lines += _table(("", *_VERDICTS, "passed", "goal"), _goals(results))
-    lines += _table(("task", "types", *_COLUMNS), _by_task(results))
+    columns = [run for run in _COLUMNS if any(r["run"] == run for r in results)]
+    lines += _table(("task", "types", *columns), _by_task(results, columns))
     return "\n".join([*lines, "Each cell has the passes and, in brackets, the FAILs.", "", *_lists(results)])

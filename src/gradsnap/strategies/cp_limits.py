@@ -11,7 +11,7 @@ from gradsnap.backends.span_attention import allowed_pairs
 from gradsnap.backends.spans import Spans
 from gradsnap.errors import CouldNotRun
 from gradsnap.run.context import Context
-from gradsnap.strategies.rehearsal import longest_row, rehearsal_model
+from gradsnap.strategies.rehearsal import longest_row, rehearsal_model, rehearsing
 from gradsnap.tasks.language_model import logits_of
 
 _NAME = "gradsnap_rehearsal"
@@ -20,6 +20,7 @@ _MOST_CHANGE = 1e-4
 
 
 @torch.no_grad()
+@rehearsing("cp")
 def require_attention_only(context: Context) -> None:
     """Ranks exchange keys and values and nothing else, and mask them by position and window alone."""
     model, ids = rehearsal_model(context), longest_row(context)

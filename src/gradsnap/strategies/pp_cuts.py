@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradsnap.errors import CouldNotRun
 from gradsnap.replay.autograd_graph import graph_nodes
 from gradsnap.run.context import Context
-from gradsnap.strategies.rehearsal import longest_row, rehearsal_model
+from gradsnap.strategies.rehearsal import longest_row, rehearsal_model, rehearsing
 from gradsnap.tasks.language_model import logits_of
 from gradsnap.tasks.structure import find_blocks
 
@@ -31,6 +31,7 @@ def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return next(value for value in found if isinstance(value, Tensor))
 
 
+@rehearsing("pp")
 def find_cuts(context: Context, stage_of: list[int]) -> Cuts:
     """`stage_of` has an entry for each block. Raises CouldNotRun if more than the hidden states would cross."""
     model, batch = rehearsal_model(context), {"input_ids": longest_row(context)[:, :_TOKENS]}

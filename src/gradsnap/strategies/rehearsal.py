@@ -1,10 +1,15 @@
 """A throwaway copy of the reference model, on which a strategy finds out whether it can split the real one."""
 
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.run.context import Context
 from gradsnap.tasks.task import open_task
@@ -25,6 +30,24 @@ def rehearsal_model(context: Context) -> Any:
             if buffer.is_meta:  # made in a weight's likeness
                 setattr(module, name, torch.zeros_like(buffer, device=context.device))
     return model.to(context.device)
+
+
+@contextlib.contextmanager
+def rehearsing(strategy: str) -> Iterator[None]:
+    """The golden shows that the model runs, so what it raises here is a limit of the strategy."""
+    try:
+        yield
+    except (CouldNotRun, InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if "modeling_" in f.filename]
+        if not frames:
+            raise
+        raise CouldNotRun(
+            f"{strategy} first tries the model on one row, split as it would be, and the model's own code stops at "
+            f"{Path(frames[-1].filename).name}:{frames[-1].lineno} with {error!r:.200}. Use another strategy, or "
+            "plug in your own with --strategy FILE.py:NAME."
+        ) from None
 
 
 def longest_row(context: Context) -> Tensor:

@@ -43,16 +43,23 @@ _PART = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "i
 _PART |= {"hidden_size_global": 32, "vocab_size": 64}
 _EXPERTS = {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LEAKS = {
+    "afmoe": {},
+    "biogpt": {},
     "blt": {f"{part}_config": _PART for part in ("patcher", "encoder", "decoder", "global")}
     | {"encoder_hash_byte_group_vocab": 64},
     "deepseek_v4": _EXPERTS
     | {"num_key_value_heads": 1, "o_groups": 2, "compress_rates": {"heavily_compressed_attention": 4}},
     "doge": {"keep_window_size": 4},
+    "falcon": {"head_dim": None},
+    "gpt_oss": {"num_local_experts": 4},
+    "inkling_text": _EXPERTS,
     "jamba": {"use_mamba_kernels": False},
     "kolibri1_1": _EXPERTS | {"num_hidden_layers": 5, "index_topk": 8, "index_num_heads": 2},
     "minimax": {"num_hidden_layers": 2},
     "mobilebert": {"num_hidden_layers": 0, "embedding_size": 16},  # the embedding alone
+    "moshi": {},
     "openai-gpt": {},
+    "opt": {},
     "recurrent_gemma": {"head_dim": 8},
     "zaya": _EXPERTS | {"num_experts_per_tok": 1},
 }
@@ -60,18 +67,21 @@ LEAKS = {
 
 def shown(model_type, run):
     """Whether a case here shows this model type's fault under this run of the census."""
+    if run == "packed":  # some are mended in later releases
+        return model_type in LEAKS and max(moves(model_type)) > 1e-4
     split = {kind for name, (kind, _, passes) in CASES.items() if name != "control" and passes == 1}
-    return model_type in {"packed": LEAKS, "tp": split, "sp": split}.get(run, ())
+    return run in ("tp", "sp") and model_type in split
 
 
 def tiny_model(model_type, changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | changes)
+    sizes = {name: size for name, size in (SIZES | changes).items() if size is not None}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
     return auto_class(config).from_config(config)
 
 
 @torch.no_grad()
-def leak(model_type):
+def moves(model_type):
     model = tiny_model(model_type, LEAKS.get(model_type, {})).eval()
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     first, other, second = torch.randint(3, 16, (3, 24))
@@ -79,7 +89,11 @@ def leak(model_type):
         collate([{"input_ids": ids} for ids in row]) for row in ([first, second], [other, second], [second])
     )
     packed, *others = (model(**pack | {"labels": None}).logits[0, -24:] for pack in packs)
-    beside_other, alone = (float((packed - logits).norm() / packed.norm()) for logits in others)
+    return [float((packed - logits).norm() / packed.norm()) for logits in others]
+
+
+def leak(model_type):
+    beside_other, alone = moves(model_type)
     return f"its logits move by {beside_other:.2g} of their norm beside another document, and by {alone:.2g} alone"
 
 

@@ -72,8 +72,13 @@ class PipelinePart(nn.Module):
         self.batches: list[Batch] = []
         self.received: Tensor | None = None
         self.logits: dict[int, Tensor] = {}
+        # A schedule's first call finds the shapes, on memory that holds anything. Some models assert on NaN.
+        self.is_trial = False
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        if self.is_trial and received.is_floating_point():
+            received = received.nan_to_num().clamp(-1, 1)
+        self.is_trial = False
         self.received, batch = received, self.batches[int(number)]
         with self.context.forward_pass(batch):
             try:
@@ -123,7 +128,13 @@ def pp(model: Any, context: Context) -> nn.Module:
 
 
 def _sum_over_stages(model: nn.Module, tied: list[str], group: dist.ProcessGroup) -> None:
-    sum_gradients([parameter for names, parameter in named_parameters(model) if {*names} & {*tied}], group)
+    for parameter in (parameter for names, parameter in named_parameters(model) if {*names} & {*tied}):
+        # A stage may hold a part of a shared block that only another stage uses.
+        users = torch.tensor(float(parameter.grad is not None), device=parameter.device)
+        dist.all_reduce(users, group=group)
+        if users and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        sum_gradients([parameter], group)
 
 
 @functools.cache
@@ -174,7 +185,7 @@ def _run_schedule(
 ) -> None:
     context = part.context
     stage, stages = context.coordinate("pp"), context.sizes["pp"]
-    part.batches = batches
+    part.batches, part.is_trial = batches, True
     numbers = torch.arange(len(batches), device=context.device)
 
     def loss(output: Tensor, number: Tensor) -> Tensor:

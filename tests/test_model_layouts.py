@@ -81,6 +81,19 @@ def test_fsdp2_takes_blocks_that_are_never_called_as_modules(tmp_path):
     verify(shrunk(tmp_path, "squeezebert", layers=1), "fsdp2").raise_for_failure()
 
 
+def test_fsdp2_takes_a_parameter_with_no_elements(tmp_path):
+    transformers.MobileBertConfig().save_pretrained(tmp_path / "config")
+    sizes = {
+        "num_hidden_layers": 1,
+        "hidden_size": 128,
+        "embedding_size": 128,
+    }  # its head has their difference
+    options = {"shrink": True, "device": "cpu", "calibrate": "fp32", "rows": 4, "max_length": 24}
+    golden = gradsnap.record(tmp_path / "golden", model=tmp_path / "config", overrides=sizes, **options)
+    assert any(not weight.numel() for weight in golden.build_model().parameters())
+    verify(golden, "fsdp2").raise_for_failure()
+
+
 def test_pp_refuses_layers_that_are_not_one_list_of_blocks(tmp_path):
     (pp,) = verify(shrunk(tmp_path, "xlm", layers=None, n_layers=2), "pp")
     refused(pp, "between its blocks")

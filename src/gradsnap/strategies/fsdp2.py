@@ -28,9 +28,10 @@ def fsdp2(model: nn.Module, context: Context, replicate: bool = False) -> nn.Mod
             raise CouldNotRun(f"fully_shard takes no scalar parameter, and {name} is one. Use ddp.")
     if context.dp_size > 1 and context.sizes["tp"] == 1:
         _keep_experts_in_step(model, context)
+    empty = {weight for weight in model.parameters() if not weight.numel()}  # FSDP2 cannot reduce one
     for module in (*separable_blocks(model), model):
         if any(True for _ in module.parameters()):
-            fully_shard(module, mesh=context.mesh(*axes), mp_policy=policy)
+            fully_shard(module, mesh=context.mesh(*axes), mp_policy=policy, ignored_params=empty or None)
     return model
 
 

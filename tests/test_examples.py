@@ -33,7 +33,8 @@ BUGS = {
     "not-interleaved": ("fused_model", "groups=config.num_key_value_heads", "groups=1", "another function"),
     "unequal-shares": ("vision", "golden.rescale_loss(loss).backward()", "loss.backward()", "rescale_loss"),
 }
-NAMES = sorted(path.stem for path in EXAMPLES.glob("*.py"))
+ALL = sorted(path.stem for path in EXAMPLES.glob("*.py"))
+NAMES = [name for name in ALL if name != "megatron_core"]  # which needs a GPU: see gpu/test_other_stacks.py
 
 
 @pytest.fixture(scope="module")
@@ -70,4 +71,4 @@ def test_planted_bug_fails_on_every_rank(outcomes, bug):
 def test_every_example_has_a_bug_and_a_line_in_the_manual():
     assert {bug[0] for bug in BUGS.values()} == set(NAMES)
     manual = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in NAMES if f"examples/{name}.py" not in manual] == []
+    assert [name for name in ALL if f"examples/{name}.py" not in manual] == []

@@ -49,7 +49,7 @@ class RowLayout:
             not isinstance(given, Tensor) or given.ndim != 1 or (given >= self.rows).any()
         ):
             raise InputError(
-                f"This golden's outputs are by row, so give positions as row numbers below {self.rows}."
+                f"This golden's outputs are by row, so give positions as row numbers, each below {self.rows}."
             )
         return self.positions(own_rows) if given is None else given
 

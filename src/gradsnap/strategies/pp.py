@@ -88,7 +88,8 @@ class PipelinePart(nn.Module):
         if isinstance(logits, DTensor):  # the schedule knows only plain tensors
             self.logits[int(number)] = logits
             return logits.to_local()
-        return logits
+        # torch 2.11 holds every output to the first one's strides, even along an axis of one.
+        return logits.reshape(-1).view(logits.shape)
 
 
 @accepts_meta

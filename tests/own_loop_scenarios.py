@@ -566,11 +566,11 @@ def trainer_that_compares_nothing():
         check_trainer(trainer, gradsnap.load(recorded("case")))
 
 
-def main():
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+def run_scenarios(scenarios):
+    """Outcomes are written after each scenario, so a crash loses only those that follow it."""
     rank, size = place()
     outcomes = {}
-    for name, (function, *arguments) in SCENARIOS[size].items():
+    for name, (function, *arguments) in scenarios.items():
         try:
             function(*arguments)
             outcomes[name] = "ok"
@@ -578,6 +578,20 @@ def main():
             outcomes[name] = traceback.format_exc()
         recorded(f"{rank}-of-{size}.json").write_text(json.dumps(outcomes))
         dist.barrier()
+
+
+def passed_on_every_rank(name, folder, size, errors):
+    for rank in range(size):
+        path = folder / f"{rank}-of-{size}.json"
+        outcomes = json.loads(path.read_text()) if path.exists() else {}
+        outcome = outcomes.get(name, f"never finished:\n{errors[-3000:]}")
+        if outcome != "ok":
+            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+
+
+def main():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+    run_scenarios(SCENARIOS[dist.get_world_size()])
     dist.destroy_process_group()
 
 

@@ -7,10 +7,8 @@ import contextlib
 import copy
 import datetime
 import gc
-import json
 import os
 import sys
-import traceback
 from collections import defaultdict
 from unittest import mock
 
@@ -18,7 +16,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from layouts_by_hand import megatron, relaid, torchtitan
-from own_loop_scenarios import backward, failing, fails, mean_over_ranks, passes, place, recorded, scramble
+from own_loop_scenarios import (
+    backward,
+    failing,
+    fails,
+    mean_over_ranks,
+    passes,
+    place,
+    recorded,
+    run_scenarios,
+    scramble,
+)
 from support import LLAMA
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -353,17 +361,9 @@ def rank_main(rank, size, words):
         "gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=2)
     )
     deepspeed.init_distributed("gloo")
-    outcomes = {}
-    for name, (function, *arguments) in SCENARIOS[size].items():
-        if not any(word in name for word in words):
-            continue
-        try:
-            function(*arguments)
-            outcomes[name] = "ok"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        recorded(f"{rank}-of-{size}.json").write_text(json.dumps(outcomes))
-        dist.barrier()
+    run_scenarios(
+        {name: call for name, call in SCENARIOS[size].items() if any(word in name for word in words)}
+    )
 
 
 @on(2)

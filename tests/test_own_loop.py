@@ -1,7 +1,6 @@
 """`Golden.check` in the user's own loop: under torchrun, and in one process."""
 
 import functools
-import json
 import subprocess
 import sys
 
@@ -10,7 +9,15 @@ import own_loop_scenarios
 import pytest
 import torch
 from architectures import write_config
-from own_loop_scenarios import SCENARIOS, backward, failing, fails, passes, regression_case
+from own_loop_scenarios import (
+    SCENARIOS,
+    backward,
+    failing,
+    fails,
+    passed_on_every_rank,
+    passes,
+    regression_case,
+)
 from support import ESM, LLAMA
 
 import gradsnap
@@ -32,19 +39,14 @@ def launch(folder):
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         command += ["--nproc-per-node", str(size), own_loop_scenarios.__file__, str(folder)]
         done = subprocess.run(command, capture_output=True, text=True)
-        paths = [folder / f"{rank}-of-{size}.json" for rank in range(size)]
-        return [json.loads(path.read_text()) if path.exists() else {} for path in paths], done.stderr
+        return done.stderr
 
     return launch
 
 
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size in SCENARIOS for name in SCENARIOS[size]])
-def test_under_torchrun(launch, size, name):
-    ranks, errors = launch(size)
-    for rank, outcomes in enumerate(ranks):
-        outcome = outcomes.get(name, f"never finished:\n{errors[-3000:]}")
-        if outcome != "ok":
-            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+def test_under_torchrun(launch, folder, size, name):
+    passed_on_every_rank(name, folder, size, launch(size))
 
 
 def stepped(source=LLAMA, **options):

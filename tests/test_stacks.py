@@ -1,7 +1,6 @@
 """DeepSpeed and FSDP1 on CPU ranks, and sharded parameters of kinds that gradsnap does not know."""
 
 import functools
-import json
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 import stack_scenarios
 import torch
 from architectures import write_config
-from own_loop_scenarios import backward
+from own_loop_scenarios import backward, passed_on_every_rank
 from stack_scenarios import SCENARIOS
 from support import LLAMA
 from torch import nn
@@ -39,19 +38,14 @@ def launch(folder):
     def launch(size):
         command = [sys.executable, stack_scenarios.__file__, str(folder), str(size)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-        paths = [folder / f"{rank}-of-{size}.json" for rank in range(size)]
-        return [json.loads(path.read_text()) if path.exists() else {} for path in paths], done.stderr
+        return done.stderr
 
     return launch
 
 
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size in SCENARIOS for name in SCENARIOS[size]])
-def test_on_ranks(launch, size, name):
-    ranks, errors = launch(size)
-    for rank, outcomes in enumerate(ranks):
-        outcome = outcomes.get(name, f"never finished:\n{errors[-3000:]}")
-        if outcome != "ok":
-            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+def test_on_ranks(launch, folder, size, name):
+    passed_on_every_rank(name, folder, size, launch(size))
 
 
 @pytest.mark.parametrize(("kept", "word"), [(0, "empty"), (100, "flat")])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.capture.plan import MANIFEST, Plan, wait_for
+from gradsnap.capture.records import no_sums
 from gradsnap.capture.sketches import Cells, bands_of, cells_of, put_stand_ins, with_norms
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import RankSums
@@ -153,7 +154,7 @@ class DropoutSink(MeasuringSink):
 
     def take(self, snapshot: Snapshot) -> RankSums:
         self.record = self._watch.record(snapshot)
-        return RankSums({}, {}, set())
+        return no_sums()
 
     def finish(self) -> None:
         self._watching.close()

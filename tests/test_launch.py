@@ -32,6 +32,22 @@ crashes = on_rank_1(lambda: os.kill(os.getpid(), signal.SIGSEGV))
 exits = on_rank_1(lambda: os._exit(0))
 hangs = on_rank_1(sleep_forever)
 """
+# As on a busy node, gloo's threads get a core only when nothing else wants it. A mesh keeps them alive.
+LATE_THREADS = """
+import os, pathlib, sys, time
+from torch.distributed.device_mesh import init_device_mesh
+from gradsnap.launch.joined import JoinedRanks
+
+JoinedRanks(int(os.environ["RANK"]), 3, 0)
+mesh = init_device_mesh("cpu", (3,))
+time.sleep(0.3)
+core = min(os.sched_getaffinity(0))
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), {core})
+    if "gloo_runloop" in (thread / "comm").read_text():
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        print("late")
+"""
 VERIFY = ["-m", "gradsnap", "verify", str(LLAMA), "--device", "cpu"]
 
 
@@ -118,6 +134,12 @@ def test_it_joins_by_slurms_variables_and_every_rank_gets_the_exit_code():
     command = [*VERIFY, "--strategy", "ep,ddp"]
     first, second = run_together([(command, job | {"SLURM_PROCID": r, "SLURM_LOCALID": r}) for r in "01"])
     assert (first[1], second[1]) == (3, 3) and "1 passed, 1 could not run" in first[0], (first, second)
+
+
+def test_a_rank_ends_cleanly_when_gloos_threads_run_late():
+    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ends = run_together([(["-c", LATE_THREADS], job | {"RANK": rank}) for rank in "012"])
+    assert all(code == 0 and "late" in output for output, code in ends), ends
 
 
 def test_a_half_installed_transformer_engine_breaks_only_itself(tmp_path, monkeypatch):

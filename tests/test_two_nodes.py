@@ -76,15 +76,15 @@ def nodes(tmp_path):
 
 
 def finish(processes):
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-        return [
-            Result(process.returncode, output) for process, output in zip(processes, outputs, strict=True)
-        ]
-    finally:
-        for process in (process for process in processes if process.poll() is None):
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                member.kill()
+    """One that hangs is killed, and all are heard: torchrun waits on the first node for a rank lost on another."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        for process in processes:
+            process.communicate(timeout=200)
+    for process in (process for process in processes if process.poll() is None):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            member.kill()
+    outputs = [process.communicate()[0] for process in processes]
+    return [Result(process.returncode, output) for process, output in zip(processes, outputs, strict=True)]
 
 
 def slurm(rank):

@@ -1,6 +1,9 @@
 """Exchanges between ranks that also work in one process, and that strand no rank when one fails."""
 
+import atexit
+import functools
 import itertools
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ from gradsnap.errors import CouldNotRun, InputError
 
 T = TypeVar("T")
 _BUCKET_ELEMENTS = 2**19
+_SETTLE_SECONDS = 0.1
 
 
 def rank() -> int:
@@ -32,10 +36,17 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return spans and f"rank{'s' * (len(ranks) > 1)} {spans}"
 
 
+@functools.cache
+def _settle_at_exit() -> None:
+    """gloo's threads free a collective's tensors after it returns, and abort the rank if Python is ending then."""
+    atexit.register(time.sleep, _SETTLE_SECONDS)
+
+
 def gather(value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
     if world_size() == 1:
         return [value]
+    _settle_at_exit()
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values

@@ -30,6 +30,8 @@ _GLOO_ADVICE = (
     "network interface that reaches the others, as `ip address` names it."
 )
 _job_numbers = itertools.count()
+# Kept, since a thread of gloo's that frees it while Python is ending aborts the rank.
+_last_collective: dist.Work | None = None
 
 
 class JoinedRanks:
@@ -141,9 +143,11 @@ def _visible_gpus() -> tuple[str, ...]:
 
 def _leave() -> None:
     """Together: torchrun kills all ranks when one exits with a failure, and rank 0 may still be reporting."""
+    global _last_collective
     if dist.is_initialized():
         sys.stdout.flush()
-        dist.all_reduce(torch.zeros(1))
+        _last_collective = dist.all_reduce(torch.zeros(1), async_op=True)
+        _last_collective.wait()
         dist.destroy_process_group()
 
 

@@ -6,7 +6,7 @@ import torch
 from architectures import write_config
 from bench_verdict import fault_golden
 from fault_catalog import FAULTS_FILE
-from support import ROOT, handmade_golden
+from support import LLAMA, ROOT, handmade_golden
 
 import gradsnap
 from gradsnap.compare.comparison import Comparison
@@ -110,6 +110,22 @@ def test_a_loop_that_shows_no_sketches_is_not_given_a_guess(name, tmp_path):
     report = check(getattr(fault_cases, name)())
     assert causes(report) == ["unknown"] and "lacks a term or a weight" in str(report)
     assert "mean of their means" not in str(report)
+
+
+def test_an_error_in_every_token_is_not_blamed_on_some_positions():
+    golden = gradsnap.load(LLAMA)
+    model = golden.build_model()
+    output = model(**golden.batch())
+    output.loss.backward()
+    noise = torch.randn(output.logits.shape, generator=torch.Generator().manual_seed(0))
+    straddled = 0
+    for size in torch.logspace(-6.5, -4.5, 25):
+        report = golden.check(model, logits=output.logits + size * noise)
+        if not report.passed:
+            assert not {"positions", "sequences"} & set(causes(report)), report
+            usages = [usage for row in report.token_errors for usage in row if usage is not None]
+            straddled += 0.8 < sum(usage > 1 for usage in usages) / len(usages) < 1
+    assert straddled
 
 
 def test_a_mean_of_rank_means_is_known_by_its_loss(tmp_path):

@@ -235,6 +235,9 @@ def some_tokens(evidence: Evidence) -> list[Cause]:
     bad, errors = evidence.token_usage > 1, evidence.measured[key].axes[0][ERROR]
     if bad.all() or not bad.any() or errors[~bad].sum() > (2 * evidence.noise(key)) ** 2:
         return []
+    # An error in every token leaves some just under their limits. Right ones are far under.
+    if np.median(evidence.token_usage[~bad]) > 0.5:
+        return []
     row, position = evidence.tokens
     # A row that ends before the first wrong position says nothing about sequences.
     right = sorted(set(row[position >= position[bad].min()].tolist()) - set(row[bad].tolist()))

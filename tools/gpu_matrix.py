@@ -1,4 +1,4 @@
-"""Run the GPU matrix against goldens recorded on the CPU, and print the support table for docs/gpu.md.
+"""Run the GPU matrix against goldens recorded on the CPU, and print the table that docs/gpu.md sums up.
 
 python tools/gpu_matrix.py WORK [--jobs 4] [--only N,..]
 """

@@ -96,3 +96,25 @@ def test_a_split_excuses_a_buffer_and_a_repeated_fp16_pass_does_not_count_twice(
         for path in tmp_path.glob("*fp32*")
     }
     assert codes == {False: 0, True: 1}
+
+
+class Rotary(nn.Module):
+    def __init__(self, persistent):
+        super().__init__()
+        self.register_buffer("table", torch.polar(torch.ones(8), torch.arange(8.0)), persistent)
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(x.float().view(-1, 8, 2))
+        return torch.view_as_real(pairs * self.table).flatten(1).type_as(x)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_complex_buffer_keeps_its_imaginary_part(persistent, tmp_path):
+    rotating = case(lambda: Rotary(persistent))
+    golden, model = gradsnap.record(tmp_path / "golden", case=rotating, **QUICK), rotating.model()
+    if persistent:
+        model[1].table.zero_()
+    golden.load_weights(model)
+    assert torch.equal(model[1].table, Rotary(persistent).table)
+    mean_loss(model, golden.batch()).backward()
+    golden.check(model).raise_for_failure()

@@ -23,6 +23,7 @@ from gradsnap.recording.storing import InputStore
 from gradsnap.replay.own_optimizer import case_optimizer
 from gradsnap.run.optimizers import settle
 from gradsnap.run.registry import TASKS
+from gradsnap.snapshot.buffers import as_real
 from gradsnap.tasks.huggingface import adapters
 from gradsnap.tasks.huggingface import source as hf_source
 from gradsnap.tasks.opening import open_reader
@@ -74,7 +75,7 @@ def write_inputs(request: Request, folder: Path) -> Manifest:
         if buffer.is_complex() and name not in persistent:  # a rotary table, which the model computes again
             continue
         manifest.buffers[name] = BufferEntry(name in persistent)
-        writer.add("inputs", key_of("buffer", name), buffer)
+        writer.add("inputs", key_of("buffer", name), as_real(buffer))
     for step, batch in enumerate(batches, 1):
         for name, values in batch.items():
             store.add_batch(key_of("batch", name, step), values)

@@ -11,9 +11,14 @@ from gradsnap.snapshot.mapping import Mapping, source_names
 from gradsnap.snapshot.pieces import Piece, Problem, Snapshot
 
 
+def as_real(buffer: Tensor) -> Tensor:
+    """A complex one, such as a rotary table, is stored and loaded through a view of its two parts."""
+    return torch.view_as_real(buffer) if buffer.is_complex() else buffer
+
+
 def named_buffers(model: nn.Module, persistent_only: bool = False) -> dict[str, Tensor]:
     return {
-        join(prefix, name): buffer
+        join(prefix, name): as_real(buffer)
         for prefix, module in named_modules(model)
         for name, buffer in module._buffers.items()
         if buffer is not None and not (persistent_only and name in module._non_persistent_buffers_set)

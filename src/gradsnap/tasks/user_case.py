@@ -28,7 +28,8 @@ class UserCase(Task):
         return self._case
 
     def _new_model(self, dtype: torch.dtype, attention: str, eager_experts: bool) -> nn.Module:
-        model = new_model(self.case).to(dtype)
+        # `to` would make a complex buffer real.
+        model = new_model(self.case)._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
         model.zero_grad(set_to_none=True)
         return model
 

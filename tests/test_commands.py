@@ -193,6 +193,8 @@ from torch import nn
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 class Model(nn.Sequential):
     def forward(self, x, y):
+        if "draws" in sys.argv:
+            x = x + torch.randn_like(x) * ("in_vain" not in sys.argv)
         return nn.functional.mse_loss(super().forward(x), y)
 torch.manual_seed(0)
 model = Model(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16))
@@ -237,6 +239,72 @@ def test_feeding_is_refused_where_something_would_stay_behind(regression, on):
     )
     gradsnap.record("outside", command=on(1, "outside.py"), calibrate="fp32")
     snap("verify", "outside", "--feed", "--", *on(2, "outside.py")).refused("would stay behind")
+
+
+FIXED_ROWS = SELF_CONTAINED.replace(
+    "model(*torch.randn(2, 16 // world, 16))",
+    "model(*torch.randn(2, 16, 16, generator=rows)[:, rank::world])",
+).replace("while True:", "rows = torch.Generator().manual_seed(0)\nwhile True:")
+
+
+def test_a_random_model_is_checked_only_in_the_references_layout(on):
+    Path("train.py").write_text(FIXED_ROWS)
+    recorded = snap("record", "--out", "golden", "--calibrate", "fp32", "--", *on(1, "train.py", "draws"))
+    assert "only runs with the reference's layout" in " ".join(recorded.output.split())
+    passes("golden", on(1, "train.py", "draws"))
+    fails("golden", on(1, "train.py", "draws", "doubled"), "scale", "2.00")
+    split = verify("golden", on(2, "train.py", "draws"))
+    assert (split.verdict, "draws random numbers" in split.reason) == ("error", True)
+
+
+def test_drawing_to_no_effect_excuses_nothing(on):
+    # A factor that follows the seed keeps it from being fed, which would settle the matter.
+    script = FIXED_ROWS.replace("while True:", "factor = torch.initial_seed() - rank\nwhile True:")
+    Path("train.py").write_text(script.replace("loss.backward()", "(loss * factor).backward()"))
+    gradsnap.record("golden", command=on(1, "train.py", "draws", "in_vain"), calibrate="fp32")
+    snap("verify", "golden", "--feed", "--", "true").refused("would stay behind")
+    fails("golden", on(2, "train.py", "draws", "in_vain", "doubled"), "scale", "2.00")
+
+
+def test_adams_bias_correction_may_be_worked_out_in_fp32(on):
+    """As it is when the step is compiled. At zero, a bias has no rounding of its own to hide that."""
+    script = FIXED_ROWS.replace("optimizer = ", "nn.init.zeros_(model[0].bias)\noptimizer = ")
+    Path("train.py").write_text(script)
+    Path("compiled.py").write_text(
+        script.replace("optimizer.step()", "torch.compile(optimizer.step, backend='eager')()")
+    )
+    Path("faster.py").write_text(script.replace("1e-3", "1.0003e-3"))
+    gradsnap.record("golden", command=on(1, "train.py"), calibrate="fp32")
+    passes("golden", on(1, "compiled.py"))
+    fails("golden", on(1, "faster.py"), "schedule", "0.0010003")
+
+
+def test_a_closure_that_runs_several_times_and_a_complex_buffer(on):
+    script = FIXED_ROWS.partition("while True:")[0].replace(
+        "optimizer = torch.optim.Adam(model.parameters(), 1e-3)",
+        "model.register_buffer('table', torch.ones(3, dtype=torch.cfloat))\n"
+        "optimizer = torch.optim.LBFGS(model.parameters(), 0.5, 2 + ('longer' in sys.argv), 9)",
+    )
+    script += """
+def closure():
+    optimizer.zero_grad()
+    (loss := model(*batch)).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 100)
+    return loss
+while True:
+    batch = torch.randn(2, 16, 16, generator=rows)
+    optimizer.step(closure)
+"""
+    Path("train.py").write_text(script)
+    gradsnap.record("golden", command=on(1, "train.py"), calibrate="fp32")
+    passes("golden", on(1, "train.py"))
+    fails("golden", on(1, "train.py", "longer"), "optimizer", "the gradients are right")
+
+
+def test_lazy_parameters_are_refused(on):
+    Path("train.py").write_text(SELF_CONTAINED.replace("nn.Linear(16, 32)", "nn.LazyLinear(32)"))
+    with pytest.raises(gradsnap.CouldNotRun, match="Call it once before"):
+        gradsnap.record("golden", command=on(1, "train.py"))
 
 
 def test_a_mapping_serves_other_names(regression, on):

@@ -19,6 +19,11 @@ class Trained:
 
 
 def find_trained(optimized: list[Tensor], called: nn.Module) -> Trained:
+    if any(map(nn.parameter.is_lazy, optimized)):
+        raise CouldNotRun(
+            "The model has lazy parameters, so it has no starting weights to compare. Call it once before making "
+            "the optimizer."
+        )
     try:
         return _find(list({id(tensor): tensor for tensor in optimized}.values()), called)
     except InputError as error:  # a wrapper that cannot be read is a limit of ours

@@ -79,14 +79,19 @@ class _Hooks:
         return [tensor for trained in self._engines.values() for tensor in trained]
 
     @contextlib.contextmanager
-    def engine_step(self, update: Update) -> Iterator[None]:
-        with self._ours():
-            self._before_update(update)
+    def _engine_running(self) -> Iterator[None]:
         self._in_engine = True
         try:
             yield
         finally:
             self._in_engine = False
+
+    @contextlib.contextmanager
+    def engine_step(self, update: Update) -> Iterator[None]:
+        with self._ours():
+            self._before_update(update)
+        with self._engine_running():
+            yield
         if self.watcher is not None:
             with self._ours():
                 self.watcher.after_clipping(update.norm, update.most)
@@ -187,6 +192,9 @@ class _Hooks:
 
         def watched() -> Any:
             """Lightning runs the forward pass, the backward pass and clipping in here."""
+            if not pending and self.watcher is not None:  # as L-BFGS does. That is part of its update
+                with self._engine_running(), self._outermost():
+                    return closure()
             loss = closure()
             if pending:
                 self._gradients_are_ready(pending.pop())

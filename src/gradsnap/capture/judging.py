@@ -11,7 +11,7 @@ from gradsnap.capture.plan import Plan
 from gradsnap.capture.process import Launch
 from gradsnap.capture.records import Step, even_tokens, learning_rates, mean_loss, no_sums
 from gradsnap.capture.resuming import Resumed
-from gradsnap.capture.rows import rows_of
+from gradsnap.capture.rows import rows_of, stored_calls
 from gradsnap.capture.sketches import combine_ranks
 from gradsnap.capture.truth import DROPOUT
 from gradsnap.compare.comparison import Comparison
@@ -29,6 +29,7 @@ from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.replay.dropout_verdict import judge_dropout
+from gradsnap.replay.splits import excused
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
 from gradsnap.run.precision import PRECISIONS, ROUNDOFF
@@ -36,6 +37,7 @@ from gradsnap.snapshot.layout import RowLayout
 from gradsnap.snapshot.pieces import Snapshot
 
 _BLUNTER = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "fp8", "fp16", "bf16")
+RANDOM = "The model's forward pass draws random numbers, other than for the dropout that gradsnap turns off."
 
 
 def judge_launch(
@@ -77,7 +79,29 @@ def judge_launch(
     fields = fields | {"nproc": len(starts), "environment": starts[0].environment, "unexercised": unexercised}
     fields["observed_dtype"] = ran
     causes = causes or _observed_causes(comparison, steps)
-    return build_report(comparison, facts, lambda step: RowLayout(0), notes, observed_causes=causes, **fields)
+    report = build_report(
+        comparison, facts, lambda step: RowLayout(0), notes, observed_causes=causes, **fields
+    )
+    return report if causes else excused(report, _other_draws(comparison, steps[0], report))
+
+
+def _other_draws(comparison: Comparison, ranks: list[Step], report: Report) -> str | None:
+    """Why a difference in the first gradients proves nothing, if it does not."""
+    reader, phase = comparison.reader, comparison.first_failure
+    if not (phase and phase.step == 1 and reader.manifest.command and reader.manifest.command.random):
+        return None
+    reference = reader.manifest.reference
+    own = (len(ranks), comparison.device, sum(rank.passes.forwards for rank in ranks))
+    if (
+        own == (reference["nproc"], reference["device"], len(stored_calls(reader, 1)))
+        or any(parse_key(key).kind in OPTIMIZER_KINDS for key in phase.results)
+        or any(cause.cause == "replicas" for cause in report.diagnosis)
+    ):
+        return None
+    return (
+        f"{RANDOM} This run has other ranks, micro-batches or devices than the reference, so it draws others, and "
+        "its results differ.\nTurn that randomness off in both commands, and record again."
+    )
 
 
 def judge_with_dropout(launch: Launch, fields: dict[str, Any]) -> Report:

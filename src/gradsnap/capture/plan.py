@@ -31,6 +31,7 @@ class Plan:
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
     probe: str | None = None  # the noise that this launch measures
     seed: int = 0  # of the probe
+    redraws: bool = False  # the model's own random numbers
     sketch: bool = False  # the truth's large tensors
     gradient_norms: dict[str, float] | None = None  # of the stand-ins, for a sketched truth
     feed: bool = False

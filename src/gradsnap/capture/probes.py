@@ -1,6 +1,7 @@
 """Disturb the reference's arithmetic as honest hardware might, without knowing its code."""
 
 import contextlib
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradsnap.capture.plan import KINK_SEED, Plan
+from gradsnap.frameworks.adapter import Held
 from gradsnap.recording.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
 from gradsnap.recording.kinks import FlippedKinks
 from gradsnap.run.precision import ROUNDOFF
+from gradsnap.snapshot.parameters import Parameters
 from gradsnap.snapshot.pieces import Piece
 
 aten = torch.ops.aten
@@ -94,6 +97,8 @@ class Probe:
         self._jitters = plan.probe == "fp32" and plan.seed != KINK_SEED
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
+        if plan.redraws:
+            torch.manual_seed(torch.initial_seed() // 2 + 12345)
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         if self._plan.probe == "fp32" or self._plan.seed == KINK_SEED:
@@ -110,6 +115,15 @@ class Probe:
             self._jitter(pieces, _GRADIENT_JITTER)
         for piece in pieces if self._plan.probe not in (None, "fp32") else ():
             piece.values.copy_(piece.values.bfloat16())
+
+    def disturb_updates(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
+        """A compiled or capturable Adam works out 1 - beta ** step in fp32, where most of the digits cancel."""
+        betas = [float(beta) for group in groups for beta in group.get("betas") or () if beta < 1]
+        if self._jitters and betas:
+            # A rounding's typical size, halved by the square root.
+            error = ROUNDOFF["fp32"] / math.sqrt(12) / (1 - max(betas)) / 2
+            for bound, copy in zip(stepped.bound, before, strict=True):
+                bound.storage.weight().values.lerp_(copy.values, error)
 
     def _jitter(self, pieces: list[Piece], size: float) -> None:
         # A generator of our own leaves the script's draws alone, and replicas get the same noise.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gradsnap.capture.command import Command
-from gradsnap.capture.judging import is_clipped_by_hand, measured_steps, other_weights
+from gradsnap.capture.judging import RANDOM, is_clipped_by_hand, measured_steps, other_weights
 from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.capture.process import Launch, launch
 from gradsnap.capture.records import Start, Step
@@ -32,8 +32,6 @@ PROBES = 2  # for each precision. docs/commands.md has the evidence that they ar
 # The median tensor's relative error, past which a probe is no longer rounding.
 _NOT_REPEATABLE = {"grad": 0.01, "update": 0.1}
 _NOT_REPEATABLE_IN_LOW_PRECISION = 0.5
-# Fed its own rows backwards, the reference may be this many times noisier than under the first probe.
-_FED_MARGIN = 20
 
 
 class CommandRecorder:
@@ -90,6 +88,8 @@ class CommandRecorder:
         found = [first] if (fed := self._fed_probe(kind, first)) is None else [first, fed]
         found += [self._probe(kind, seed, checks_repeating=True) for seed in range(len(found), PROBES)]
         noise = {kind: self._pool(found)}
+        if fed is None:  # or other seeds have given the golden again
+            self._note_randomness(kind, first)
         if self._has_kinks:
             noise[kind] = noise[kind].at_least(Noise(self._probe(kind, KINK_SEED) / math.sqrt(PROBES), 1))
         for lower in ("bf16", "fp8"):
@@ -125,12 +125,30 @@ class CommandRecorder:
         levels = [
             (self._table.level(errors, step=n), self._table.level(first, step=n)) for n in self._steps()
         ]
-        margin = _FED_MARGIN if kind == "fp32" else 2
-        if any(fed > margin * plain for fed, plain in levels):
+        if any(fed > _margin(kind) * plain for fed, plain in levels):
             return None
         assert self._manifest.command is not None
         self._manifest.command.feedable = True
         return errors
+
+    def _note_randomness(self, kind: str, first: Floats) -> None:
+        """Drawing proves nothing: many models draw for a layer drop that is zero."""
+        if not any(rank.passes.model_drew for rank in self._truth.steps[0]):
+            return
+        self._progress("Running the command again, to see whether the model's random numbers matter")
+        plan = dataclasses.replace(self._plan, steps=1, probe=kind, redraws=True)
+        with launch(self._command, plan, self._folder, self._timeout) as running:
+            running.give(self._manifest)
+            running.wait()
+            errors = self._table.zeros()
+            for step, ranks, backward, _ in measured_steps(running, self._reader):
+                # A later micro-batch's rows may come from the same generator.
+                if not explain_rows(rows_of(self._reader, step), [rank.passes.rows for rank in ranks], []):
+                    self._table.fill(errors, backward.stats)
+        if self._table.level(errors, step=1) > _margin(kind) * self._table.level(first, step=1):
+            assert self._manifest.command is not None
+            self._manifest.command.random = True
+            self._manifest.warnings.append(f"{RANDOM} So only runs with the reference's layout can match.")
 
     def _steps(self) -> range:
         return range(1, self._manifest.steps + 1)
@@ -226,6 +244,11 @@ class CommandRecorder:
                 )
                 floors[span] = np.maximum(floors[span], rounding)
         return noise.at_least(Noise(floors, 0))
+
+
+def _margin(kind: str) -> float:
+    """Reseeded or fed, the same computation may be this many times noisier than under the first probe."""
+    return 20 if kind == "fp32" else 2
 
 
 def _not_repeatable(what: str, remedy: str) -> InputError:

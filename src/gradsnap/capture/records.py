@@ -35,8 +35,10 @@ class Passes:
     rows: list[Fingerprint] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # kept for the truth only
     token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
+    forwards: int = 0  # that were given rows
     backwards: int = 0
     model_gave_loss: bool = False
+    model_drew: bool = False  # random numbers. Known for the truth only
 
     def __getstate__(self) -> dict[str, Any]:
         """Megatron replaces the function that a pickled tensor names, and the supervisor would have to import it."""
@@ -51,8 +53,10 @@ class Passes:
         self.rows += later.rows
         self.calls += later.calls
         self.token_weights += later.token_weights
+        self.forwards += later.forwards
         self.backwards += later.backwards
         self.model_gave_loss |= later.model_gave_loss
+        self.model_drew |= later.model_drew
 
 
 @dataclass

@@ -35,6 +35,7 @@ from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.golden.keys import key_of
 from gradsnap.replay.autograd_graph import graph_nodes
+from gradsnap.replay.dropout_watch import generator_states
 from gradsnap.replay.state import summarize
 from gradsnap.run.environment import describe_environment
 from gradsnap.snapshot.buffers import add_buffers, named_buffers
@@ -63,7 +64,8 @@ class Watcher:
         self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
         self._stepped: set[int] = set()
         self._norms: list[float] = []
-        self._before: tuple[Parameters, list[Held]] | None = None
+        self._before: tuple[Parameters, list[Held], Update] | None = None
+        self._generators: list[Tensor] = []  # as the truth's forward pass found them
         self._undo: list[Callable[[], object]] = []
         self._start(find_trained(optimized, called))
         atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
@@ -125,6 +127,8 @@ class Watcher:
     ) -> tuple[Any, Any]:
         if self._entry is None and any(parameter.requires_grad for parameter in module.parameters()):
             self._entry = module
+        if isinstance(self._sink, TruthSink):
+            self._generators = generator_states()
         arguments = dict(enumerate(args)) | kwargs
         if module is not self._entry or not (call := call_of(arguments)):
             return args, kwargs
@@ -136,6 +140,7 @@ class Watcher:
             )
             call = call_of(arguments)
         self._passes.rows += fingerprints(call)
+        self._passes.forwards += 1
         if isinstance(self._sink, TruthSink):
             self._passes.calls.append(
                 {path: values.detach().to("cpu", copy=True) for path, values in call.items()}
@@ -148,6 +153,9 @@ class Watcher:
         self._passes.model_gave_loss |= any(
             not values.ndim and values.requires_grad for values in found.values()
         )
+        if before := self._generators:
+            self._generators = []
+            self._passes.model_drew |= not all(map(torch.equal, before, generator_states()))
 
     def before_backward(self, loss: Tensor | None) -> None:
         """A script that clips between micro-batches gets its own gradients back, clipped as it had them."""
@@ -210,13 +218,14 @@ class Watcher:
         self._stepped |= found.keys()
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(found.values()))
-        self._before = stepping, stepping.copy_weights()
+        self._before = stepping, stepping.copy_weights(), update
         self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
 
     def after_step(self) -> None:
         if self._before is None:
             return
-        (stepping, before), self._before, snapshot = self._before, None, Snapshot()
+        (stepping, before, update), self._before, snapshot = self._before, None, Snapshot()
+        self._probe.disturb_updates(stepping, before, update.groups)
         stepping.add_updates(snapshot, self.step, before)
         _merge(self.record.update, self._sink.take(snapshot))
         _merge(self.record.backward, self._sink.take(self._binding.new_buffers(self.step)))

@@ -163,10 +163,11 @@ class NoiseEntry:
 
 @dataclass
 class CommandEntry:
-    """What a watched command did besides its results. It only explains, and `text` is never run."""
+    """What a watched command did besides its results. It never fails a run, and `text` is never run."""
 
     text: str
     feedable: bool = False
+    random: bool = False  # the model's forward pass, even without dropout
     # For each step:
     learning_rates: list[list[float]] = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)  # since the step before

@@ -66,7 +66,7 @@ class DropoutWatch:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._generators = _generator_states()
+        self._generators = generator_states()
         for name, module in dict(named_modules(self._model)).items():
             before, after = functools.partial(self._on_call, name), functools.partial(self._on_return, name)
             self._stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
@@ -76,7 +76,7 @@ class DropoutWatch:
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
-        self._record.drew |= not all(map(torch.equal, self._generators, _generator_states()))
+        self._record.drew |= not all(map(torch.equal, self._generators, generator_states()))
 
     def record(self, gradients: Snapshot) -> DropoutRecord:
         """`gradients` are the step's, once they are reduced."""
@@ -179,6 +179,6 @@ def _digest(*tensors: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(repr([values.tolist() for values in tensors]).encode())
 
 
-def _generator_states() -> list[Tensor]:
+def generator_states() -> list[Tensor]:
     """A kernel from outside torch shows its dropout only here."""
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]

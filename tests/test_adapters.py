@@ -38,6 +38,14 @@ def test_strategies_pass_or_are_refused(golden):
     assert len(gradients) == 2 * 7 * 2 and {tensor.status for tensor in gradients} == {"pass"}
 
 
+def test_an_adapter_on_stacked_experts_is_refused_where_they_are_cut(tmp_path):
+    config = write_config(tmp_path / "config", "mixtral", num_hidden_layers=1)
+    golden = gradsnap.record(tmp_path / "golden", model=config, lora=4, **SMALL)
+    passed, *refused = gradsnap.verify(golden, strategy="fsdp2,ep,fsdp1:2", nproc=2, device="cpu")
+    assert passed.passed, passed
+    assert [report.reason.endswith("Use fsdp2 or ZeRO.") for report in refused] == [True, True]
+
+
 @pytest.mark.parametrize("bug", [None, "scaling", "factor"])
 def test_pefts_own_model_needs_no_mapping(golden, base, bug):
     config = LoraConfig(r=4, lora_alpha=4 if bug == "scaling" else 8, target_modules="all-linear")

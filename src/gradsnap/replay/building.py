@@ -12,6 +12,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.replay.blockwise import BlockByBlock
 from gradsnap.replay.fitting import runs_block_by_block
 from gradsnap.run.context import Context, accepts_meta
+from gradsnap.run.matrix import parse_strategy
 from gradsnap.run.plugins import load_plugin
 from gradsnap.run.registry import backend_named, strategy_named
 from gradsnap.snapshot.loading import allocate
@@ -38,14 +39,22 @@ class _Weights:
     loaded = False
 
 
-def build_model(task: Task, context: Context) -> nn.Module:
-    run, weights = context.run, context.shared(_Weights)
-    if task.reader.manifest.task.adapter and (
-        context.sizes["tp"] > 1 or run.backend.partition(":")[0] in ("te", "te-layer")
-    ):
+def _check_adapter(adapter: dict[str, Any], context: Context) -> None:
+    if context.sizes["tp"] > 1 or context.run.backend.partition(":")[0] in ("te", "te-layer"):
         raise CouldNotRun(
             "An adapter does not run under tp, sp or Transformer Engine here. Check that in your own loop."
         )
+    if adapter.get("target_parameters") and parse_strategy(context.run.strategy).keys() & {"ep", "fsdp1"}:
+        raise CouldNotRun(
+            "PEFT adds this adapter to whole parameters, such as stacked experts, and cannot where ep has cut them "
+            "or FSDP1 has made them views. Use fsdp2 or ZeRO."
+        )
+
+
+def build_model(task: Task, context: Context) -> nn.Module:
+    run, weights = context.run, context.shared(_Weights)
+    if adapter := task.reader.manifest.task.adapter:
+        _check_adapter(adapter, context)
     attention = task.reader.manifest.task.default_backend
     if choose := backend_named(run.backend).attention:
         attention = load_plugin("backends", choose)(context)

@@ -301,9 +301,45 @@ while True:
     fails("golden", on(1, "train.py", "longer"), "optimizer", "the gradients are right")
 
 
-def test_lazy_parameters_are_refused(on):
-    Path("train.py").write_text(SELF_CONTAINED.replace("nn.Linear(16, 32)", "nn.LazyLinear(32)"))
-    with pytest.raises(gradsnap.CouldNotRun, match="Call it once before"):
+def test_a_parameter_that_is_frozen_at_the_first_forward_pass_is_compared(on):
+    """As a GAN's discriminator is. In the last step, nothing else could show its error."""
+    script = (
+        FIXED_ROWS.partition("optimizer = ")[0]
+        + """
+rows, optimizers = torch.Generator().manual_seed(0), [torch.optim.SGD(model[n].parameters(), 0.1) for n in (0, 2)]
+while True:
+    for turn, optimizer in zip((0, 2), optimizers):
+        model.requires_grad_(False)[turn].requires_grad_()
+        model(*torch.randn(2, 16, 16, generator=rows)).backward()
+        if turn and "doubled" in sys.argv:
+            model[2].bias.grad *= 2
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+    )
+    Path("train.py").write_text(script)
+    gradsnap.record("golden", command=on(1, "train.py"), calibrate="fp32", steps=1)
+    passes("golden", on(1, "train.py"))
+    report = verify("golden", on(1, "train.py", "doubled"))
+    assert [tensor.name for tensor in report.tensors if tensor.status == "fail"] == ["grad/2.bias"]
+
+
+LATE_GROUP = """Adam(model[0].parameters())
+model(*torch.ones(2, 16))
+optimizer.add_param_group({"params": model[2].parameters()})"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("nn.Linear(16, 32)", "nn.LazyLinear(32)", "Call it once before"),
+        ("Adam(model.parameters(), 1e-3)", LATE_GROUP, "would go unchecked"),
+    ],
+    ids=["lazy", "late_group"],
+)
+def test_parameters_that_cannot_be_followed_are_refused(on, old, new, phrase):
+    Path("train.py").write_text(SELF_CONTAINED.replace(old, new))
+    with pytest.raises(gradsnap.CouldNotRun, match=phrase):
         gradsnap.record("golden", command=on(1, "train.py"))
 
 

@@ -37,6 +37,8 @@ class Binding:
         mapping = _load_mapping(plan) if plan.mapping else mapping_to_one_rank(self.model, manifest)
         self.parameters = Parameters(self.model, manifest, mapping)
         self._bound: dict[int, dict[int, Bound]] = {}  # by a tensor's id. A flat one has several
+        self._training: set[int] = set()  # those that have been unfrozen at some time
+        self._is_truth = not plan.golden
         for number, shown in enumerate(self.parameters.bound):
             own = shown
             if (master := trained.masters.get(id(shown.storage.parameter))) is not None:
@@ -45,11 +47,30 @@ class Binding:
                 )
             for bound in (shown, own) if id(shown.storage.parameter) in trained.optimized else ():
                 self._bound.setdefault(id(bound.storage.parameter), {})[number] = bound
-        self.numbers = {number for held in self._bound.values() for number in held}  # of those that train
+                if bound.storage.parameter.requires_grad:
+                    self._training.add(number)
+        self.numbers = {number for held in self._bound.values() for number in held}  # that optimizers hold
         self._steady: dict[str, Tensor] = {}
 
     def of(self, tensors: Iterable[Tensor]) -> dict[int, Bound]:
         return {number: bound for t in tensors for number, bound in self._bound.get(id(t), {}).items()}
+
+    def require_known(self, tensors: Iterable[Tensor]) -> None:
+        if any(id(t) not in self._bound and t.grad is not None and t.numel() for t in tensors):
+            raise CouldNotRun(
+                "The script steps parameters that no optimizer held at its first forward pass, so they would go "
+                "unchecked. Make every optimizer, with all its groups, before calling the model with gradients on."
+            )
+
+    def training(self, found: dict[int, Bound]) -> dict[int, Bound]:
+        """A script may unfreeze a parameter at any time, as a GAN does for each optimizer in turn."""
+        for number in found.keys() - self._training:
+            parameter = found[number].storage.parameter
+            if parameter.requires_grad or parameter.grad is not None:
+                self._training.add(number)
+                for name in found[number].golden_names if self._is_truth else ():
+                    self._manifest.parameters[name].gradient = "recorded"
+        return {number: bound for number, bound in found.items() if number in self._training}
 
     def some(self, bound: list[Bound]) -> Parameters:
         some = copy.copy(self.parameters)
@@ -69,7 +90,7 @@ class Binding:
             overwrite(weights.pieces if self._has_masters else {}, reader)
 
     def updated_dtypes(self) -> set[torch.dtype]:
-        held = (self.parameters.bound[number].storage.weight().values for number in self.numbers)
+        held = (self.parameters.bound[number].storage.weight().values for number in self._training)
         return {values.dtype for values in held if values.numel()}
 
     def note_steady_buffers(self) -> None:

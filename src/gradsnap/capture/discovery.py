@@ -15,7 +15,7 @@ from gradsnap.frameworks.walking import named_storages, needs_wrappers, shown_pa
 class Trained:
     model: nn.Module
     masters: dict[int, Tensor]  # by the id of the parameter that each is the optimizer's copy of
-    optimized: set[int]  # the ids of the parameters that an optimizer steps, or steps a copy of
+    optimized: set[int]  # the ids of the parameters that an optimizer holds, or holds a copy of
 
 
 def find_trained(optimized: list[Tensor], called: nn.Module) -> Trained:
@@ -67,7 +67,7 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
 
 def _trained(model: nn.Module, masters: dict[int, Tensor], wanted: list[int]) -> Trained:
     parameters = (storage.parameter for _, storage in named_storages(model))
-    return Trained(model, masters, {id(p) for p in parameters if p.requires_grad}.intersection(wanted))
+    return Trained(model, masters, set(map(id, parameters)).intersection(wanted))
 
 
 def _parameters(module: nn.Module) -> dict[int, nn.Parameter]:

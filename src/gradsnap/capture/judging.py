@@ -249,9 +249,10 @@ def _observed_causes(comparison: Comparison, steps: list[list[Step]]) -> list[Ca
         cause = _learning_rate(ranks, recorded.learning_rates[index], recorded.scheduler_steps[index])
     else:
         later = [row for others in steps[phase.step :] for rank in others for row in rank.passes.rows]
-        cause = explain_rows(
-            rows_of(comparison.reader, phase.step), [rank.passes.rows for rank in ranks], later
-        )
+        # Under a wrapper, as in Lightning's DDP, the first module to be called may be given something else.
+        arguments = {next(iter(call)) for call in stored_calls(comparison.reader, phase.step)}
+        golden, own = rows_of(comparison.reader, phase.step), [rank.passes.rows for rank in ranks]
+        cause = explain_rows(golden, own, later, same_argument=ranks[0].passes.argument in arguments)
         if cause is None and recorded.even_tokens[index] and not even_tokens(ranks):
             weights = [weight for rank in ranks for weight in rank.passes.token_weights if weight]
             text = (

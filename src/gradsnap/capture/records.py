@@ -33,6 +33,7 @@ class Passes:
 
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
     rows: list[Fingerprint] = field(default_factory=list)
+    argument: str = ""  # the path of the one that the rows were read from
     calls: list[Call] = field(default_factory=list)  # kept for the truth only
     token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
     forwards: int = 0  # that were given rows
@@ -51,6 +52,7 @@ class Passes:
     def extend(self, later: "Passes") -> None:
         self.loss = None if self.loss is None or later.loss is None else self.loss + later.loss
         self.rows += later.rows
+        self.argument = self.argument or later.argument
         self.calls += later.calls
         self.token_weights += later.token_weights
         self.forwards += later.forwards

@@ -59,9 +59,8 @@ class TruthSink:
         for (name, *aliases), storage in named_storages(model):
             if 0 in (shape := list(storage.shape())):
                 continue
-            self.manifest.parameters[name] = ParameterEntry(
-                "recorded" if id(storage.parameter) in optimized else "frozen", aliases
-            )
+            trains = id(storage.parameter) in optimized and storage.parameter.requires_grad
+            self.manifest.parameters[name] = ParameterEntry("recorded" if trains else "frozen", aliases)
             self.manifest.tensors[key_of("weight", name)] = TensorEntry("", 0, "float32", shape, 1, [])
         self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))
         trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")

@@ -67,8 +67,10 @@ class Truth:
                 manifest.tensors |= found.tensors
                 manifest.losses += found.losses
         for name, entry in manifest.parameters.items():
-            reached = any(key_of("grad", name, step) in manifest.tensors for step in steps)
-            entry.gradient = "none" if entry.gradient == "recorded" and not reached else entry.gradient
+            if any(key_of("grad", name, step) in manifest.tensors for step in steps):
+                entry.gradient = "recorded"
+            elif entry.gradient == "recorded":
+                entry.gradient = "none"
 
     def _write_weights(self, writer: Writer) -> None:
         for name in self.manifest.parameters:

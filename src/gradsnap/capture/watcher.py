@@ -141,6 +141,7 @@ class Watcher:
             call = call_of(arguments)
         self._passes.rows += fingerprints(call)
         self._passes.forwards += 1
+        self._passes.argument = next(iter(call))
         if isinstance(self._sink, TruthSink):
             self._passes.calls.append(
                 {path: values.detach().to("cpu", copy=True) for path, values in call.items()}
@@ -192,6 +193,7 @@ class Watcher:
         found = self._binding.of(tensors)
         if found.keys() & self._stepped and (clip is None or self._passes.backwards):
             self._end_step()  # some optimizer steps less often than the others
+        found = self._binding.training(found)
         fresh = self._binding.some([bound for number, bound in found.items() if number not in self._read])
         self._read |= found.keys()
         snapshot = Snapshot()
@@ -213,11 +215,12 @@ class Watcher:
             self.record.clipping_acted = bool(self.record.clipping_acted or self._norms[-1] > most)
 
     def before_step(self, update: Update) -> None:
+        self._binding.require_known(update.tensors)
         self.read_gradients(update.tensors, update.loss_scale)
         found = self._binding.of(update.tensors)
         self._stepped |= found.keys()
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
-        self._undo, stepping = [], self._binding.some(list(found.values()))
+        self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
         self._before = stepping, stepping.copy_weights(), update
         self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
 

@@ -28,7 +28,10 @@ def _without(rows: list[Fingerprint], others: list[Fingerprint]) -> list[Fingerp
 
 
 def explain_rows(
-    golden: list[Fingerprint], ranks: list[list[Fingerprint]], later: list[Fingerprint]
+    golden: list[Fingerprint],
+    ranks: list[list[Fingerprint]],
+    later: list[Fingerprint],
+    same_argument: bool = True,
 ) -> Cause | None:
     """None if they are the same, or cannot be compared. `later` holds the candidate's rows of the steps after."""
     every = [row for rows in ranks for row in rows]
@@ -40,8 +43,8 @@ def explain_rows(
     if not missing and len(golden) in (len(every), len(distinct)):
         return None
     lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
-    if len(missing) == len(golden) and max(lengths) > 1.5 * min(lengths):
-        return None  # cut or joined in some way that is not known, as context parallelism cuts them
+    if len(missing) == len(golden) and (not same_argument or max(lengths) > 1.5 * min(lengths)):
+        return None  # other things altogether, or cut or joined in some way, as context parallelism cuts them
     if len(every) == len(golden) > len(distinct):
         text = (
             f"ranks had the same rows: {len(ranks)} ranks trained on only {len(distinct)} different rows, "

@@ -164,3 +164,32 @@ def test_tokens_with_one_input_are_told_apart_and_an_idle_expert_is_listed(tmp_p
     report = golden.check(model)
     assert report.passed and report.detectable_scale_error < 1e-4
     assert "No token reaches 1 of the 4 experts (3 of 0)" in report.unexercised[0]
+
+
+class Top1Router(nn.Module):
+    """Chooses as Switch Transformers does. Its first two experts tie, for every token."""
+
+    def __init__(self):
+        super().__init__()
+        self.score, self.experts = nn.Linear(16, 1), nn.Parameter(torch.randn(3, 16))
+        self.shares = [1, 1, 0.5]
+
+    def forward(self, x):
+        scores = self.score(x).sigmoid() * x.new_tensor(self.shares)
+        return torch.max(scores, dim=-1).values[:, None] * self.experts[scores.argmax(-1)]
+
+
+@pytest.mark.parametrize(("shares", "verdict"), [([1, 1 + 1e-6, 0.5], "pass"), ([0.5, 0.5, 1], "fail")])
+def test_a_choice_by_argmax_is_replayed(shares, verdict, tmp_path):
+    def loss(model, batch):
+        return model[0](batch["x"]).square().mean()
+
+    batch = {"x": torch.randn(32, 16, generator=torch.Generator().manual_seed(0))}
+    case = gradsnap.Case(lambda: nn.ModuleList([Top1Router()]), batch, loss)
+    golden = gradsnap.record(tmp_path, case=case, device="cpu", calibrate="fp32")
+    model = golden.build_model()
+    model[0].shares = shares
+    loss(model, golden.batch()).backward()
+    report = golden.check(model)
+    assert (report.verdict, bool(report.replayed_ties)) == (verdict, verdict == "pass"), report
+    assert verdict == "fail" or report.detectable_scale_error < 1e-4

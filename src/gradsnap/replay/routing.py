@@ -5,7 +5,9 @@ is recognised by that sketch, so this works under any layout, and in the user's 
 """
 
 import functools
+import re
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,42 +34,64 @@ _SAME_SKETCH = 1e-4
 _FIXED_WINDOWS = {"fp8": 0.5, "bf16": 0.5, "fp16": 0.1, "tf32": 0.1, "fp32": 1e-4}
 _NOISE_OF = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOP_K = (torch.topk, Tensor.topk)
+_MAXIMA = (torch.argmax, Tensor.argmax, torch.max, Tensor.max)
 
 
 class _TopK(TorchFunctionMode):
-    """Lets `choose(call number, scores, indices)` see, and replace, each top-k over the last dimension."""
+    """Lets `choose(call, scores, indices)` see, and replace, each top-k over the last dimension."""
 
-    def __init__(self, tokens: Tensor, choose: Callable[[int, Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, tokens: Tensor, choose: Callable[[str, Tensor, Tensor], Tensor], maxima: bool) -> None:
         super().__init__()
-        self._count, self._choose, self._calls = tokens.shape[:-1].numel(), choose, 0
+        self._count, self._choose, self._maxima = tokens.shape[:-1].numel(), choose, maxima
+        self._calls = Counter[str]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(func, *args, **(kwargs or {}))
-        if func not in _TOP_K or not args or (chosen := self._route(call, args[0])) is None:
-            return call()
-        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+        if func in _TOP_K and args:
+            if (chosen := self._route("", lambda: call()[1], args[0])) is not None:
+                return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+        elif self._maxima and func in _MAXIMA and args and (found := self._maximum(call)) is not None:
+            return found
+        return call()
+
+    def _maximum(self, call: "functools.partial[Any]") -> Any:
+        """A top-k of one, as Switch Transformers chooses by."""
+        scores, *rest = call.args
+        options = dict(zip(("dim", "keepdim"), rest, strict=False)) | call.keywords
+        if type(dim := options.get("dim")) is not int or dim not in (-1, scores.ndim - 1):
+            return None
+        if not scores.is_floating_point():
+            return None
+        chosen = self._route("max", lambda: scores.argmax(-1, keepdim=True), scores)
+        if chosen is None:
+            return None
+        pair = scores.gather(-1, chosen), chosen
+        pair = pair if options.get("keepdim") else (pair[0][..., 0], pair[1][..., 0])
+        return pair[1] if call.func.__name__ == "argmax" else torch.return_types.max(pair)
 
     @torch.compiler.disable
-    def _route(self, top_k: Callable[[], Any], scores: Tensor) -> Tensor | None:
+    def _route(self, kind: str, choices: Callable[[], Tensor], scores: Tensor) -> Tensor | None:
         """Out of the noise probes' sight: a replayed choice is no kink, and nor are our own comparisons."""
         with _disable_current_modes():
-            indices = top_k()[1]
+            indices = choices()
             if indices.shape[:-1] != scores.shape[:-1] or indices.shape[:-1].numel() != self._count:
                 return None
-            self._calls += 1
-            flat = scores.detach().reshape(self._count, -1)
-            return self._choose(self._calls, flat, indices.reshape(self._count, -1)).view_as(indices)
+            self._calls[kind] += 1
+            flat, call = scores.detach().reshape(self._count, -1), f"{kind}{self._calls[kind]}"
+            return self._choose(call, flat, indices.reshape(self._count, -1)).view_as(indices)
 
 
 def _intercept(
-    module: nn.Module, owner: object, choose: Callable[[Tensor, int, Tensor, Tensor], Tensor]
+    module: nn.Module, owner: object, choose: Callable[[Tensor, str, Tensor, Tensor], Tensor]
 ) -> None:
     active: list[_TopK] = []
+    # Other gates take maxima that choose no expert.
+    maxima = bool(re.search(r"router|top[\dk]", type(module).__name__.lower()))
 
     @torch.compiler.disable
     def enter(module: nn.Module, args: Any) -> None:
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            active.append(_TopK(args[0], functools.partial(choose, args[0])).__enter__())
+            active.append(_TopK(args[0], functools.partial(choose, args[0]), maxima).__enter__())
 
     @torch.compiler.disable
     def leave(module: nn.Module, args: Any, output: Any) -> None:
@@ -135,7 +159,7 @@ class RoutingRecorder:
             if is_router and unwrap(module) is module and name:
                 _intercept(module, self, functools.partial(self._keep, name))
 
-    def _keep(self, name: str, tokens: Tensor, call: int, scores: Tensor, indices: Tensor) -> Tensor:
+    def _keep(self, name: str, tokens: Tensor, call: str, scores: Tensor, indices: Tensor) -> Tensor:
         if self._context.shared(BlockByBlock).recomputing:
             return indices
         # Nested modules all see one top-k, the innermost last. Its input is the nearest to the scores.
@@ -204,7 +228,7 @@ class RoutingReplay:
             return None
         return {key: rows for key, rows in self._replayed.items() if parse_key(key).step == step}
 
-    def _choose(self, name: str, tokens: Tensor, call: int, scores: Tensor, indices: Tensor) -> Tensor:
+    def _choose(self, name: str, tokens: Tensor, call: str, scores: Tensor, indices: Tensor) -> Tensor:
         key, entries = key_of("routing", f"{name}/{call}", self.step), self._reader.manifest.tensors
         if key not in entries or entries[key].shape[1] != SKETCH_WIDTH + indices.shape[1] or not len(scores):
             return indices

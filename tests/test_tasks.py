@@ -156,6 +156,9 @@ def test_check_records_batch_norm_for_each_split(tmp_path):
     model = save(tmp_path / "model", "resnet", "ResNetForImageClassification", fields)
     result = snap("check", "--model", model, *QUICK, "--strategy", "ddp", "--nproc", 2)
     assert result.code == 0 and "split=2" in result.output, result.output
+    low = ("--calibrate", "bf16", "--dtype", "bf16-mixed", "--strategy", "zero1")
+    result = snap("check", "--model", model, *QUICK, *low)
+    assert result.code == 0, result.output
 
 
 def test_a_batch_of_ones_own(recorded, tmp_path):

@@ -70,6 +70,11 @@ def fsdp1(model: nn.Module, context: Context) -> nn.Module:
     """Takes a model with its weights, so that comparing them afterwards proves where each shard lies."""
     if context.precision.name == "fp8":
         raise CouldNotRun("fsdp1 does not run in fp8 here. Use fsdp2.")
+    if len({parameter.dtype for parameter in model.parameters()}) > 1:
+        raise CouldNotRun(
+            f"FSDP1 joins a block's parameters in one tensor, and in {context.precision.name} this model keeps some "
+            "in fp32, as an adapter's are. Use a mixed dtype, or fsdp2."
+        )
     loop = context.shared(Loop)
     loop.checkpointer = _FlatCheckpointer()
     if loop.builds_muon:

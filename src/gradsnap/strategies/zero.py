@@ -16,6 +16,7 @@ from gradsnap.replay.own_optimizer import refuse_muon
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
 from gradsnap.strategies.zero_checkpoints import UNIVERSAL_FAULTS, ZeroCheckpointer, needs_converting
+from gradsnap.tasks.structure import cast_running_statistics
 
 # DeepSpeed's own buckets take gigabytes, whatever the model's size.
 _LARGEST_BUCKET = 50_000_000
@@ -96,6 +97,7 @@ def zero(stage: int, model: nn.Module, context: Context) -> nn.Module:
     settings = context.reader.manifest.optimizer or OptimizerSettings()
     if context.shared(Loop).builds_muon:
         raise refuse_muon("ZeRO flattens them")
+    cast_running_statistics(model, context.compute_dtype)
     optimizer = context.shared(Loop).build_optimizer(model)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage, context, settings))[
         0

@@ -62,12 +62,12 @@ class _TopK(TorchFunctionMode):
             return None
         if not scores.is_floating_point():
             return None
-        chosen = self._route("max", lambda: scores.argmax(-1, keepdim=True), scores)
+        chosen = self._route(kind := call.func.__name__, lambda: scores.argmax(-1, keepdim=True), scores)
         if chosen is None:
             return None
         pair = scores.gather(-1, chosen), chosen
         pair = pair if options.get("keepdim") else (pair[0][..., 0], pair[1][..., 0])
-        return pair[1] if call.func.__name__ == "argmax" else torch.return_types.max(pair)
+        return pair[1] if kind == "argmax" else torch.return_types.max(pair)
 
     @torch.compiler.disable
     def _route(self, kind: str, choices: Callable[[], Tensor], scores: Tensor) -> Tensor | None:
@@ -172,7 +172,9 @@ class RoutingRecorder:
     def drain(self) -> dict[tuple[str, str], Tensor]:
         """By kind and name, a row for each token: its sketch and then its experts, or its scores."""
         found: dict[tuple[str, str], list[Tensor]] = {}
-        for name, sketch, indices, scores in self._seen:
+        # A router that takes several maxima masks and samples by their values, as PhiMoE's does. None is replayed.
+        sampling = tuple(seen.name.removesuffix("2") for seen in self._seen if seen.name.endswith("/max2"))
+        for name, sketch, indices, scores in (s for s in self._seen if not s.name.startswith(sampling)):
             found.setdefault(("routing", name), []).append(torch.cat([sketch, indices], 1).cpu())
             found.setdefault(("routing_scores", name), []).append(scores.cpu())
         self._seen = []

@@ -419,6 +419,13 @@ def test_a_sketched_golden(loop):
     ] == [0] * 3
 
 
+def test_a_pipeline_whose_later_stage_is_given_no_rows(on):
+    script = SCRIPTS / "pipeline.py"
+    gradsnap.record("golden", command=on(1, script), calibrate="fp32")
+    passes("golden", on(2, script))
+    fails("golden", on(2, script, "unscaled"), "scale", "4.00")
+
+
 def test_the_trainer(on):
     def trainer(ranks, flags):
         return on(ranks, SCRIPTS / "with_trainer.py", "--output_dir", "out", *flags.split())

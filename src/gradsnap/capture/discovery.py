@@ -55,7 +55,8 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
     if not roots:
         raise CouldNotRun(
             "The optimizer trains tensors that are no module's parameters, nor plain copies of them, so gradsnap "
-            "cannot name their gradients. Check this stack in its own loop, with a gradsnap.Mapping."
+            "cannot name their gradients. If it was made before the model was sharded, it trains nothing: make it "
+            "afterwards. Otherwise check this stack in its own loop, with a gradsnap.Mapping."
         )
     loose = [tensor for tensor in loose if id(tensor) not in copied]
     if len(roots) == 1 and not loose:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsnap.capture.plan import KINK_SEED, Plan
 from gradsnap.frameworks.adapter import Held
@@ -118,7 +118,8 @@ class Probe:
 
     def disturb_updates(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
         """A compiled or capturable Adam works out 1 - beta ** step in fp32, where most of the digits cancel."""
-        betas = [float(beta) for group in groups for beta in group.get("betas") or () if beta < 1]
+        given = tree_leaves([group.get("betas") for group in groups])
+        betas = [float(beta) for beta in given if isinstance(beta, float | Tensor) and beta < 1]
         if self._jitters and betas:
             # A rounding's typical size, halved by the square root.
             error = ROUNDOFF["fp32"] / math.sqrt(12) / (1 - max(betas)) / 2

@@ -33,11 +33,11 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str =
 
 
 def call_of(arguments: dict[Any, Any]) -> Call:
-    """Empty if the module was given another's output."""
+    """Empty if the module was given another's output, as a later pipeline stage is."""
     found: Call = {}
     map_tensors(arguments, found.setdefault)
     found = {path: values for path, values in found.items() if values.ndim and type(values) is Tensor}
-    if not found or any(values.grad_fn is not None for values in found.values()):
+    if not found or any(values.requires_grad for values in found.values()):
         return {}
     first = next((path for path in found if path.endswith("input_ids")), next(iter(found)))
     return {path: found[path] for path in (first, *found) if len(found[path]) == len(found[first])}

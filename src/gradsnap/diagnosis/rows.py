@@ -40,7 +40,8 @@ def explain_rows(
     # Tensor-parallel ranks rightly have the same rows.
     groups = list(dict.fromkeys(tuple(sorted(rows)) for rows in ranks if rows))
     distinct, missing = [row for rows in groups for row in rows], _without(golden, every)
-    if not missing and len(golden) in (len(every), len(distinct)):
+    # A pipeline runs its first micro-batch once more, to learn the shapes.
+    if not missing and len(golden) in (len(every), len(distinct), len(set(distinct))):
         return None
     lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
     if len(missing) == len(golden) and (not same_argument or max(lengths) > 1.5 * min(lengths)):

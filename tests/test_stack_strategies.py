@@ -1,7 +1,9 @@
 """The built-in strategies `fsdp1`, `zero1`, `zero2` and `zero3`."""
 
 import pytest
+import torch
 from support import LLAMA, snap
+from torch import nn
 
 import gradsnap
 
@@ -10,6 +12,42 @@ def test_on_ranks_of_our_own():
     """stack_scenarios.py has each of them in three dtypes, with optimizer steps."""
     result = snap("verify", LLAMA, "--strategy", "zero3,fsdp1", "--nproc", 2, "--device", "cpu")
     assert result.code == 0, result.output
+
+
+class LoneExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(16, width) for width in (16, 32))
+
+    def forward(self, x, choices):
+        return torch.cat(
+            [self.experts[choice](row)[None, :16] for row, choice in zip(x, choices, strict=True)]
+        )
+
+
+def lone_experts():
+    """On two ranks, each calls only one."""
+    batch = {
+        "x": torch.randn(4, 16, generator=torch.Generator().manual_seed(0)),
+        "choices": torch.arange(4) % 2,
+    }
+    return gradsnap.Case(Routed, batch, lambda model, rows: model(**rows).square().mean())
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(16, 16)
+        self.layers = nn.ModuleList([LoneExperts(), LoneExperts()])
+
+    def forward(self, x, choices):
+        return self.layers[1](self.layers[0](self.stem(x), choices), choices)
+
+
+def test_an_expert_that_gets_no_token_on_one_rank():
+    options = ("--calibrate", "fp32", "--device", "cpu", "--nproc", 2, "--timeout", 60)
+    result = snap("check", "--case", f"{__file__}:lone_experts", "--strategy", "zero3,zero2,fsdp2", *options)
+    assert "2 passed, 1 could not run" in result.output and "Use zero1" in result.output, result.output
 
 
 def test_they_join_with_no_other():

@@ -15,6 +15,7 @@ from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.replay.own_optimizer import refuse_muon
 from gradsnap.replay.step import Loop
 from gradsnap.run.context import Context
+from gradsnap.strategies.lone_experts import keep_experts_in_step
 from gradsnap.strategies.zero_checkpoints import UNIVERSAL_FAULTS, ZeroCheckpointer, needs_converting
 from gradsnap.tasks.structure import cast_running_statistics
 
@@ -98,6 +99,13 @@ def zero(stage: int, model: nn.Module, context: Context) -> nn.Module:
     if context.shared(Loop).builds_muon:
         raise refuse_muon("ZeRO flattens them")
     cast_running_statistics(model, context.compute_dtype)
+    for holder in keep_experts_in_step(model, context) if context.dp_size > 1 else ():
+        if stage == 2:
+            raise CouldNotRun(
+                "ZeRO 2 reduces gradients in the order that they come, and with experts that are modules of their "
+                "own, that differs between ranks. Use zero1, zero3 or fsdp2."
+            )
+        deepspeed.utils.set_z3_leaf_module(holder, stage == 3)  # gathered whole
     optimizer = context.shared(Loop).build_optimizer(model)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage, context, settings))[
         0

@@ -1,6 +1,7 @@
 """What the backends that come from other libraries' GPU kernels have in common."""
 
 import importlib
+import shlex
 from typing import Any
 
 from gradsnap.errors import CouldNotRun, Unavailable
@@ -10,12 +11,13 @@ from gradsnap.run.environment import NO_GPU
 
 def import_on_gpu(module: str, package: str, device_type: str) -> Any:
     if device_type != "cuda":
-        raise Unavailable(f"{package} needs a CUDA GPU. Run this on one, or choose another backend.")
+        raise Unavailable("This backend needs a CUDA GPU. Run it on one, or choose another.")
     try:
         return importlib.import_module(module)
     except Exception as error:  # one built for another torch raises anything
         raise Unavailable(
-            f"{package} cannot be imported ({type(error).__name__}: {error}). Install it with: pip install {package}"
+            f"{package} cannot be imported ({type(error).__name__}: {error}). "
+            f"Install it with: pip install {shlex.quote(package)}"
         ) from None
 
 

@@ -63,7 +63,10 @@ def _count_gpus_in_a_child() -> int:
     """Counting starts CUDA where NVML cannot answer, as for a MIG device."""
     import torch
 
-    if child := os.fork():
+    # Python 3.12 warns of the idle threads that libraries start on import, and shows that to users here, in __main__.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child:
         return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     try:
         os._exit(torch.cuda.device_count())

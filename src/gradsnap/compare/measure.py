@@ -103,8 +103,8 @@ def _totals(part: Part) -> Part:
 def _add_axes(stats: dict[str, Stats], own_counted: dict[str, list[Part]]) -> None:
     for key, whole in stats.items():
         parts = own_counted.get(key)
-        whole.axes = merge(whole.shape, parts).axes if parts else [np.zeros_like(axis) for axis in whole.axes]
-    collective.reduce_in_place([axis for whole in stats.values() for axis in whole.axes])
+        whole.sums = merge(whole.shape, parts).sums.copy() if parts else np.zeros(whole.sums.shape)
+    collective.reduce_in_place([whole.sums for whole in stats.values()])
 
 
 def _find_gaps(

@@ -65,8 +65,7 @@ def _measure_faults(reader: Reader, key: str) -> dict[str, Stats]:
 
 def _scaled(stats: Stats, error: float) -> Stats:
     """The sums of the golden times 1 + error."""
-    axes = [np.outer([error**2, error, 1], axis[GOLDEN]) for axis in stats.axes]
-    return dataclasses.replace(stats, axes=axes)
+    return dataclasses.replace(stats, sums=np.outer([error**2, error, 1], stats.sums[GOLDEN]))
 
 
 def _smallest(fails: Callable[[float], bool]) -> float:

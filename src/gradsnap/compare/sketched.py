@@ -131,7 +131,7 @@ def stats_of(cells: Floats, golden: Floats, shape: tuple[int, ...], bands: tuple
     for product, pair in zip(products, [(error, error), (error, golden), (golden, golden)], strict=True):
         np.multiply(*pair, out=product)
     sums = [products.sum(tuple(other for other in axes if other != axis)) for axis in axes]
-    return Stats(golden.shape, sums, sketch=Sketch(shape, bands, products[0].copy()))
+    return Stats(golden.shape, np.concatenate(sums, 1), sketch=Sketch(shape, bands, products[0].copy()))
 
 
 def outline(stats: Stats, box: Box, rank: int) -> Part:

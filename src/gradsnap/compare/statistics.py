@@ -4,6 +4,7 @@ With e = c - g, each tensor keeps Σe², Σe·g and Σg² for every slice along 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,11 +48,17 @@ class Stats:
     """One tensor, all ranks merged. Of several replicas, the worst counts."""
 
     shape: tuple[int, ...]
-    axes: list[Floats]  # for each axis, [3, its length]
+    sums: Floats  # as a part's
     parts: list[Part] = field(default_factory=list)
     uncovered_rows: int = 0
     replica_gap: float = 0.0  # a lower bound on the distance between two replicas
-    sketch: Sketch | None = None  # if `shape` and `axes` are a sketch's. `parts` are still the tensor's boxes
+    sketch: Sketch | None = None  # if `shape` and `sums` are a sketch's. `parts` are still the tensor's boxes
+
+    @property
+    def axes(self) -> list[Floats]:
+        """For each axis, a view of its sums."""
+        edges = itertools.accumulate(self.shape, initial=0)
+        return [self.sums[:, start:stop] for start, stop in itertools.pairwise(edges)]
 
     def slices(self, axis: int, first: int, last: int) -> tuple[int, int]:
         """The first and last of the tensor's own slices that these of `axes` stand for."""
@@ -63,19 +70,19 @@ class Stats:
     def describe(self, axis: int, first: int, last: int) -> str:
         return describe_slices(self.shape, axis, *self.slices(axis, first, last))
 
-    # These two are asked for many times, so `axes` must be complete before anything is read.
+    # These two are asked for many times, so `sums` must be complete before anything is read.
     @functools.cached_property
     @np.errstate(invalid="ignore")
     def _totals(self) -> list[float]:
-        return self.axes[0].sum(1).tolist()
+        return self.sums[:, : self.shape[0]].sum(1).tolist()
 
     @functools.cached_property
     @np.errstate(invalid="ignore")
     def _blocks(self) -> Floats:
-        axes = zip(self.axes, block_starts(self.shape), strict=True)
-        blocks = np.concatenate(
-            [s if len(at) == s.shape[1] else np.add.reduceat(s, at, 1) for s, at in axes], 1
-        )
+        starts, blocks = block_starts(self.shape), self.sums.view()
+        if sum(map(len, starts)) < sum(self.shape):
+            pooled = (np.add.reduceat(sums, at, 1) for sums, at in zip(self.axes, starts, strict=True))
+            blocks = np.concatenate(list(pooled), 1)
         blocks.flags.writeable = False
         return blocks
 
@@ -138,24 +145,28 @@ def block_span(shape: tuple[int, ...], block: int) -> tuple[int, int, int]:
     """A block's axis, first slice and last slice."""
     for axis, starts in enumerate(block_starts(shape)):
         if block < len(starts):
-            return axis, int(starts[block]), int(np.append(starts, shape[axis])[block + 1]) - 1
+            end = starts[block + 1] if block + 1 < len(starts) else shape[axis]
+            return axis, int(starts[block]), int(end) - 1
         block -= len(starts)
     raise IndexError(block)
 
 
 def merge(shape: tuple[int, ...], parts: list[Part]) -> Stats:
+    """A lone part that is the whole tensor shares its sums with the result."""
+    if [(part.offset, part.shape) for part in parts] == [((0,) * len(shape), shape)]:
+        return Stats(shape, parts[0].sums, parts[:])
     replicas: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Part]] = {}
     for part in parts:
         replicas.setdefault((part.offset, part.shape), []).append(part)
-    stats = Stats(shape, [np.zeros((3, length)) for length in shape])
-    squared_gap = 0.0
+    stats = Stats(shape, np.zeros((3, sum(shape))))
+    axes, squared_gap = stats.axes, 0.0
     with np.errstate(invalid="ignore"):
         for copies in replicas.values():
             worst = max(copies, key=lambda part: (part.violations, part.squared_error))
             stats.parts.append(worst)
             start = 0
             for axis, (at, length) in enumerate(zip(worst.offset, worst.shape, strict=True)):
-                stats.axes[axis][:, at : at + length] += worst.sums[:, start : start + length]
+                axes[axis][:, at : at + length] += worst.sums[:, start : start + length]
                 start += length
             squared_gap += max(
                 (_squared_gap(worst, other) for other in copies if other is not worst), default=0

@@ -21,7 +21,7 @@ from gradsnap.golden.manifest import (
     read_manifest,
 )
 from gradsnap.golden.reader import Reader
-from gradsnap.golden.writer import Writer
+from gradsnap.golden.writer import Writer, entry_for
 from gradsnap.hub.locate import locate
 from gradsnap.run.matrix import InvalidCombination, parse_strategy, strategy_sizes
 from gradsnap.run.registry import STRATEGIES
@@ -111,6 +111,15 @@ def test_each_rank_reads_back_the_rows_that_were_written(tmp_path_factory, shape
         windows = reader.windows("batch/x", [(int(held[0]), int(held[-1]) + 1)])
         read = torch.cat([part for _, part in reader.stream(windows, torch.device("cpu"))])
         assert torch.equal(read[held - windows[0].start], rows[held])
+
+
+@pytest.mark.parametrize(
+    ("key", "mebibytes", "chunks"),
+    [("grad/w", 4, 4), ("grad/w", 16, 8), ("grad/w", 64, 16), ("weight/w", 64, 64)],
+)
+def test_only_results_get_larger_chunks_and_never_fewer_than_a_node_has_ranks(key, mebibytes, chunks):
+    entry = entry_for(key, torch.empty(256 * mebibytes, 1024, device="meta"))
+    assert entry.rows == chunks * entry.chunk_rows
 
 
 @pytest.mark.parametrize("ahead", [2**10, 2**16, 2**18])

@@ -12,6 +12,9 @@ import gradsnap
 from gradsnap.api.config import read_config
 from gradsnap.api.updating import plan_updates
 from gradsnap.golden.manifest import CommandEntry, dump_manifest, read_manifest
+from gradsnap.golden.pinned import bytes_of
+from gradsnap.golden.reader import Reader
+from gradsnap.golden.writer import checksums_of
 
 FROZEN = ROOT / "tests" / "frozen"
 CASE = f"{FROZEN / 'case.py'}:case"
@@ -46,6 +49,26 @@ def test_update_keeps_a_goldens_settings_and_shows_what_moved(project, golden):
     assert list(new.noise) == list(old.noise) == ["fp32", "bf16", "bf16@cpu"]
     (project / "other.py").write_text((project / "case.py").read_text().replace("GELU", "SiLU"))
     assert "4 of 4 gradients moved" in snap("update", "mlp", "--case", "other.py:case").output
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_results_in_other_chunks_have_moved_only_if_their_values_have(project, factor):
+    folder = project / "goldens" / "mlp"
+    manifest = read_manifest(folder)
+    keys = manifest.keys("grad")
+    for key in keys:
+        values, entry = Reader(folder, manifest).tensor(key), manifest.tensors[key]
+        entry.chunk_rows = 1
+        if key == keys[0]:
+            values *= factor
+            with (folder / entry.file).open("r+b") as file:
+                file.seek(entry.offset)
+                file.write(bytes_of(values))
+        entry.checksums = checksums_of(entry, values)
+    (folder / "manifest.json").write_text(dump_manifest(manifest))
+    result = snap("update")
+    assert result.code == 0, result.output
+    assert (f"1 of {len(keys)} gradients moved" if factor == 2 else "nothing moved") in result.output
 
 
 def test_update_refuses_before_it_replaces_anything(project, golden):

@@ -17,6 +17,7 @@ from gradsnap.launch import collective
 from gradsnap.snapshot.pieces import Piece, Snapshot
 
 HEAT_MAP_CELLS = 32
+_SMALL_ELEMENTS = 2**17
 
 
 @dataclass
@@ -91,7 +92,9 @@ def _overlaps(
     pieces: dict[str, list[Piece]], reader: Reader
 ) -> Iterator[tuple[str, int, int, Tensor, Tensor]]:
     """Key, piece number, the piece's first row, and the candidate's and the golden's values there."""
-    windows = [w for key, held in pieces.items() for w in reader.windows(key, (piece.rows for piece in held))]
+    # Small tensors cost calls and no reading, so they go first, while threads read the large ones ahead.
+    keys = sorted(pieces, key=lambda key: math.prod(reader.manifest.tensors[key].shape) > _SMALL_ELEMENTS)
+    windows = [w for key in keys for w in reader.windows(key, (piece.rows for piece in pieces[key]))]
     devices = {piece.values.device for held in pieces.values() for piece in held}
     device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
     for window, golden in reader.stream(windows, device):

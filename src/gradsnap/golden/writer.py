@@ -9,11 +9,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gradsnap.errors import InputError
+from gradsnap.golden.keys import RESULT_KINDS, parse_key
 from gradsnap.golden.manifest import ELEMENT_BYTES, FileEntry, Manifest, TensorEntry
 from gradsnap.golden.pinned import bytes_of
 from gradsnap.golden.shards import checksum
 
 CHUNK_BYTES = 2**20
+MOST_CHUNK_BYTES = 4 * 2**20
 SHARD_BYTES = 512 * 2**20
 
 
@@ -23,8 +25,18 @@ def entry_for(key: str, tensor: Tensor) -> TensorEntry:
     if dtype not in ELEMENT_BYTES:
         raise InputError(f"'{key}' has dtype {dtype}. A golden stores only {', '.join(ELEMENT_BYTES)}.")
     entry = TensorEntry("", 0, dtype, list(tensor.shape), 1, [])
-    entry.chunk_rows = max(1, min(entry.rows, CHUNK_BYTES // max(1, entry.row_bytes)))
+    entry.chunk_rows = max(1, min(entry.rows, _chunk_bytes(key, tensor) // max(1, entry.row_bytes)))
     return entry
+
+
+def _chunk_bytes(key: str, tensor: Tensor) -> int:
+    """Each checksum costs a reading thread the GIL, so a large result has few, yet enough for a node's 8 ranks.
+
+    Inputs keep one size, since their checksums tell whether two goldens start alike.
+    """
+    if parse_key(key).kind not in RESULT_KINDS:
+        return CHUNK_BYTES
+    return max(CHUNK_BYTES, min(tensor.nbytes // 8, MOST_CHUNK_BYTES))
 
 
 def checksums_of(entry: TensorEntry, values: Tensor) -> list[str]:

@@ -1,9 +1,10 @@
-"""What differs between two goldens, from their manifests alone."""
+"""What differs between two goldens. Imports no torch."""
 
 from pathlib import Path
 
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, TensorEntry, read_manifest
+from gradsnap.golden.shards import is_intact, open_shard, read_rows
 from gradsnap.run.environment import environment_changes
 
 _LABELS = {"weight": "weights", "batch": "batch tensors", "grad": "gradients", "update": "updates"}
@@ -36,6 +37,23 @@ def input_changes(old: Manifest, new: Manifest) -> list[str]:
     ]
 
 
+def _holds_the_same(folder: Path, key: str, old: TensorEntry | None, new: TensorEntry | None) -> bool:
+    """For a result whose checksums differ. They may only be cut differently: version 1 has smaller chunks."""
+    if (
+        not (old and new)
+        or old.chunk_rows == new.chunk_rows
+        or (old.dtype, old.shape) != (new.dtype, new.shape)
+    ):
+        return False
+    stored = memoryview(bytearray(old.rows * old.row_bytes))
+    try:
+        with open_shard(folder / old.file) as shard:
+            read_rows(shard, key, old, 0, stored)
+    except InputError:  # damage is a good reason to record again
+        return False
+    return is_intact(new, 0, stored)
+
+
 def what_moved(folder: Path, new: Manifest) -> list[str]:
     if not (folder / MANIFEST_NAME).exists():
         return []
@@ -50,7 +68,13 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
             f"{len(unlike)} results are now {'sketched' if new.sketched else 'whole'}, and were not compared"
         )
     for kind in ("loss", "logits", "grad", "update"):
-        if keys := [key for key in differing_keys(old, new, kind) if key not in unlike]:
+        keys = [
+            key
+            for key in differing_keys(old, new, kind)
+            if key not in unlike
+            and not _holds_the_same(folder, key, old.tensors.get(key), new.tensors.get(key))
+        ]
+        if keys:
             shared = (key for key in keys if key in old.tensors and key in new.tensors)
             norms = [(key, old.tensors[key].norm or 0.0, new.tensors[key].norm or 0.0) for key in shared]
             what = f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]}" if kind in _LABELS else kind

@@ -8,26 +8,21 @@ is recorded: random results of that Llama's shapes are written to WORK, as a ful
 """
 
 import os
-import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
 import psutil
 import torch
 from bench_large import SIZES
+from compare_profile import print_profile, seconds
 from peak_memory import HostPeak
 from safetensors.torch import load_file
 
 from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.rules import Rule
 from gradsnap.golden.manifest import Manifest, TaskEntry
-from gradsnap.golden.pinned import PinnedBuffers, bytes_of
-from gradsnap.golden.reader import MAX_READ_THREADS, STAGE_BYTES, Reader
-from gradsnap.golden.shards import checksum
-from gradsnap.golden.writer import CHUNK_BYTES, Writer
+from gradsnap.golden.reader import Reader
+from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.recording.noise import Noise, NoiseTable
 from gradsnap.recording.sketches import sketch_results
@@ -35,17 +30,6 @@ from gradsnap.recording.truth import write_result, write_sketch
 from gradsnap.snapshot.pieces import Snapshot
 
 TOKENS = 650  # about the built-in batch's
-
-
-def seconds(work, device, repeats=3):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def snapshot_of(results):
@@ -90,49 +74,6 @@ def compare(folder, manifest, candidate, device):
     assert comparison.verdict()[0] == "pass"
 
 
-class _FromDevice(Reader):
-    """Hands over the candidate as the golden, which leaves only the arithmetic."""
-
-    def stream(self, windows, device):
-        return ((w, torch.atleast_1d(self.results[w.key])[w.start : w.stop]) for w in windows)
-
-
-def print_profile(folder, manifest, files, candidate, device):
-    """The rate of each stage by itself, on as many threads as a comparison has. The slowest is its ceiling."""
-    threads = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
-    descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in files}
-    stages = [(name, at) for name in files for at in range(0, manifest.files[name].size, STAGE_BYTES)]
-    target, pinned = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device), PinnedBuffers(STAGE_BYTES)
-
-    def share(first, steps):
-        staged = pinned.like(target)[0] if device == "cuda" else torch.ones_like(target)
-        buffer = bytes_of(staged)
-        for name, at in stages[first::threads]:
-            if "read" in steps:
-                os.preadv(descriptors[name], [buffer], at)
-            for start in range(0, STAGE_BYTES, CHUNK_BYTES) if "checksum" in steps else ():
-                checksum(buffer[start : start + CHUNK_BYTES])
-            if "copy" in steps:
-                target.copy_(staged)
-
-    alone = ["read", "checksum", *["copy"] * (device == "cuda")]
-    rates, size = {}, sum(values.nbytes for values in candidate.values())
-    with ThreadPoolExecutor(threads) as pool:
-        for steps in (*alone, " + ".join(alone)):
-            taken = seconds(lambda: list(pool.map(share, range(threads), [steps] * threads)), device)  # noqa: B023
-            rates[steps] = (size if "read" in steps else len(stages) * STAGE_BYTES) / taken
-    for descriptor in descriptors.values():
-        os.close(descriptor)
-    reader = _FromDevice(folder, manifest)
-    reader.results = candidate
-    rates["arithmetic"] = size / seconds(
-        lambda: FullMeasurer(reader).parts(snapshot_of(candidate), None), device
-    )
-    print(
-        f"each alone, on {threads} threads:", ", ".join(f"{n} {r / 1e9:.1f} GB/s" for n, r in rates.items())
-    )
-
-
 @click.command(help=__doc__)
 @click.argument("golden")
 @click.option("--size", type=click.Choice(list(SIZES)))
@@ -159,6 +100,7 @@ def main(golden, size, device):
                 if key in candidate:
                     torch.testing.assert_close(candidate[key], values)
 
+    os.sync()  # or writing the files out would run beside the first timings
     before = psutil.Process().memory_info().rss
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -170,14 +112,14 @@ def main(golden, size, device):
         extra["device"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     if size:
         times["gradsnap, sketched"] = seconds(lambda: compare(small, sketched, candidate, device), device, 7)
-    times["baseline"] = seconds(baseline, device)
+    times["baseline"] = seconds(baseline, device, 3)
     print(f"{len(keys)} results, {gigabytes:.2f} GB on {device}")
     for name, taken in times.items():
         print(
             f"{name}: {taken:.3f} s, {gigabytes / taken:.1f} GB/s, {times['baseline'] / taken:.2f} × the baseline"
         )
     print("extra memory:", ", ".join(f"{place} {amount / 2**20:.0f} MiB" for place, amount in extra.items()))
-    print_profile(folder, manifest, files, candidate, device)
+    print_profile(folder, manifest, files, snapshot_of(candidate), device, times["baseline"])
 
 
 if __name__ == "__main__":

@@ -143,3 +143,16 @@ def test_limits_that_would_pass_zeros_prove_nothing(golden):
     for rule in (Rule(atol=100), Rule(overrides=(Override("*", 1e6, ""),))):
         comparison = judged(reader, values, rule)
         assert (comparison.tensors[0].status, comparison.verdict()[0]) == ("weak", "error")
+
+
+def test_vectors_that_share_calls_keep_their_own_sums(tmp_path):
+    shapes = {"grad/a": (40,), "grad/matrix": (5, 7), "grad/b": (3,), "grad/spoiled": (9,), "loss": ()}
+    goldens = {key: random(*shape, seed=number) for number, (key, shape) in enumerate(shapes.items())}
+    snapshot = Snapshot()
+    for factor, (key, values) in enumerate(goldens.items(), 2):
+        snapshot.add_whole(key, values * (torch.nan if key == "grad/spoiled" else factor))
+    measurer = FullMeasurer(handmade_golden(tmp_path, goldens, NOISE))
+    stats = combine([RankSums(measurer.parts(snapshot, None), {}, set())], measurer).stats
+    assert not stats.pop("grad/spoiled").finite
+    errors = {key: found.scale_error for key, found in stats.items()}
+    assert errors == pytest.approx({"grad/a": 1, "grad/matrix": 2, "grad/b": 3, "loss": 5})

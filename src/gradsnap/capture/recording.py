@@ -16,7 +16,7 @@ from gradsnap.capture.records import Start, Step
 from gradsnap.capture.rows import rows_of
 from gradsnap.capture.sketches import combine_ranks
 from gradsnap.capture.truth import Truth
-from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats
+from gradsnap.compare.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats
 from gradsnap.diagnosis.rows import explain_rows
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import start_syncing
@@ -239,9 +239,7 @@ class CommandRecorder:
             if kind == "update" and norm:
                 # Another kernel may round the new weights the other way.
                 weights = self._weights[key_of("weight", name)]
-                rounding = (
-                    np.append([weights.norm, 0], np.sqrt(weights.block_sums(GOLDEN))) * ROUNDOFF["fp32"]
-                )
+                rounding = np.append([weights.norm, 0], weights.block_norms) * ROUNDOFF["fp32"]
                 floors[span] = np.maximum(floors[span], rounding)
         return noise.at_least(Noise(floors, 0))
 

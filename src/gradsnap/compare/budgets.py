@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsnap.compare.statistics import GOLDEN, MIN_BLOCK_ELEMENTS, Floats, Stats, block_starts, working_shape
+from gradsnap.compare.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats, block_starts, working_shape
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
@@ -93,7 +93,7 @@ class Budget:
             # Too few elements to average over: every check is as rough as a block's.
             limit = factor * BLOCK_MARGIN * noise
             return Limits(limit, limit, np.full(len(values) - 2, limit))
-        block_norms = np.sqrt(stats.block_sums(GOLDEN))
+        block_norms = stats.block_norms
         typical = math.sqrt(len(stats.shape) / len(block_norms)) * noise
         in_proportion = block_norms * (noise / stats.norm if noise < stats.norm else 0.0)
         blocks = np.maximum(np.maximum(values[2:], in_proportion), BLOCK_FLOOR * typical)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gradsnap.compare.statistics import Floats, Part, Stats, merge
+from gradsnap.compare.statistics import Floats, Part, Stats, merge, spread_over_rows
 from gradsnap.launch import collective
 from gradsnap.snapshot.pieces import Problem, Snapshot
 
@@ -61,7 +61,7 @@ def measure(snapshot: Snapshot, measurer: Measurer, elementwise: Tolerances = No
     copies = collections.Counter[_Box]()
     for held in ranks:
         for key, part in _each(held.parts):
-            part.sums = np.broadcast_to(part.sums / part.shape[0], (3, sum(part.shape)))
+            part.sums = spread_over_rows(part.sums[:, 0].tolist(), part.shape)
             copies[key, part.offset, part.shape] += 1
     # Outlines settle what is covered, and which of several replicas counts.
     measurement = combine(ranks, measurer)

@@ -9,8 +9,18 @@ import numpy as np
 
 from gradsnap.compare.full import HEAT_MAP_CELLS, FullMeasurer
 from gradsnap.compare.measure import Measurement, Tolerances, measure
-from gradsnap.compare.sketching import Item, cells_under, sketch_pieces
-from gradsnap.compare.statistics import Box, Floats, Part, Sketch, Stats
+from gradsnap.compare.sketching import Item, cells_under, empty_cells, sketch_pieces
+from gradsnap.compare.statistics import (
+    CROSS,
+    ERROR,
+    GOLDEN,
+    Box,
+    Floats,
+    Part,
+    Sketch,
+    Stats,
+    spread_over_rows,
+)
 from gradsnap.compare.tiling import Copy, Tiling, tile
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
@@ -69,7 +79,7 @@ def add_up(tilings: dict[str, Tiling], bands: dict[str, list[int]]) -> dict[str,
     sketches, sums = iter(collective.fail_together(lambda: sketch_pieces(items))), {}
     for key, tiling in tilings.items():
         widths = tuple(bands[key])
-        cells = _zeros(cells_under(widths, (0,) * len(widths), tiling.shape))
+        cells = empty_cells(widths, (0,) * len(widths), tiling.shape)
         summed = sums[key] = Summed(tiling, widths, cells, [next(sketches) for _ in tiling.own])
         for box, (first, *others) in tiling.copies.items():
             is_mine = first.rank == collective.rank()
@@ -77,14 +87,10 @@ def add_up(tilings: dict[str, Tiling], bands: dict[str, list[int]]) -> dict[str,
                 cells[cells_under(widths, *box)] += summed.own[first.number]
             if others:
                 summed.replicated[box] = (
-                    summed.own[first.number].copy() if is_mine else _zeros(cells_under(widths, *box))
+                    summed.own[first.number].copy() if is_mine else empty_cells(widths, *box)
                 )
     collective.reduce_in_place([a for s in sums.values() for a in (s.cells, *s.replicated.values())])
     return sums
-
-
-def _zeros(cells: tuple[slice, ...]) -> Floats:
-    return np.zeros([span.stop - span.start for span in cells])
 
 
 def _take_worst_replicas(
@@ -126,19 +132,22 @@ def _take_worst_replicas(
 
 def stats_of(cells: Floats, golden: Floats, shape: tuple[int, ...], bands: tuple[int, ...]) -> Stats:
     """A sketch is judged as a small tensor would be: a slice of it stands for a band."""
-    error = cells - golden
-    products, axes = np.empty((3, *golden.shape)), range(1, golden.ndim + 1)
-    for product, pair in zip(products, [(error, error), (error, golden), (golden, golden)], strict=True):
-        np.multiply(*pair, out=product)
-    sums = [products.sum(tuple(other for other in axes if other != axis)) for axis in axes]
-    return Stats(golden.shape, np.concatenate(sums, 1), sketch=Sketch(shape, bands, products[0].copy()))
+    products = np.empty((3, *golden.shape))
+    error = np.subtract(cells, golden, out=products[ERROR])
+    np.multiply(error, golden, out=products[CROSS])
+    np.square(golden, out=products[GOLDEN])
+    np.square(error, out=error)
+    axes = range(1, products.ndim)
+    sums = np.concatenate([products.sum(tuple(other for other in axes if other != axis)) for axis in axes], 1)
+    return Stats(golden.shape, sums, sketch=Sketch(shape, bands, error.copy()))
 
 
 def outline(stats: Stats, box: Box, rank: int) -> Part:
     """An outline, with the error of every cell that the box reaches into."""
     assert stats.sketch is not None
-    error = stats.sketch.squared_errors[cells_under(stats.sketch.bands, *box)].sum()
-    return Part(rank, *box, np.broadcast_to(np.array([[error / box[1][0]], [0], [0]]), (3, sum(box[1]))))
+    cells = stats.sketch.squared_errors[cells_under(stats.sketch.bands, *box)]
+    error = stats.error * stats.error if cells.shape == stats.shape else float(cells.sum())
+    return Part(rank, *box, spread_over_rows([error, 0.0, 0.0], box[1]))
 
 
 def sketch_heat_map(sketch: Sketch) -> list[list[float]]:

@@ -72,26 +72,31 @@ def choose_bands(key: str, shape: Sequence[int]) -> list[int] | None:
     return widths
 
 
-def cells_under(bands: Shape, offset: Shape, shape: Sequence[int]) -> tuple[slice, ...]:
+@functools.lru_cache(maxsize=2**12)
+def cells_under(bands: Shape, offset: Shape, shape: Shape) -> tuple[slice, ...]:
     spans = zip(bands, offset, shape, strict=True)
     return tuple(slice(at // width, -(-(at + size) // width)) for width, at, size in spans)
 
 
+def empty_cells(bands: Shape, offset: Shape, shape: Shape) -> Floats:
+    return np.zeros([span.stop - span.start for span in cells_under(bands, offset, shape)])
+
+
+@np.errstate(invalid="ignore")
 def sketch_pieces(items: Sequence[Item]) -> list[Floats]:
     """Each piece's share of the cells under it."""
-    shapes = [tuple(item.piece.values.shape) for item in items]
-    found = [
-        np.zeros([span.stop - span.start for span in cells_under(item.bands, item.piece.offset, shape)])
-        for item, shape in zip(items, shapes, strict=True)
-    ]
-    for numbers, flat in queue_sketches(items):
+    queued = queue_sketches(items)
+    found = [empty_cells(bands, piece.offset, tuple(piece.values.shape)) for _, bands, piece in items]
+    for numbers, flat in queued:
         values, at = flat.cpu().numpy(), 0
         for number, cells in numbers:
             target = found[number][cells]
-            with np.errstate(invalid="ignore"):
-                target += values[at : at + target.size].reshape(target.shape)
+            target += values[at : at + target.size].reshape(target.shape)
             at += target.size
-    return [np.divide(cells, item.piece.divisor, out=cells) for item, cells in zip(items, found, strict=True)]
+    for item, sums in zip(items, found, strict=True):
+        if item.piece.divisor != 1:
+            sums /= item.piece.divisor
+    return found
 
 
 @torch.no_grad()
@@ -113,7 +118,8 @@ def queue_sketches(items: Sequence[Item]) -> list[tuple[list[tuple[int, tuple[sl
 
 def _sketch(values: Tensor, slab: _Slab) -> Tensor:
     if slab.runs is not None:
-        values = torch.matmul(slab.runs, values.reshape(slab.folded))
+        product = torch.bmm if len(slab.folded) == 3 else torch.matmul  # which takes twice as long to call
+        values = product(slab.runs, values.reshape(slab.folded))
     if slab.unfolded is not None:
         values = values.view(slab.unfolded)
     for factors in slab.factors:

@@ -77,38 +77,36 @@ class Stats:
         return self.sums[:, : self.shape[0]].sum(1).tolist()
 
     @functools.cached_property
-    @np.errstate(invalid="ignore")
-    def _blocks(self) -> Floats:
-        starts, blocks = block_starts(self.shape), self.sums.view()
+    def _blocks(self) -> tuple[Floats, Floats]:
+        starts, blocks = block_starts(self.shape), self.sums
         if sum(map(len, starts)) < sum(self.shape):
-            pooled = (np.add.reduceat(sums, at, 1) for sums, at in zip(self.axes, starts, strict=True))
-            blocks = np.concatenate(list(pooled), 1)
-        blocks.flags.writeable = False
-        return blocks
-
-    def _total(self, which: int) -> float:
-        return self._totals[which]
+            with np.errstate(invalid="ignore"):
+                pooled = [np.add.reduceat(sums, at, 1) for sums, at in zip(self.axes, starts, strict=True)]
+            blocks = np.concatenate(pooled, 1)
+        norms = np.sqrt(blocks[::2])  # the error's and the golden's
+        norms.flags.writeable = False
+        return norms[0], norms[1]
 
     @property
     def error(self) -> float:
-        return math.sqrt(self._total(ERROR))
+        return math.sqrt(self._totals[ERROR])
 
     @property
     def cross(self) -> float:
-        return self._total(CROSS)
+        return self._totals[CROSS]
 
     @property
     def norm(self) -> float:
-        return math.sqrt(self._total(GOLDEN))
+        return math.sqrt(self._totals[GOLDEN])
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self._total(ERROR))
+        return math.isfinite(self._totals[ERROR])
 
     @property
     def scale_error(self) -> float:
         """The fitted scale ⟨c,g⟩/⟨g,g⟩, less one."""
-        return self.cross / self._total(GOLDEN) if self.norm else 0.0
+        return self.cross / self._totals[GOLDEN] if self.norm else 0.0
 
     def candidate_squares(self, axis: int) -> Floats:
         sums = self.axes[axis]
@@ -118,9 +116,21 @@ class Stats:
     def candidate_norm(self) -> float:
         return math.sqrt(self.candidate_squares(0).sum())
 
-    def block_sums(self, which: int) -> Floats:
-        """The slices of each axis, pooled into blocks, axis after axis."""
-        return self._blocks[which]
+    @property
+    def block_errors(self) -> Floats:
+        """The error's norm in each block of slices, axis after axis."""
+        return self._blocks[0]
+
+    @property
+    def block_norms(self) -> Floats:
+        """The same of the golden."""
+        return self._blocks[1]
+
+
+def spread_over_rows(totals: Sequence[float], shape: tuple[int, ...]) -> Floats:
+    """An outline's sums, which take no memory: each row has an even share of the three totals."""
+    shares = np.array([total / shape[0] for total in totals])
+    return np.ndarray((3, sum(shape)), buffer=shares.tobytes(), strides=(shares.itemsize, 0))
 
 
 def working_shape(shape: list[int] | tuple[int, ...]) -> tuple[int, ...]:

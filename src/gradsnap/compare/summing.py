@@ -23,6 +23,8 @@ class SliceSums:
         # For each window, columns as in a Part, and then one for the elementwise rule, if there is one.
         self._sums: list[Tensor] = []
         self._waiting = 0
+        # Norms and biases, which are many and short, wait to share one set of calls.
+        self._vectors: list[tuple[Part, int, Tensor, Tensor]] = []
         self._scratch = torch.empty(0, device="cpu")
         self._views: dict[torch.Size, tuple[Tensor, ...]] = {}
 
@@ -35,6 +37,16 @@ class SliceSums:
                 self._add(part, first_row + at, candidate[at : at + rows], golden[at : at + rows])
 
     def _add(self, part: Part, first_row: int, candidate: Tensor, golden: Tensor) -> None:
+        if golden.ndim == 1 and golden.dtype == torch.float32 and self._elementwise is None:
+            self._vectors.append((part, first_row, candidate, golden))
+        else:
+            self._sums += self._sums_of(candidate, golden)
+            self._windows.append((part, first_row, golden.shape))
+        self._waiting += sum(golden.shape)
+        if self._waiting > _MOST_WAITING_SUMS:
+            self.flush()
+
+    def _sums_of(self, candidate: Tensor, golden: Tensor) -> list[Tensor]:
         products, error, cross, square = self._products(golden)
         torch.sub(candidate, golden, out=error)
         extra = []
@@ -47,14 +59,8 @@ class SliceSums:
         error.square_()
         axes = range(1, products.ndim)
         if len(axes) == 1:
-            self._sums.append(products.clone())
-        else:
-            self._sums += [products.sum([other for other in axes if other != axis]) for axis in axes]
-        self._sums += extra
-        self._windows.append((part, first_row, golden.shape))
-        self._waiting += sum(golden.shape)
-        if self._waiting > _MOST_WAITING_SUMS:
-            self.flush()
+            return [products.clone(), *extra]
+        return [*(products.sum([other for other in axes if other != axis]) for axis in axes), *extra]
 
     def _products(self, like: Tensor) -> tuple[Tensor, ...]:
         """Room for three products, whole and one by one. Reused, since fresh pages cost a CPU more than the sums."""
@@ -68,6 +74,10 @@ class SliceSums:
 
     @np.errstate(invalid="ignore")
     def flush(self) -> None:
+        if self._vectors:
+            _, _, candidates, goldens = zip(*self._vectors, strict=True)
+            self._sums += self._sums_of(torch.cat(candidates), torch.cat(goldens))
+            self._windows += [(part, first_row, golden.shape) for part, first_row, _, golden in self._vectors]
         if not self._windows:
             return
         flat, cursor = torch.cat(self._sums, 1).cpu().numpy(), 0
@@ -80,4 +90,4 @@ class SliceSums:
                 part.violations += int(flat[0, cursor])
                 part.largest_error = max(part.largest_error, float(flat[1, cursor]))
                 cursor += 1
-        self._windows, self._sums, self._waiting = [], [], 0
+        self._windows, self._sums, self._vectors, self._waiting = [], [], [], 0

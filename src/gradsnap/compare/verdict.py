@@ -1,5 +1,6 @@
 """Hold one tensor's sums against its limits."""
 
+import functools
 import math
 import statistics
 
@@ -9,7 +10,7 @@ from gradsnap.compare.budgets import Budget, Limits
 from gradsnap.compare.measure import Measurement
 from gradsnap.compare.results import Check, TensorResult
 from gradsnap.compare.rules import Rule
-from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_span, block_starts
+from gradsnap.compare.statistics import ERROR, Floats, Stats, block_span, block_starts
 from gradsnap.golden.keys import GRADIENT_KINDS, parse_key
 from gradsnap.golden.manifest import TensorEntry
 from gradsnap.launch.collective import name_ranks
@@ -52,8 +53,8 @@ def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rul
     if len(limits.blocks) > 1:
         usage = block_usage(stats, limits)
         worst = int(usage.argmax())
-        block_unit = math.sqrt(stats.block_sums(GOLDEN)[worst]) or unit
-        error = math.sqrt(stats.block_sums(ERROR)[worst])
+        block_unit = float(stats.block_norms[worst]) or unit
+        error = float(stats.block_errors[worst])
         where = stats.describe(*block_span(stats.shape, worst))
         checks.append(Check("block", error / block_unit, float(limits.blocks[worst]) / block_unit, where))
     if stats.norm and math.prod(stats.shape) > 1:
@@ -84,12 +85,17 @@ def row_sensitivity(stats: Stats, limits: Limits) -> float | None:
     """The error in one row of a sketched tensor that would fail, relative to that row: the median band's."""
     if stats.sketch is None or len(stats.shape) < 2:
         return None
-    starts = block_starts(stats.shape)[0]
-    rows = (np.concatenate([starts[1:], stats.shape[:1]]) - starts) * stats.sketch.bands[0]
-    norms = np.sqrt(stats.block_sums(GOLDEN)[: len(starts)] / rows)
-    caught = np.minimum(limits.blocks[: len(starts)], limits.norm)
-    ratios = (caught[norms > 0] / norms[norms > 0]).tolist()
+    shares = _row_shares(stats.shape, stats.sketch.bands[0])
+    norms = stats.block_norms[: len(shares)] * shares
+    caught, nonzero = np.minimum(limits.blocks[: len(shares)], limits.norm), norms > 0
+    ratios = (caught[nonzero] / norms[nonzero]).tolist()
     return statistics.median(ratios) if ratios else None
+
+
+@functools.lru_cache(maxsize=256)
+def _row_shares(shape: tuple[int, ...], band: int) -> Floats:
+    """For each block of a sketch's rows, the share of its norm that one of the tensor's own rows has."""
+    return (np.diff(block_starts(shape)[0], append=shape[0]) * band) ** -0.5
 
 
 def judge_zero_update(key: str, stats: Stats) -> TensorResult:
@@ -105,14 +111,12 @@ def zeros_would_pass(key: str, stats: Stats, entry: TensorEntry, budget: Budget 
 
 
 def block_usage(stats: Stats, limits: Limits) -> Floats:
-    errors = np.sqrt(stats.block_sums(ERROR))
+    errors = stats.block_errors
     return np.divide(errors, limits.blocks, out=np.where(errors > 0, np.inf, 0.0), where=limits.blocks > 0)
 
 
 def _zeros_are_within(stats: Stats, limits: Limits) -> bool:
-    return stats.norm <= min(limits.norm, limits.scale) and bool(
-        (np.sqrt(stats.block_sums(GOLDEN)) <= limits.blocks).all()
-    )
+    return stats.norm <= min(limits.norm, limits.scale) and bool((stats.block_norms <= limits.blocks).all())
 
 
 def _zeros_are_close(entry: TensorEntry, rule: Rule) -> bool:

@@ -19,8 +19,8 @@ from gradsnap.golden.pinned import PinnedBuffers, bytes_of, use_copy_stream
 from gradsnap.golden.shards import open_shard, read_rows
 
 WINDOW_BYTES = 32 * 2**20
-# A window is read, checked and copied in stages that fit the CPU's last cache.
-STAGE_BYTES = 16 * 2**20
+# A window is read, checked and copied in stages that fit the CPU's cache.
+STAGE_BYTES = 8 * 2**20
 # More only wait for the GIL: on 16 cores, 15 are slower.
 MAX_READ_THREADS = 12
 # Reading runs ahead by bytes: counted in windows, small tensors would leave threads idle.

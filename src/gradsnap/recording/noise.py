@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gradsnap.compare.budgets import noise_length
-from gradsnap.compare.statistics import ERROR, Floats, Stats
+from gradsnap.compare.statistics import Floats, Stats
 from gradsnap.compare.verdict import pooled_scale_error
 from gradsnap.golden.keys import RESULT_KINDS, Key, key_of, parse_key
 from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
@@ -46,7 +46,7 @@ class NoiseTable:
 
     def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:
         for key, stats in phase.items():
-            along, blocks = abs(stats.scale_error) * stats.norm, np.sqrt(stats.block_sums(ERROR))
+            along, blocks = abs(stats.scale_error) * stats.norm, stats.block_errors
             errors[self.spans[key]] = np.append([stats.error, along], blocks)
         if gradients := [key for key in phase if parse_key(key).kind == "grad"]:
             pooled = pooled_scale_error([phase[key] for key in gradients])

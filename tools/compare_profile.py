@@ -13,11 +13,11 @@ from gradsnap.compare.measure import RankSums, combine
 from gradsnap.compare.rules import Rule
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.pinned import PinnedBuffers, bytes_of
-from gradsnap.golden.reader import MAX_READ_THREADS, STAGE_BYTES, Reader
+from gradsnap.golden.reader import MAX_READ_THREADS, Reader
 from gradsnap.golden.shards import checksum
-from gradsnap.golden.writer import MOST_CHUNK_BYTES
 
 THREADS = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
+STAGES = (2**20, 4 * 2**20, 16 * 2**20)
 CALLS = 1000
 
 
@@ -32,35 +32,37 @@ def seconds(work, device, repeats=5):
     return statistics.median(times)
 
 
-def time_bare_loops(folder, manifest, files, device):
-    """The bytes' way to the device with none of the comparison around it: each step alone, and then together."""
+def time_bare_loop(folder, manifest, files, device, steps, stage):
+    """Some steps of the bytes' way to the device, `stage` bytes at a time, with none of the comparison around them."""
     descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in files}
-    stages = [(name, at) for name in files for at in range(0, manifest.files[name].size, STAGE_BYTES)]
-    target, pinned = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device), PinnedBuffers(STAGE_BYTES)
+    stages = [(name, at) for name in files for at in range(0, manifest.files[name].size, stage)]
+    target, pinned = torch.empty(stage, dtype=torch.uint8, device=device), PinnedBuffers(stage)
 
-    def share(first, steps):
+    def share(first):
         staged = pinned.like(target)[0] if device == "cuda" else torch.ones_like(target)
         buffer = bytes_of(staged)
         for name, at in stages[first::THREADS]:
-            size = min(STAGE_BYTES, manifest.files[name].size - at)
             if "read" in steps:
                 os.preadv(descriptors[name], [buffer], at)
-            for start in range(0, size, MOST_CHUNK_BYTES) if "checksum" in steps else ():
-                checksum(buffer[start : start + MOST_CHUNK_BYTES])
+            if "checksum" in steps:
+                checksum(buffer[: manifest.files[name].size - at])
             if "copy" in steps:
                 target.copy_(staged)
 
-    alone = ["read", "checksum", *["copy"] * (device == "cuda")]
     with ThreadPoolExecutor(THREADS) as pool:
-        times = {
-            steps: seconds(
-                lambda steps=steps: list(pool.map(share, range(THREADS), [steps] * THREADS)), device
-            )
-            for steps in (*alone, " + ".join(alone))
-        }
+        taken = seconds(lambda: list(pool.map(share, range(THREADS))), device, 3)
     for descriptor in descriptors.values():
         os.close(descriptor)
-    return times
+    return taken
+
+
+def time_bare_loops(folder, manifest, files, device):
+    """Each step alone and then together, at whichever stage suits this host's caches."""
+    alone = ["read", "checksum", *["copy"] * (device == "cuda")]
+    return {
+        steps: min(time_bare_loop(folder, manifest, files, device, steps, stage) for stage in STAGES)
+        for steps in (*alone, " + ".join(alone))
+    }
 
 
 class _FromDevice(Reader):

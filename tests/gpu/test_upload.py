@@ -15,7 +15,8 @@ def stored(tmp_path, monkeypatch):
     sizes = {"_CACHE_BYTES": 0, "_THREAD_THRESHOLD_BYTES": 0, "STAGE_BYTES": 2**12, "WINDOW_BYTES": 2**14}
     for name, size in sizes.items():
         monkeypatch.setattr(reader, name, size)
-    monkeypatch.setattr(writer, "CHUNK_BYTES", 2**10)
+    for name in ("CHUNK_BYTES", "MOST_CHUNK_BYTES"):
+        monkeypatch.setattr(writer, name, 2**10)
     tensors = {
         "loss": torch.tensor(2.5),
         "grad/tall": torch.randn(9001, 7),

@@ -1,10 +1,12 @@
-"""Faults in transformers' tensor parallelism and packed rows, shown with nothing but torch and transformers.
+"""Faults in transformers' tensor parallelism, packed rows and routers, shown with nothing but torch and transformers.
 
     python tools/transformers_faults.py [NAME...]
 
 A case of tensor parallelism loads a tiny model twice, whole and split over two CPU ranks, and prints the gradient
 that differs most. A case named packed:TYPE prints how far the logits of a packed row's second document move
-when the first is changed, and when it is taken away. The controls show what rounding alone gives.
+when the first is changed, and when it is taken away. A case named ddp:DTYPE runs a bf16 Switch Transformer with
+routers of that dtype, and prints the gradient on which two replicas differ most. The controls show what rounding
+alone gives.
 """
 
 import functools
@@ -16,6 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
@@ -137,18 +140,39 @@ def compare(folder, model_type, changes, passes):
     return f"{worst} is off by {errors[worst]:.2g} of its norm"
 
 
+def replicas(router_dtype):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "d_model": 32, "d_ff": 64, "num_experts": 2, "decoder_start_token_id": 0}
+    config = transformers.SwitchTransformersConfig(**sizes, router_dtype=router_dtype)
+    model = transformers.SwitchTransformersForConditionalGeneration(config).bfloat16()
+    rows = torch.randint(3, 64, (2, 24), generator=torch.Generator().manual_seed(dist.get_rank()))
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    wrapped(input_ids=rows, labels=rows).loss.backward()
+    both = [{}, {}]
+    dist.all_gather_object(
+        both, {n: p.grad.float() for n, p in model.named_parameters() if p.grad is not None}
+    )
+    gaps = {n: float((grad - both[1][n]).norm() / grad.norm()) for n, grad in both[0].items() if grad.any()}
+    worst = max(gaps, key=gaps.get)
+    return f"{worst} differs between replicas by {gaps[worst]:.2g} of its norm"
+
+
 def rank_main(rank, folder, names):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for name in names:
-        say(name, CASES[name][0], functools.partial(compare, f"{folder}/{name}", *CASES[name]))
+        if name.startswith("ddp:"):
+            say(name, "switch_transformers", functools.partial(replicas, name.removeprefix("ddp:")))
+        else:
+            say(name, CASES[name][0], functools.partial(compare, f"{folder}/{name}", *CASES[name]))
 
 
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    names = sys.argv[1:] or [*CASES, *(f"packed:{model_type}" for model_type in ("llama", *LEAKS))]
+    packed = [f"packed:{model_type}" for model_type in ("llama", *LEAKS)]
+    names = sys.argv[1:] or [*CASES, "ddp:bfloat16", "ddp:float32", *packed]
     if split := [name for name in names if not name.startswith("packed:")]:
         with tempfile.TemporaryDirectory() as scratch:
             torch.multiprocessing.start_processes(rank_main, (scratch, split), nprocs=2, start_method="fork")

@@ -78,11 +78,10 @@ def peak_of_measuring(folder, manifest):
     sharded = reader.tensor("grad/sharded")
     snapshot.add("grad/sharded", Piece(sharded.chunk(size)[rank], (rank * len(sharded) // size, 0)))
     snapshot.add_whole("grad/replicated", reader.tensor("grad/replicated") + rank)
+    # Never stopped: that crashes Python while gloo's threads free a tensor (CPython's gh-128679).
     tracemalloc.start()
     measure(snapshot, FullMeasurer(reader))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return max(collective.gather(peak))
+    return max(collective.gather(tracemalloc.get_traced_memory()[1]))
 
 
 def norm_of_shards_and_replicas():

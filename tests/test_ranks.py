@@ -35,6 +35,8 @@ def test_a_ranks_memory_does_not_grow_with_the_rank_count(tmp_path):
     tensors = {"grad/sharded": torch.ones(4, 50_000), "grad/replicated": torch.ones(50_000, 2)}
     manifest = handmade_golden(tmp_path, tensors, 1e-3).manifest
     two, four = (on_ranks(count, "peak_of_measuring", tmp_path, manifest) for count in (2, 4))
+    with launcher() as ranks:
+        ranks.release()  # they still trace
     assert 2_000_000 < four < 1.05 * two
 
 

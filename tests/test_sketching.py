@@ -56,7 +56,7 @@ def test_the_sketches_of_pieces_add_up_to_the_tensors(data):
     bands = tuple(data.draw(st.sampled_from([1, 2, 16, 256])) for _ in shape)
     dtype = data.draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-    if data.draw(st.booleans(), "flat ranges"):
+    if data.draw(st.booleans(), label="flat ranges"):
         edges = sorted({0, values.numel(), *data.draw(st.sets(st.integers(0, values.numel()), max_size=3))})
         ranges = (FlatRange(values.flatten()[a:b], a, shape) for a, b in itertools.pairwise(edges))
         pieces = [Piece(box.values, box.offset) for held in ranges for box in held.boxes()]

@@ -9,12 +9,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import handmade_golden
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradsnap.compare.budgets import FP32_MARGIN, NORM_MARGIN
 from gradsnap.compare.comparison import Comparison
 from gradsnap.compare.full import FullMeasurer
 from gradsnap.compare.measure import RankSums, combine
 from gradsnap.compare.rules import Override, Rule
+from gradsnap.compare.statistics import Part
+from gradsnap.compare.summing import SliceSums
 from gradsnap.frameworks.adapter import FlatRange
 from gradsnap.snapshot.pieces import Piece, Snapshot
 
@@ -145,14 +148,37 @@ def test_limits_that_would_pass_zeros_prove_nothing(golden):
         assert (comparison.tensors[0].status, comparison.verdict()[0]) == ("weak", "error")
 
 
-def test_vectors_that_share_calls_keep_their_own_sums(tmp_path):
-    shapes = {"grad/a": (40,), "grad/matrix": (5, 7), "grad/b": (3,), "grad/spoiled": (9,), "loss": ()}
+@pytest.mark.parametrize("elementwise", [None, (0.0, 0.5)])
+@pytest.mark.parametrize("shape", [(), (9,), (5, 7), (2, 3, 4)])
+def test_tensors_that_share_calls_keep_their_own_sums(tmp_path, shape, elementwise):
+    shapes = {"grad/a": shape, "grad/other": (7, 5), "grad/spoiled": shape, "grad/b": shape}
     goldens = {key: random(*shape, seed=number) for number, (key, shape) in enumerate(shapes.items())}
+    errors = {key: random(*shape, seed=number) for number, (key, shape) in enumerate(shapes.items(), 9)}
+    errors["grad/spoiled"] *= torch.nan
     snapshot = Snapshot()
-    for factor, (key, values) in enumerate(goldens.items(), 2):
-        snapshot.add_whole(key, values * (torch.nan if key == "grad/spoiled" else factor))
-    measurer = FullMeasurer(handmade_golden(tmp_path, goldens, NOISE))
-    stats = combine([RankSums(measurer.parts(snapshot, None), {}, set())], measurer).stats
-    assert not stats.pop("grad/spoiled").finite
-    errors = {key: found.scale_error for key, found in stats.items()}
-    assert errors == pytest.approx({"grad/a": 1, "grad/matrix": 2, "grad/b": 3, "loss": 5})
+    for key, values in goldens.items():
+        snapshot.add_whole(key, values + errors[key])
+    parts = FullMeasurer(handmade_golden(tmp_path, goldens, NOISE)).parts(snapshot, elementwise)
+
+    for key, (part,) in parts.items():
+        error, golden = torch.atleast_1d(errors[key], goldens[key])
+        products = torch.stack([error * error, error * golden, golden * golden])
+        axes = [products.movedim(axis, 1).reshape(3, n, -1).sum(2) for axis, n in enumerate(error.shape, 1)]
+        np.testing.assert_allclose(part.sums, torch.cat(axes, 1), rtol=1e-4, atol=1e-5)
+        if elementwise:
+            assert part.violations == (~(error.abs() <= 0.5)).sum()
+            assert key == "grad/spoiled" or part.largest_error == pytest.approx(
+                float(error.abs().max()), 1e-5
+            )
+
+
+def test_thin_shards_that_wait_to_share_calls_keep_few_windows_alive():
+    sums, windows, parts = SliceSums(None), [], []
+    for _ in range(40):
+        window = torch.empty(2**10, 2**11)  # 8 MiB
+        windows.append(StorageWeakRef(window.untyped_storage()))
+        parts.append(Part(0, (0, 0), (1, 4), np.zeros((3, 5))))
+        sums.add(parts[-1], 0, torch.full((1, 4), 3.0), window[:1, :4].fill_(1))
+        assert sum(not window.expired() for window in windows) <= 9
+    sums.flush()
+    assert [part.squared_error for part in parts] == [16] * 40

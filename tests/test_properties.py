@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import shutil
 from types import SimpleNamespace
 
@@ -138,6 +139,22 @@ def test_reading_runs_ahead_but_no_further_than_its_limit(monkeypatch, ahead):
     assert len(waiting) == len(asked) == 76
     assert all(sum(sizes) <= ahead or len(sizes) == 1 for sizes in waiting)
     assert max(map(sum, waiting)) > ahead / 2
+
+
+def test_a_forked_process_reads_with_threads_of_its_own(monkeypatch):
+    monkeypatch.setattr("gradsnap.golden.reader._THREAD_THRESHOLD_BYTES", 0)
+
+    def read():
+        reader = Reader(*locate(str(LLAMA)))
+        windows = [w for key in reader.manifest.keys("grad") for w in reader.windows(key, [(0, 1)])]
+        assert [window for window, _ in reader.stream(windows, torch.device("cpu"))] == windows
+
+    read()
+    child = multiprocessing.get_context("fork").Process(target=read)
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 @seeded

@@ -1,10 +1,11 @@
 """Read a golden's tensors, or only some of their rows, with every byte checked."""
 
+import functools
 import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ class Window(NamedTuple):
     key: str
     start: int
     stop: int
+
+
+@functools.cache
+def _reading_threads(count: int, device: torch.device, process: int) -> ThreadPoolExecutor:
+    """Kept, since starting them takes as long as reading 100 MB. A forked process needs its own."""
+    return ThreadPoolExecutor(count, initializer=use_copy_stream, initargs=(device,))
 
 
 class Reader:
@@ -84,19 +91,16 @@ class Reader:
         """The fewest windows that hold the rows in `spans`."""
         self._require_whole(key)
         entry = self.manifest.tensors[key]
-        rows = entry.chunk_rows
+        rows, length = entry.chunk_rows, entry.rows
         chunks = {chunk for start, stop in spans for chunk in range(start // rows, -(-stop // rows))}
-        found: list[Window] = []
+        most_rows, runs = WINDOW_BYTES // max(1, entry.row_bytes), list[list[int]]()
         for chunk in sorted(chunks):
-            start, stop = chunk * rows, min((chunk + 1) * rows, entry.rows)
-            if (
-                found
-                and found[-1].stop == start
-                and (stop - found[-1].start) * entry.row_bytes <= WINDOW_BYTES
-            ):
-                start = found.pop().start
-            found.append(Window(key, start, stop))
-        return found
+            start, stop = chunk * rows, min((chunk + 1) * rows, length)
+            if runs and runs[-1][1] == start and stop - runs[-1][0] <= most_rows:
+                runs[-1][1] = stop
+            else:
+                runs.append([start, stop])
+        return [Window(key, start, stop) for start, stop in runs]
 
     def stream(self, windows: Iterable[Window], device: torch.device) -> Iterator[tuple[Window, Tensor]]:
         """Yield each window on `device`, while threads read, check and copy the next few.
@@ -122,8 +126,8 @@ class Reader:
             window, future = pending.popleft()
             return window, future.result() if future else self._read(window).to(device, non_blocking=True)
 
-        with ThreadPoolExecutor(threads, initializer=use_copy_stream, initargs=(device,)) as pool:
-            waiting = 0
+        pool, waiting = _reading_threads(threads, device, os.getpid()), 0
+        try:
             for window in windows:
                 size = self._size(window)
                 waiting += size
@@ -134,6 +138,8 @@ class Reader:
                 pending.append((window, pool.submit(fetch, window) if threaded else None))
             while pending:
                 yield take()
+        finally:
+            wait([future for _, future in pending if future and not future.cancel()])
 
     def _require_whole(self, key: str) -> None:
         if self.manifest.tensors[key].bands:

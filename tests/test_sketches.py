@@ -149,6 +149,14 @@ def test_show_and_selftest(golden):
     assert all(len(set(count.split("/"))) == 1 and count != "0/0" for count in fp32[3:-1])
 
 
+def test_the_size_shown_is_the_whole_folders(golden, tmp_path):
+    copy = shutil.copytree(golden, tmp_path / "golden")
+    with (copy / "manifest.json").open("a") as manifest:
+        manifest.write(" " * 400_000)  # as long as a real model's
+    size = sum(file.stat().st_size for file in copy.iterdir())
+    assert f" {size / 1e6:.1f} MB" in snap("show", copy).output
+
+
 def test_what_a_sketch_cannot_serve_is_refused(golden, tmp_path):
     snap("verify", golden, "--exact").refused("is sketched", "--no-sketch")
 

@@ -101,7 +101,7 @@ def record(out: Path, force: bool, **options: Any) -> None:
     with Terminal() as terminal:
         manifest, moved = record_golden(request, out, force, terminal.progress)
         terminal.say(f"Recorded {out}", "bold green")
-        for line in [*describe_golden(manifest), *(f"replaced     {change}" for change in moved)]:
+        for line in [*describe_golden(out, manifest), *(f"replaced     {change}" for change in moved)]:
             terminal.say(f"  {line}")
 
 

@@ -16,6 +16,6 @@ def show(golden: str, tensors: bool, check: bool) -> None:
     folder, manifest = locate(golden)
     if check:
         check_content(folder, manifest)
-    facts = [f"  {line}" for line in describe_golden(manifest)]
+    facts = [f"  {line}" for line in describe_golden(folder, manifest)]
     for line in [golden, *facts, *(describe_tensors(manifest) if tensors else ())]:
         click.echo(printable(line))

@@ -1,9 +1,10 @@
 """What a golden holds, in a few lines. Imports no torch."""
 
 import math
+from pathlib import Path
 from typing import Any
 
-from gradsnap.golden.manifest import Manifest, OptimizerSettings
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, OptimizerSettings
 
 
 def printable(text: str) -> str:
@@ -11,7 +12,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def describe_golden(manifest: Manifest) -> list[str]:
+def describe_golden(folder: Path, manifest: Manifest) -> list[str]:
     task, reference, tensors = manifest.task, manifest.reference, manifest.tensors
     states = [entry.gradient for entry in manifest.parameters.values()]
     tied = sum(len(entry.aliases) for entry in manifest.parameters.values())
@@ -19,7 +20,8 @@ def describe_golden(manifest: Manifest) -> list[str]:
     batch = ", ".join(
         f"{key.removeprefix('batch/')} {tensors[key].shape}" for key in manifest.keys("batch", step=1)[:1]
     )
-    stored, optimizer = manifest.stored_files, manifest.optimizer
+    optimizer = manifest.optimizer
+    size = (folder / MANIFEST_NAME).stat().st_size + sum(file.size for file in manifest.stored_files.values())
     linked = ", with the weights linked" if manifest.links_weights else ""
     if seeded := sum(entry.seeded is not None for entry in tensors.values()):
         linked += f", with {seeded} tensors drawn from seeds"
@@ -39,7 +41,7 @@ def describe_golden(manifest: Manifest) -> list[str]:
         "environment": _listed(manifest.environment),
         "noise": _listed({name: f"{e.typical:.2g}" for name, e in manifest.noise.items() if "@" not in name}),
         "sketches": manifest.sketched and f"{len(sketched)} large results, of {elements:,} numbers in all",
-        "size": f"{sum(entry.size for entry in stored.values()) / 1e6:,.1f} MB{linked}",
+        "size": f"{size / 1e6:,.1f} MB{linked}",
         "digest": manifest.digest,
     }
     if manifest.command is not None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from pathlib import Path
 
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.summary import describe_golden, printable
@@ -17,9 +18,9 @@ _ABOUT = (
 _SEAL = "<!-- Written by `snap push`, which leaves this file alone once it is edited. "
 
 
-def golden_card(uri: Uri, manifest: Manifest) -> str:
+def golden_card(uri: Uri, folder: Path, manifest: Manifest) -> str:
     # Indented, not fenced, so that no text in a manifest can end the block.
-    facts = "".join(f"    {printable(line)}\n" for line in describe_golden(manifest))
+    facts = "".join(f"    {printable(line)}\n" for line in describe_golden(folder, manifest))
     return _card(uri, uri.name, f"    snap verify {shlex.quote(str(uri))}\n\nThis one holds:\n\n{facts}")
 
 

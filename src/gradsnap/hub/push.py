@@ -68,7 +68,9 @@ def _commit(api: HfApi, folder: Path, manifest: Manifest, uri: Uri, head: Uri) -
         *(CommitOperationDelete(uri.file(name)) for name in sorted(shards.difference(files))),
     ]
     if CARD_NAME not in present or is_generated(_read_card(api, head)):
-        operations.append(CommitOperationAdd(uri.file(CARD_NAME), golden_card(uri, manifest).encode()))
+        operations.append(
+            CommitOperationAdd(uri.file(CARD_NAME), golden_card(uri, folder, manifest).encode())
+        )
     if uri.path and CARD_NAME not in _names(api, Uri(head.repo_type, head.repo_id, head.revision, "")):
         operations.append(CommitOperationAdd(CARD_NAME, repository_card(uri).encode()))
     commit = api.create_commit(

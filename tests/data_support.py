@@ -3,8 +3,8 @@
 import json
 from functools import cache
 
-from gradsnap.data.formats import open_records
-from gradsnap.data.schemas import example_of
+from gradsnap.sources.builtin.data.formats import open_records
+from gradsnap.sources.builtin.data.schemas import example_of
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

@@ -1,5 +1,5 @@
 """Imported by the process that ranks fork from, to set DeepSpeed up for a machine with no GPU."""
 
-from gradsnap.strategies.zero import import_deepspeed
+from gradsnap.sources.builtin.strategies.zero import import_deepspeed
 
 import_deepspeed("cpu")

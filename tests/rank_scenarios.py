@@ -12,17 +12,17 @@ import torch
 import torch.distributed as dist
 
 import gradsnap
-from gradsnap.backends.te.runtime import stage_group
-from gradsnap.compare.full import FullMeasurer
-from gradsnap.compare.measure import RankSums, combine, measure
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest, read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
-from gradsnap.replay.optimizer import gradient_norm
-from gradsnap.run.matrix import RunSpec
-from gradsnap.run.mesh import Place
-from gradsnap.snapshot.pieces import Piece, Snapshot
+from gradsnap.observe.measure.full import FullMeasurer
+from gradsnap.observe.measure.ranks import RankSums, combine, measure
+from gradsnap.observe.snapshot.pieces import Piece, Snapshot
+from gradsnap.sources.builtin.backends.te.runtime import stage_group
+from gradsnap.sources.builtin.matrix import RunSpec
+from gradsnap.sources.builtin.mesh import Place
+from gradsnap.sources.builtin.optimizer import gradient_norm
 
 
 def cut(values, layout, rank):

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from support import handmade_golden
 
-from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.rules import Rule
-from gradsnap.compare.sketching import choose_bands, factors_of
 from gradsnap.golden.reader import Reader
+from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.rules import Rule
 from gradsnap.launch import collective
-from gradsnap.snapshot.pieces import Piece, Snapshot
+from gradsnap.observe.measure.sketching import choose_bands, factors_of
+from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 SHAPE = (200, 130)
 

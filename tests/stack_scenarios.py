@@ -292,7 +292,7 @@ def built_in(strategy):
     """On these ranks, as under torchrun. The loss scale starts too high, so fp16 must repeat a pass."""
     with (
         mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
-        mock.patch("gradsnap.replay.step.INITIAL_LOSS_SCALE", 2.0**22),
+        mock.patch("gradsnap.sources.builtin.step.INITIAL_LOSS_SCALE", 2.0**22),
     ):
         options = {"dtype": "fp32,bf16-mixed,fp16-mixed", "nproc": 2, "accumulate": 2, "device": "cpu"}
         reports = gradsnap.verify(recorded("decayed"), strategy=strategy, **options)

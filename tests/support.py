@@ -60,10 +60,10 @@ def handmade_golden(folder, results, noise):
     """A reader of these tensors alone, each with this relative fp32 noise, and no noise in its scale."""
     import torch
 
-    from gradsnap.compare.budgets import noise_length
     from gradsnap.golden.manifest import Manifest, NoiseEntry, TaskEntry
     from gradsnap.golden.reader import Reader
     from gradsnap.golden.writer import Writer
+    from gradsnap.judge.tolerances import noise_length
 
     manifest, vector = Manifest(TaskEntry("case", [1]), noise={"fp32": NoiseEntry(1, noise, [0.0])}), []
     writer = Writer(folder, manifest)

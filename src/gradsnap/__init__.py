@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from gradsnap.api.recording import record
     from gradsnap.api.verifying import verify
     from gradsnap.errors import CouldNotRun, InputError, Mismatch
+    from gradsnap.observe.snapshot.mapping import Mapping
     from gradsnap.reports.matrix import Reports
     from gradsnap.reports.report import Report
-    from gradsnap.run.context import Context
-    from gradsnap.snapshot.mapping import Mapping
-    from gradsnap.tasks.case import Case
+    from gradsnap.sources.builtin.context import Context
+    from gradsnap.sources.builtin.tasks.case import Case
 
 __all__ = [
     "Case", "Context", "CouldNotRun", "Golden", "InputError", "Mapping", "Mismatch", "Report", "Reports",
@@ -21,12 +21,12 @@ __all__ = [
 
 # Imported on first use, so that the command and the pytest plugin start without torch.
 _HOMES = {
-    "Case": "tasks.case",
-    "Context": "run.context",
+    "Case": "sources.builtin.tasks.case",
+    "Context": "sources.builtin.context",
     "CouldNotRun": "errors",
     "Golden": "api.golden",
     "InputError": "errors",
-    "Mapping": "snapshot.mapping",
+    "Mapping": "observe.snapshot.mapping",
     "Mismatch": "errors",
     "Report": "reports.report",
     "Reports": "reports.matrix",

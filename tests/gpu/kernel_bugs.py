@@ -1,6 +1,6 @@
 """Strategies for one rank, each of which spoils what a backend has built."""
 
-from gradsnap.tasks.layouts import Shapes
+from gradsnap.sources.builtin.tasks.layouts import Shapes
 
 
 def norm_backward_scaled(model, context):

@@ -80,8 +80,8 @@ def test_a_pipeline_in_fp8(strategy, recipes):
 def test_all_gather_takes_packed_input_if_this_release_does():
     from support import LLAMA
 
-    from gradsnap.backends.te.runtime import gathers_packed_input
-    from gradsnap.run.environment import package_version
+    from gradsnap.environment import package_version
+    from gradsnap.sources.builtin.backends.te.runtime import gathers_packed_input
 
     version = package_version("transformer-engine")
     options = {"backend": "te", "dtype": "bf16", "layout": "packed", "cp_comm": "all_gather", "timeout": 90}
@@ -99,7 +99,7 @@ def test_all_gather_takes_packed_input_if_this_release_does():
 def test_megatron_fsdp_has_the_faults_that_its_notes_name(home, tmp_path):
     from support import ESM, LLAMA, read_runs, snap_process
 
-    from gradsnap.strategies.mfsdp import known_faults
+    from gradsnap.sources.builtin.strategies.mfsdp import known_faults
 
     # Python's own way to hide a package, so that megatron-core's copy is taken.
     (tmp_path / "sitecustomize.py").write_text(

@@ -8,8 +8,8 @@ from test_block_by_block import SIZES
 import gradsnap
 from gradsnap.golden import generator
 from gradsnap.golden.manifest import read_manifest
-from gradsnap.recording.recorder import record_into
-from gradsnap.recording.request import Request
+from gradsnap.sources.builtin.recording.recorder import record_into
+from gradsnap.sources.builtin.recording.request import Request
 
 pytestmark = pytest.mark.gpu
 

@@ -7,14 +7,14 @@ from architectures import write_config
 from sketch_scenarios import defined_sketch, fast_matrix_products
 
 import gradsnap
-from gradsnap.compare.sketching import Item, choose_bands, sketch_pieces
 from gradsnap.golden import reader
 from gradsnap.golden.generator import uniform
 from gradsnap.golden.manifest import Manifest, TaskEntry
 from gradsnap.golden.writer import Writer
-from gradsnap.recording.request import Request
-from gradsnap.recording.storing import InputStore
-from gradsnap.snapshot.pieces import Piece
+from gradsnap.observe.measure.sketching import Item, choose_bands, sketch_pieces
+from gradsnap.observe.snapshot.pieces import Piece
+from gradsnap.sources.builtin.recording.request import Request
+from gradsnap.sources.builtin.recording.storing import InputStore
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import gradsnap
-from gradsnap.run.environment import package_version
-from gradsnap.strategies.mfsdp import known_faults
+from gradsnap.environment import package_version
+from gradsnap.sources.builtin.strategies.mfsdp import known_faults
 
 
 def check(path, layers, rescale=True, **options):

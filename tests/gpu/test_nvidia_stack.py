@@ -6,8 +6,8 @@ from bench_fp8 import planted
 from support import ESM, LLAMA
 
 import gradsnap
-from gradsnap.run.environment import package_version
-from gradsnap.strategies.mfsdp import known_faults
+from gradsnap.environment import package_version
+from gradsnap.sources.builtin.strategies.mfsdp import known_faults
 
 both = pytest.mark.parametrize("golden", [LLAMA, ESM], ids=["llama", "esm"])
 

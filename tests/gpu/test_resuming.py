@@ -12,7 +12,7 @@ ENGINE, MEGATRON = "transformer_engine", "megatron_fsdp"
 LISTED = {"mfsdp_output": "list"}
 PACKED = {"backend": "te", "layout": "packed", "strategy": "fsdp2:2+cp:2"}
 FORGETS_SCALES = """
-    from gradsnap.replay.step import Loop
+    from gradsnap.sources.builtin.step import Loop
 
     def strategy(model, context):
         def forget(replay):

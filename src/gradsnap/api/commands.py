@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradsnap.api.asking import Matrix, Observer, Settings
 from gradsnap.api.expectations import apply_expectations
-from gradsnap.capture.command import Command
-from gradsnap.capture.plan import Plan
+from gradsnap.api.settings import Matrix, Observer, Settings
+from gradsnap.environment import cache_folder
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
+from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
-from gradsnap.run.environment import cache_folder
-from gradsnap.run.matrix import flag, split_list
-from gradsnap.run.plugins import is_reference
+from gradsnap.sources.builtin.matrix import flag, split_list
+from gradsnap.sources.command.channel import Plan
+from gradsnap.sources.command.command import Command
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
 
@@ -127,7 +127,7 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
 
 
 def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
-    from gradsnap.capture.process import launch
+    from gradsnap.sources.command.supervisor import launch
 
     if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
         raise CouldNotRun(
@@ -139,8 +139,8 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         # Imported while the command starts, for that takes as long.
         import torch
 
-        from gradsnap.capture.judging import judge_launch, judge_with_dropout
-        from gradsnap.capture.resuming import resume
+        from gradsnap.sources.command.handover import resume
+        from gradsnap.sources.command.judging import judge_launch, judge_with_dropout
 
         if (gpus := torch.cuda.device_count()) < settings.require_gpus:
             raise CouldNotRun(

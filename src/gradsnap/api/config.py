@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradsnap.api.asking import Matrix
 from gradsnap.api.expectations import ExpectedFailure, check_conditions
-from gradsnap.capture.command import Command
-from gradsnap.compare.rules import Override, Rule
+from gradsnap.api.settings import Matrix
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import MANIFEST_NAME
 from gradsnap.golden.schema import SchemaError, decode, read_limited
 from gradsnap.hub.uri import is_uri
-from gradsnap.run.matrix import AXES, check_options, flag, split_list
+from gradsnap.judge.rules import Override, Rule
+from gradsnap.sources.builtin.matrix import AXES, check_options, flag, split_list
+from gradsnap.sources.command.command import Command
 
 DEFAULT_PATH = Path("snap.toml")
 _MAX_BYTES = 2**20

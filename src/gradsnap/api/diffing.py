@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-from gradsnap.compare.comparison import Comparison
-from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.evidence import RunFacts
+from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
+from gradsnap.golden.changes import input_changes
 from gradsnap.golden.keys import GRADIENT_KINDS, OPTIMIZER_KINDS, RESULT_KINDS, parse_key
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
-from gradsnap.recording.changes import input_changes
+from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.rules import Rule
+from gradsnap.observe.snapshot.files import load_candidate
+from gradsnap.observe.snapshot.pieces import Problem, Snapshot
+from gradsnap.precision import PRECISIONS
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
-from gradsnap.run.environment import environment_changes
-from gradsnap.run.precision import PRECISIONS
-from gradsnap.snapshot.files import load_candidate
-from gradsnap.snapshot.pieces import Problem, Snapshot
-from gradsnap.tasks.task import open_task
+from gradsnap.sources.builtin.tasks.task import open_task
 
 
 def diff_against(golden: str, other: str, dtype: str | None, device: str | None, rule: Rule) -> Report:

@@ -9,9 +9,9 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from gradsnap.diagnosis.cause import Cause
+from gradsnap.environment import package_version
 from gradsnap.errors import InputError
 from gradsnap.reports.report import Report
-from gradsnap.run.environment import package_version
 
 
 @dataclass(frozen=True)

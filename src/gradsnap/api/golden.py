@@ -11,41 +11,41 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradsnap.api import own_loop
-from gradsnap.compare.rules import Rule
 from gradsnap.diagnosis.optimizers import sharpness
 from gradsnap.errors import InputError
 from gradsnap.frameworks.adapter import Held
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
 from gradsnap.hub.locate import locate
+from gradsnap.judge.dropout import judge_dropout
+from gradsnap.judge.rules import Rule
+from gradsnap.judge.splits import FedRows, excused
 from gradsnap.launch import collective
 from gradsnap.launch.copies import require_same_golden
 from gradsnap.launch.meeting import meet_in
-from gradsnap.replay.dropout_settings import (
+from gradsnap.observe.instruments.dropout import DropoutWatch
+from gradsnap.observe.instruments.routing import RoutingReplay
+from gradsnap.observe.snapshot.inferring import infer
+from gradsnap.observe.snapshot.loading import allocate, load_weights
+from gradsnap.observe.snapshot.mapping import Mapping
+from gradsnap.observe.snapshot.parameters import Parameters
+from gradsnap.observe.snapshot.pieces import Snapshot
+from gradsnap.observe.structure import disable_dropout, dropout_in_model
+from gradsnap.reports.report import Report
+from gradsnap.sources import loop as own_loop
+from gradsnap.sources.builtin.dropout_settings import (
     Setting,
     find_settings,
     not_turned_on,
     recorded_dropout,
     turned_on,
 )
-from gradsnap.replay.dropout_verdict import judge_dropout
-from gradsnap.replay.dropout_watch import DropoutWatch
-from gradsnap.replay.optimizer import RateWatch, make_optimizer, make_schedule
-from gradsnap.replay.routing import RoutingReplay
-from gradsnap.replay.splits import FedRows, excused
-from gradsnap.reports.report import Report
-from gradsnap.run.optimizers import CUSTOM
-from gradsnap.snapshot.inferring import infer
-from gradsnap.snapshot.loading import allocate, load_weights
-from gradsnap.snapshot.mapping import Mapping
-from gradsnap.snapshot.parameters import Parameters
-from gradsnap.snapshot.pieces import Snapshot
-from gradsnap.tasks.case import CaseSource
-from gradsnap.tasks.opening import open_reader
-from gradsnap.tasks.splitting import FILLER, rows_of_rank
-from gradsnap.tasks.structure import disable_dropout, dropout_in_model
-from gradsnap.tasks.task import open_task
+from gradsnap.sources.builtin.optimizer import RateWatch, make_optimizer, make_schedule
+from gradsnap.sources.builtin.optimizers import CUSTOM
+from gradsnap.sources.builtin.tasks.case import CaseSource
+from gradsnap.sources.builtin.tasks.opening import open_reader
+from gradsnap.sources.builtin.tasks.splitting import FILLER, rows_of_rank
+from gradsnap.sources.builtin.tasks.task import open_task
 
 
 def load(

@@ -6,25 +6,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradsnap.api.asking import DEFAULT_TIMEOUT
-from gradsnap.capture.command import Command
-from gradsnap.capture.plan import LOWERED_MARK, Plan
-from gradsnap.data.pipes import readable_by_ranks
+from gradsnap.api.settings import DEFAULT_TIMEOUT
+from gradsnap.environment import choose_device, require_device
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
+from gradsnap.golden.changes import what_moved
 from gradsnap.golden.manifest import Manifest, read_manifest
 from gradsnap.hub.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
-from gradsnap.recording.again import inherit
-from gradsnap.recording.changes import what_moved
-from gradsnap.recording.request import Request
-from gradsnap.run.environment import choose_device, require_device
-from gradsnap.run.matrix import split_list
+from gradsnap.sources.builtin.data.pipes import readable_by_ranks
+from gradsnap.sources.builtin.matrix import split_list
+from gradsnap.sources.builtin.recording.inheriting import inherit
+from gradsnap.sources.builtin.recording.request import Request
+from gradsnap.sources.command.channel import LOWERED_MARK, Plan
+from gradsnap.sources.command.command import Command
 
 if TYPE_CHECKING:
     from gradsnap.api.golden import Golden
-    from gradsnap.tasks.case import CaseSource
+    from gradsnap.sources.builtin.tasks.case import CaseSource
 
 PathLike = str | os.PathLike[str]
 _COMMAND_STEPS = 3
@@ -104,7 +104,7 @@ def record_golden(
                 device = choose_device(request.device, ranks.gpu_count())
                 require_device(device, ranks.gpu_count())
                 placement = Ranks(request.nproc, device, request.dtype == "tf32")
-                function = "gradsnap.recording.recorder:record_on_rank"
+                function = "gradsnap.sources.builtin.recording.recorder:record_on_rank"
                 job = Job(placement, function, (request, folder, device), reports_progress=True)
                 if failure := ranks.run(job, progress):
                     raise failure
@@ -117,7 +117,7 @@ def record_golden(
 
 
 def _record_command(request: Request, folder: Path, progress: Callable[[str], None]) -> None:
-    from gradsnap.capture.process import launch
+    from gradsnap.sources.command.supervisor import launch
 
     command, timeout = request.command, request.timeout or DEFAULT_TIMEOUT
     command = command if isinstance(command, Command) else Command(command)
@@ -128,9 +128,9 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
         progress("Running the command for " + ("its gradients' norms" if for_norms else "the truth"))
         with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.
-            from gradsnap.capture.recording import CommandRecorder
-            from gradsnap.capture.sinks import require_room
-            from gradsnap.capture.truth import Truth
+            from gradsnap.sources.command.recording import CommandRecorder
+            from gradsnap.sources.command.reference import Truth
+            from gradsnap.sources.command.sinks import require_room
 
             running.wait()
             if running.problem is not None:
@@ -150,7 +150,7 @@ def _record_here(request: Request, folder: Path, progress: Callable[[str], None]
     import torch
 
     from gradsnap.launch.collective import world_size
-    from gradsnap.recording.recorder import record_into
+    from gradsnap.sources.builtin.recording.recorder import record_into
 
     if request.nproc > 1 or request.strategy != "single" or world_size() > 1:
         raise InputError("Other processes cannot be given a Case object. Name it as 'FILE.py:NAME'.")

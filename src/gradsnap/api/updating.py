@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.api.config import DEFAULT_PATH, Project
-from gradsnap.capture.command import Command
-from gradsnap.compare.rules import Rule
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
-from gradsnap.recording.again import calibrated
-from gradsnap.recording.request import Request
-from gradsnap.run.optimizers import CUSTOM
-from gradsnap.run.registry import BACKEND_NAMES, TASKS
+from gradsnap.judge.rules import Rule
+from gradsnap.sources.builtin.optimizers import CUSTOM
+from gradsnap.sources.builtin.recording.inheriting import calibrated
+from gradsnap.sources.builtin.recording.request import Request
+from gradsnap.sources.builtin.registry import BACKEND_NAMES, TASKS
+from gradsnap.sources.command.command import Command
 
 
 def plan_updates(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gradsnap.api.asking import DEFAULT_TIMEOUT, Matrix, Observer, Settings
+from gradsnap.api.builtin_runs import make_runs, plan_runs
 from gradsnap.api.commands import COMMAND_OPTIONS, check_command_options, plan_commands, run_commands
-from gradsnap.api.own_runs import make_runs, plan_runs
-from gradsnap.compare.rules import Rule
+from gradsnap.api.settings import DEFAULT_TIMEOUT, Matrix, Observer, Settings
 from gradsnap.errors import require_choice
+from gradsnap.judge.rules import Rule
 from gradsnap.reports.matrix import Reports
-from gradsnap.run.matrix import AXES, SETTINGS
+from gradsnap.sources.builtin.matrix import AXES, SETTINGS
 
 Axis = str | int | Sequence[str | int] | None
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from gradsnap.api.asking import Observer
+from gradsnap.api.settings import Observer
 from gradsnap.cli.options import PATH, TakesCommand, take_report_files
 from gradsnap.cli.record import make_request, record
 from gradsnap.cli.verify import verify, verify_options
 from gradsnap.errors import InputError
-from gradsnap.recording.request import Request
 from gradsnap.reports.matrix import Reports
 from gradsnap.reports.report import Report
-from gradsnap.run.matrix import check_options
+from gradsnap.sources.builtin.matrix import check_options
+from gradsnap.sources.builtin.recording.request import Request
 
 # A flag that both commands have is the candidate's. Those of `_BOTH` serve the recording too.
 _VERIFYING = [parameter for parameter in verify.params if parameter.name != "goldens"]
@@ -38,9 +38,9 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
     """
     from gradsnap.api.commands import check_command_options, scratch_parent
     from gradsnap.api.recording import record_golden
-    from gradsnap.api.splits import goldens_for_splits
-    from gradsnap.capture.command import Command
+    from gradsnap.api.split_goldens import goldens_for_splits
     from gradsnap.reports.output import Output
+    from gradsnap.sources.command.command import Command
 
     request, files = _take_request(options), take_report_files(options)
     layout = {name: options[name] for name in options if name not in _NOT_LAYOUT}

@@ -13,7 +13,9 @@ def doctor() -> None:
     with Terminal() as terminal, launcher() as ranks:
         terminal.progress("Trying each feature")
         device = "cuda" if ranks.gpu_count() else "cpu"
-        job = Job(Ranks(1, device), "gradsnap.replay.capabilities:capabilities", (device,), timeout=300)
+        job = Job(
+            Ranks(1, device), "gradsnap.sources.builtin.capabilities:capabilities", (device,), timeout=300
+        )
         environment, features = ranks.run(job, print)
         terminal.say(", ".join(f"{name} {value}" for name, value in environment.items()))
         for feature, problem in features.items():

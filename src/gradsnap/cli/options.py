@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from gradsnap.compare.rules import Rule
 from gradsnap.golden.manifest import MANIFEST_NAME
 from gradsnap.hub.uri import is_uri
-from gradsnap.run.registry import OPTIONS, Option
+from gradsnap.judge.rules import Rule
+from gradsnap.sources.builtin.registry import OPTIONS, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH, _FILE = click.Path(path_type=Path), click.Path(dir_okay=False, path_type=Path)

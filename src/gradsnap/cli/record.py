@@ -8,7 +8,7 @@ import click
 
 from gradsnap.cli.options import PATH, SECONDS, TakesCommand, device_option, trust_option
 from gradsnap.errors import InputError
-from gradsnap.recording.request import Request
+from gradsnap.sources.builtin.recording.request import Request
 
 
 @click.command(cls=TakesCommand)

@@ -15,11 +15,11 @@ def selftest(golden: str, dtype: str | None, device: str | None, trust_remote_co
 
     Runs no model. --device says whose budgets to test, and defaults to cuda's.
     """
-    from gradsnap.compare.selftest import plant_faults
     from gradsnap.hub.locate import locate
+    from gradsnap.judge.selftest import plant_faults
     from gradsnap.reports.selftest_table import selftest_table
-    from gradsnap.run.matrix import split_list
-    from gradsnap.tasks.opening import open_reader
+    from gradsnap.sources.builtin.matrix import split_list
+    from gradsnap.sources.builtin.tasks.opening import open_reader
 
     folder, manifest = locate(golden)
     dtypes = split_list("dtype", dtype) if dtype else [name for name in manifest.noise if "@" not in name]

@@ -22,29 +22,32 @@ def te_layers(nproc: str, dtype: str, fp8_recipe: str, goldens: Path | None, **o
 
     Column and row parallel, with and without sequence parallelism, bias and main_grad.
     """
-    from gradsnap.api.asking import Matrix, Observer, Settings
     from gradsnap.api.recording import record_golden
+    from gradsnap.api.settings import Matrix, Observer, Settings
     from gradsnap.api.verifying import verify_matrices
+    from gradsnap.environment import cache_folder, package_version
     from gradsnap.launch.launcher import launcher
     from gradsnap.launch.protocol import Job, Ranks
-    from gradsnap.recording.request import Request
     from gradsnap.reports.output import Output
-    from gradsnap.run.environment import cache_folder, package_version
+    from gradsnap.sources.builtin.recording.request import Request
 
     folder = goldens or cache_folder() / f"te-layers-{package_version('gradsnap')}"
     shared = {"strategy": "tp,sp", "nproc": nproc, "dtype": dtype, "fp8_recipe": fp8_recipe, "device": "cuda"}
     with Output(take_report_files(options)) as output:
         with launcher() as ranks:  # before recording anything
             device = "cuda" if ranks.gpu_count() else "cpu"
-            ranks.run(Job(Ranks(1, device), "gradsnap.backends.te.runtime:require", (device,)), print)
+            ranks.run(
+                Job(Ranks(1, device), "gradsnap.sources.builtin.backends.te.runtime:require", (device,)),
+                print,
+            )
         matrices = []
         for name in (*_NORMS, *(layer + bias for layer in _MATRIX_LAYERS for bias in ("", "_no_bias"))):
-            case = f"gradsnap.backends.te.twins:{name}"
+            case = f"gradsnap.sources.builtin.backends.te.twins:{name}"
             if not (folder / name).exists():
                 record_golden(Request(case=case, device="cpu"), folder / name, False, output.progress)
             for split in ("column", "row") if name.startswith("linear") else ("column",):
                 for suffix, accumulate in (("", 1), ("_main_grad", 2))[: 1 if name in _NORMS else 2]:
-                    backend = f"gradsnap.backends.te.modules:{split}{suffix}"
+                    backend = f"gradsnap.sources.builtin.backends.te.modules:{split}{suffix}"
                     own = {"case": case, "backend": backend, "accumulate": accumulate}
                     matrices.append(Matrix(str(folder / name), shared | own))
         observer = Observer(

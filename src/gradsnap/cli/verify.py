@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gradsnap.api.asking import Observer, Settings
+from gradsnap.api.settings import Observer, Settings
 from gradsnap.cli.options import (
     PATH,
     SECONDS,
@@ -19,7 +19,7 @@ from gradsnap.cli.options import (
     variant_options,
 )
 from gradsnap.reports.matrix import Reports
-from gradsnap.run.registry import BACKENDS, STRATEGIES
+from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES
 
 
 @click.command(cls=TakesCommand)

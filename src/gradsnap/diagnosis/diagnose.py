@@ -5,14 +5,14 @@ Where several causes fit, the answer is `unknown`, and its text names them.
 
 import numpy as np
 
-from gradsnap.compare.budgets import NORM_MARGIN, Budget
 from gradsnap.diagnosis import locating, optimizers, patterns, weighting
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.locating import OUTPUT_HEAD
 from gradsnap.golden.keys import key_of
-from gradsnap.run.precision import PRECISIONS, ROUNDOFF
-from gradsnap.run.registry import TASKS
+from gradsnap.judge.tolerances import NORM_MARGIN, Budget
+from gradsnap.precision import PRECISIONS, ROUNDOFF
+from gradsnap.sources.builtin.registry import TASKS
 
 Finding = tuple[list[Cause], str | None]
 

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from gradsnap.compare.budgets import Budget
-from gradsnap.compare.measure import Measurement
-from gradsnap.compare.results import TensorResult
-from gradsnap.compare.statistics import MIN_BLOCK_ELEMENTS, Stats
-from gradsnap.compare.verdict import block_usage, structural_result
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
+from gradsnap.judge.results import TensorResult
+from gradsnap.judge.tolerances import Budget
+from gradsnap.judge.verdict import block_usage, structural_result
+from gradsnap.observe.measure.ranks import Measurement
+from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Stats
 
 
 @dataclass

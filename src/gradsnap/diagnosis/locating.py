@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsnap.compare.statistics import ERROR, GOLDEN
-from gradsnap.compare.verdict import block_usage
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.judge.verdict import block_usage
+from gradsnap.observe.measure.statistics import ERROR, GOLDEN
 
 OUTPUT_HEAD = "the output head"
 # A module is blamed only if the error grows this much in it, since a small one may have come in unseen.

@@ -4,13 +4,13 @@ import math
 import statistics
 from collections.abc import Iterable
 
-from gradsnap.compare.results import TensorResult
 from gradsnap.diagnosis import patterns
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import Manifest
-from gradsnap.run.optimizers import CUSTOM, has_schedule, is_elementwise, rate_factor
+from gradsnap.judge.results import TensorResult
+from gradsnap.sources.builtin.optimizers import CUSTOM, has_schedule, is_elementwise, rate_factor
 
 
 def learning_rate(evidence: Evidence) -> list[Cause]:

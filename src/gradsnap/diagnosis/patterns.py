@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from gradsnap.compare.statistics import ERROR, GOLDEN, Floats, Stats, block_starts
-from gradsnap.compare.verdict import block_usage, pooled_scale_error
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.judge.verdict import block_usage, pooled_scale_error
+from gradsnap.observe.measure.statistics import ERROR, GOLDEN, Floats, Stats, block_starts
 
 _NOUNS = {"grad": "gradients", "update": "updates"}
 

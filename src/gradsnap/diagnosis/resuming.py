@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradsnap.compare.results import Check, TensorResult
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.unexercised import first_few
+from gradsnap.judge.results import Check, TensorResult
 
 # A checkpoint copies bits. This is room for float64 sums that are taken in another order.
 _SAME = 1e-9

@@ -3,13 +3,13 @@
 import numpy as np
 from torch.nn import functional
 
-from gradsnap.compare.statistics import Floats
 from gradsnap.diagnosis import locating
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of
-from gradsnap.run.registry import TASKS
-from gradsnap.tasks.layouts import IGNORE
+from gradsnap.observe.measure.statistics import Floats
+from gradsnap.sources.builtin.registry import TASKS
+from gradsnap.sources.builtin.tasks.layouts import IGNORE
 
 _ADVICE = "Divide each one's summed loss by the global count of targets"
 _MOST_LOGITS = 2**27  # to read for one diagnosis

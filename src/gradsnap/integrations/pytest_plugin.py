@@ -60,7 +60,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _points(options: dict[str, Any]) -> list[Any]:
     from gradsnap.errors import InputError, require_choice
-    from gradsnap.run.matrix import AXES, SETTINGS, expand
+    from gradsnap.sources.builtin.matrix import AXES, SETTINGS, expand
 
     for name in options:
         require_choice("axis", name, (*AXES, *SETTINGS))
@@ -83,7 +83,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     import torch
 
-    from gradsnap.run.matrix import expand
+    from gradsnap.sources.builtin.matrix import expand
 
     point = item.callspec.params.get("snap", {}) if hasattr(item, "callspec") else {}
     ranks = max((run.nproc for run in expand("", "sdpa", point)[0]), default=1)

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from gradsnap.api.golden import Golden
-from gradsnap.compare.results import TensorResult
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.deepspeed import engine_of, loss_scale_of
+from gradsnap.judge.results import TensorResult
 from gradsnap.launch import collective
 from gradsnap.launch.meeting import meet_in
+from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.reports.report import Report
-from gradsnap.snapshot.mapping import Mapping
-from gradsnap.tasks.layouts import IGNORE
-from gradsnap.tasks.splitting import FILLER, split_rows
+from gradsnap.sources.builtin.tasks.layouts import IGNORE
+from gradsnap.sources.builtin.tasks.splitting import FILLER, split_rows
 
 if TYPE_CHECKING:
     from transformers import Trainer

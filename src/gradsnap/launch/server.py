@@ -23,8 +23,8 @@ _PRELOAD = (
     "torch.distributed.pipelining",
     "transformers.generation.utils",
     "transformers.modeling_utils",  # imports torchao, which starts CUDA
-    "gradsnap.recording.recorder",
-    "gradsnap.replay.capabilities",
+    "gradsnap.sources.builtin.recording.recorder",
+    "gradsnap.sources.builtin.capabilities",
     "transformers.models.llama.modeling_llama",
     "transformers.models.esm.modeling_esm",
 )

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gradsnap.compare.comparison import Comparison
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.diagnose import diagnose
 from gradsnap.diagnosis.evidence import Evidence, RunFacts
+from gradsnap.environment import environment_changes
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.unexercised import first_few, unexercised_parameters
+from gradsnap.judge.comparison import Comparison
+from gradsnap.observe.snapshot.layout import RowLayout
 from gradsnap.reports.report import Report
-from gradsnap.run.environment import environment_changes
-from gradsnap.snapshot.layout import RowLayout
 
 
 def build_report(

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradsnap.compare.results import Check
+from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
 from gradsnap.golden.schema import check_version, decode
+from gradsnap.judge.results import Check
 from gradsnap.reports.json_report import SCHEMA_VERSION
 from gradsnap.reports.report import percent
-from gradsnap.run.environment import environment_changes
 
 # A tensor has moved if its share of its limit grew by this much, and by this factor.
 _LEAST_STEP, _LEAST_FACTOR = 0.05, 1.25

@@ -9,7 +9,7 @@ from gradsnap.golden.summary import printable
 from gradsnap.reports import html_charts
 from gradsnap.reports.matrix import exit_code, left_out, tally
 from gradsnap.reports.report import Report, check_subject, describe_check, failures, summary
-from gradsnap.run.matrix import option_words
+from gradsnap.sources.builtin.matrix import option_words
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsnap.compare.results import Check, TensorResult
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.errors import CouldNotRun, Mismatch
 from gradsnap.golden.keys import parse_key
+from gradsnap.judge.results import Check, TensorResult
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gradsnap.reports.report import percent
 
 if TYPE_CHECKING:
-    from gradsnap.compare.selftest import Sensitivity
+    from gradsnap.judge.selftest import Sensitivity
 
 _LEGEND = """
 scale: the smallest error caught in all gradients together, and in one alone (the median tensor).

@@ -1,0 +1,1 @@
+"""Measure a golden's noise, from which its tolerances follow."""

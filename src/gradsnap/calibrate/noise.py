@@ -1,0 +1,79 @@
+"""A probe's errors as one flat vector, which is also how a golden stores each dtype's noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gradsnap.golden.keys import RESULT_KINDS, Key, key_of, parse_key
+from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
+from gradsnap.golden.writer import Writer
+from gradsnap.judge.tolerances import noise_length
+from gradsnap.judge.verdict import pooled_scale_error
+from gradsnap.observe.measure.statistics import Floats, Stats
+
+
+@dataclass
+class Noise:
+    """Each result's noise, one after another, and then each step's pooled scale's."""
+
+    values: Floats
+    probes: int
+    near_ties: dict[str, NearTies] = field(default_factory=dict)
+
+    def at_least(self, *others: "Noise | None") -> "Noise":
+        return Noise(np.max([self.values, *(other.values for other in others if other)], axis=0), self.probes)
+
+    def times(self, factor: float | Floats) -> "Noise":
+        return Noise(self.values * factor, self.probes)
+
+
+class NoiseTable:
+    """Gives each result of the manifest its place in the vector."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest, self.spans, self._length = manifest, dict[str, slice](), 0
+        for key in manifest.keys(*RESULT_KINDS):
+            entry = manifest.tensors[key]
+            entry.noise_at = self._length
+            self._length += noise_length(entry.stored_shape)
+            self.spans[key] = slice(entry.noise_at, self._length)
+
+    def zeros(self) -> Floats:
+        return np.zeros(self._length + self.manifest.steps)
+
+    def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:
+        for key, stats in phase.items():
+            along, blocks = abs(stats.scale_error) * stats.norm, stats.block_errors
+            errors[self.spans[key]] = np.append([stats.error, along], blocks)
+        if gradients := [key for key in phase if parse_key(key).kind == "grad"]:
+            pooled = pooled_scale_error([phase[key] for key in gradients])
+            errors[self._length + parse_key(gradients[0]).step - 1] = abs(pooled)
+
+    def level(self, errors: Floats, kind: str = "grad", step: int = 1) -> float:
+        """The median tensor's relative error."""
+        norms = {key: self.manifest.tensors[key].norm for key in self.manifest.keys(kind, step=step)}
+        return float(
+            np.median([errors[self.spans[key].start] / norm for key, norm in norms.items() if norm] or 0)
+        )
+
+    def mask(self, wanted: Callable[[Key], bool]) -> Floats:
+        """One for the values of the results that are wanted, and for the pooled scale of every later step."""
+        mask = self.zeros() + 1
+        mask[self._length] = 0
+        for key, span in self.spans.items():
+            mask[span] = wanted(parse_key(key))
+        return mask
+
+    def write(self, folder: Path, noise: dict[str, Noise]) -> Manifest:
+        writer = Writer(folder, self.manifest)
+        for name, found in noise.items():
+            values, pooled = found.values[: self._length], found.values[self._length :]
+            typical = float(f"{self.level(values):.3g}")
+            scales = [float(f"{value:.4g}") for value in pooled]
+            self.manifest.noise[name] = NoiseEntry(found.probes, typical, scales, found.near_ties)
+            writer.add("noise", key_of("noise", name), torch.from_numpy(values).float())
+        writer.flush()
+        return self.manifest

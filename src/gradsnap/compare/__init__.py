@@ -1,1 +1,0 @@
-"""Statistics, budgets and the verdict. Knows no task, model or framework."""

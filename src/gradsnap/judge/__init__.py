@@ -1,0 +1,1 @@
+"""Tolerances and the verdict. Knows no task, model or framework."""

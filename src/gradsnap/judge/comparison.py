@@ -1,0 +1,248 @@
+"""Judge a candidate phase by phase: its weights, then each step's gradients and updates."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gradsnap.errors import InputError
+from gradsnap.golden.keys import (
+    BACKWARD_KINDS,
+    DIAGNOSTIC_KINDS,
+    GRADIENT_KINDS,
+    OPTIMIZER_KINDS,
+    key_of,
+    parse_key,
+)
+from gradsnap.golden.reader import Reader
+from gradsnap.judge.replayed_ties import Routing, excess_replays
+from gradsnap.judge.results import Check, TensorResult
+from gradsnap.judge.rules import Rule
+from gradsnap.judge.tolerances import Budget
+from gradsnap.judge.verdict import (
+    judge,
+    judge_zero_update,
+    pooled_scale_error,
+    row_sensitivity,
+    structural_result,
+    zeros_would_pass,
+)
+from gradsnap.observe.measure.full import FullMeasurer, counted_pieces
+from gradsnap.observe.measure.ranks import Measurement, Measurer, measure
+from gradsnap.observe.measure.sketched import measure_against, sketch_heat_map
+from gradsnap.observe.measure.statistics import ERROR, GOLDEN, Stats
+from gradsnap.observe.snapshot.pieces import Snapshot, assemble
+from gradsnap.precision import ROUNDOFF, precision_named
+
+_HEAT_MAPS = 3
+
+
+class Phase(NamedTuple):
+    step: int
+    measurement: Measurement
+    results: dict[str, TensorResult]
+
+
+class Comparison:
+    """The `add_` methods are collective, and leave the same findings on every rank."""
+
+    def __init__(
+        self, reader: Reader, rule: Rule, dtype: str, device: str | None, keep: bool = False
+    ) -> None:
+        if reader.manifest.sketched and rule.elementwise is not None:
+            raise InputError(
+                f"The golden at {reader.folder} is sketched, so it has no elements for --exact, --rtol or --atol "
+                "to compare. Drop them, or record it again with --from and --no-sketch."
+            )
+        self.reader, self.rule, self.device = reader, rule, device
+        self.measurer: Measurer = FullMeasurer(reader)
+        self.precision = precision_named(dtype)
+        self.budget = Budget(reader, self.precision, device) if rule.elementwise is None else None
+        self.kept: dict[str, Tensor] | None = {} if keep else None  # whole tensors, on rank 0
+        self.tensors: list[TensorResult] = []
+        self.checks: list[Check] = []  # on a step's gradients together
+        self.first_failure: Phase | None = None
+        self.detectable_scale_error: float | None = None
+        self.detectable_row_error: float | None = None  # in the median sketched gradient
+        self.refusal: str | None = None  # why a match would not be a pass, such as a dtype that is not true
+        self.splits_rows = False  # over ranks or micro-batches
+        self.excused_buffers: list[str] = []  # they differ, as a split may make them
+        self.replayed: int | None = None  # near-ties in routing, if it was followed
+        self.routed_freely = False
+        # For gradients and for updates, once judged: whether zeros in their place would have failed.
+        self._earned: dict[str, bool] = {}
+
+    def add_routing(self, routing: Routing | None, step: int) -> None:
+        """Before the step's results. None says that nothing followed the golden's routing. Not collective."""
+        manifest = self.reader.manifest
+        if not (keys := manifest.keys("routing", step=step)):
+            return
+        if routing is None or not routing.keys() >= set(keys):
+            if self.budget is not None and not self.routed_freely:
+                self.budget = Budget(self.reader, self.precision, self.device, free_routing=True)
+            self.routed_freely = True
+        if routing:
+            self.replayed = (self.replayed or 0) + sum(map(len, routing.values()))
+            if self.budget is None or self.budget.judges(keys[0]):
+                self.checks += excess_replays(routing, manifest.noise.get(self.precision.noise))
+
+    def add_weights(self, snapshot: Snapshot) -> None:
+        """Weights are listed only when they are not the golden's, to within one rounding."""
+        measurement = measure(snapshot, self.measurer)
+        # Master weights are sometimes a copy of the rounded ones. fp16 also loses very small values.
+        rounding = 1.001 * (0.0 if self.precision.compute == "float32" else ROUNDOFF[self.precision.noise])
+        underflow = 2.0**-24 if self.precision.compute == "float16" else 0.0
+        for key in self.reader.manifest.keys("weight"):
+            result = structural_result(key, measurement)
+            if result is None:
+                stats = measurement.stats[key]
+                errors, norms = np.sqrt(stats.axes[0][[ERROR, GOLDEN]])
+                slack = errors - rounding * norms - underflow * math.sqrt(math.prod(stats.shape[1:]))
+                row = int(slack.argmax())
+                if slack[row] > 0:
+                    check = Check("weight", float(errors[row] / (norms[row] or 1.0)), rounding, f"row {row}")
+                    result = TensorResult(key, "fail", [check])
+            if result is not None and result.status == "fail":
+                self.tensors.append(result)
+
+    def add_backward(self, snapshot: Snapshot, step: int) -> None:
+        self._add(snapshot, step, BACKWARD_KINDS)
+
+    def add_update(self, snapshot: Snapshot, step: int) -> None:
+        self._add(snapshot, step, OPTIMIZER_KINDS)
+
+    def judge(self, measurement: Measurement, step: int, kinds: tuple[str, ...]) -> Phase:
+        """Take in one phase that has been measured. Not collective."""
+        manifest = self.reader.manifest
+        unknown = (key for key in measurement.problems if key not in manifest.tensors)
+        extra = [key for key in unknown if parse_key(key).kind not in DIAGNOSTIC_KINDS]
+        updates = manifest.keys("update", step=step) if "update" in kinds else []
+        stands_still = bool(updates) and not any(manifest.tensors[key].norm for key in updates)
+        results = {
+            key: structural_result(key, measurement)
+            or self._result(key, measurement.stats[key], stands_still)
+            for key in [*manifest.keys(*kinds, step=step), *extra]
+        }
+        pooled = self._pooled_check(measurement, results, step) if "grad" in kinds else None
+        if "grad" in kinds:
+            gradients = [key for key in results if parse_key(key).kind in GRADIENT_KINDS]
+            # Zeros have a fitted scale of 0, which is an error of 1.
+            together = (
+                pooled is not None and 0 < pooled.limit < 1 and self._any_nonzero(gradients, measurement)
+            )
+            self._earn("gradients", together or self._zeros_fail(gradients, measurement))
+        if "update" in kinds:
+            still = stands_still and any(results[key].status == "pass" for key in updates)
+            self._earn("updates", still or self._zeros_fail(updates, measurement))
+        self.tensors += results.values()
+        self.checks += [pooled] if pooled else []
+        phase = Phase(step, measurement, results)
+        if any(result.status == "fail" for result in results.values()) or (pooled and not pooled.passed):
+            self.first_failure = self.first_failure or phase
+        return phase
+
+    def _result(self, key: str, stats: Stats, stands_still: bool) -> TensorResult:
+        entry, (kind, name, _) = self.reader.manifest.tensors[key], parse_key(key)
+        # One weight's update may be zero by the luck of rounding. Then the probes have moved it.
+        if (
+            kind == "update"
+            and not entry.norm
+            and (stands_still or (self.budget and not self.budget.noise(key)))
+        ):
+            return judge_zero_update(key, stats)
+        result = judge(key, stats, entry, self.budget, self.rule)
+        buffer = self.reader.manifest.buffers.get(name) if kind == "new_buffer" else None
+        if result.status == "fail" and self.splits_rows and buffer and buffer.follows_split:
+            self.excused_buffers.append(name)
+            return TensorResult(key, "weak", [Check("non_finite", 0, 0)])
+        return result
+
+    def _any_nonzero(self, keys: list[str], measurement: Measurement) -> bool:
+        pooled = (key for key in keys if parse_key(key).kind == "grad" and self.rule.factor(key) == 1)
+        return any(measurement.stats[key].norm for key in pooled if key in measurement.stats)
+
+    def _zeros_fail(self, keys: list[str], measurement: Measurement) -> bool:
+        entries = self.reader.manifest.tensors
+        return not all(
+            zeros_would_pass(key, measurement.stats[key], entries[key], self.budget, self.rule)
+            for key in keys
+            if structural_result(key, measurement) is None
+        )
+
+    def _earn(self, what: str, earned: bool) -> None:
+        self._earned[what] = self._earned.get(what, False) or earned
+
+    def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
+        phase = self.judge(measure_against(snapshot, self.reader, self.rule.elementwise), step, kinds)
+        _, measurement, results = phase
+        if self.first_failure is phase:
+            failing = [result for result in results.values() if result.status == "fail"]
+            measured = [r for r in failing if structural_result(r.name, measurement) is None]
+            shaped = [r for r in measured if math.prod(measurement.stats[r.name].shape) > 1]
+            for result in sorted(shaped, key=lambda result: -result.usage)[:_HEAT_MAPS]:
+                stats = measurement.stats[result.name]
+                result.heat_map = (
+                    sketch_heat_map(stats.sketch)
+                    if stats.sketch
+                    else self.measurer.heat_map(snapshot, result.name, stats)
+                )
+        if self.kept is not None:
+            for key in (key for key in results if key in measurement.stats):
+                whole = assemble(counted_pieces(snapshot, key, measurement.stats[key]))
+                if whole is not None:
+                    self.kept[key] = whole.to("cpu", copy=True)
+
+    def _pooled_check(
+        self, measurement: Measurement, results: dict[str, TensorResult], step: int
+    ) -> Check | None:
+        judged = [key for key, result in results.items() if result.checks and result.checks[0].name == "norm"]
+        # An overridden tensor is known to be off, and must not pull the others with it.
+        keys = [key for key in judged if parse_key(key).kind == "grad" and self.rule.factor(key) == 1]
+        if self.budget is None or not keys:
+            return None
+        error = pooled_scale_error([measurement.stats[key] for key in keys])
+        limit = self.budget.pooled_scale_limit(step, keys)
+        if step == 1:
+            # What this run would have shown, in the direction that its own noise hides best.
+            seen = [(abs(error), limit)]
+            seen += [(c.value, c.limit) for key in keys for c in results[key].checks if c.name == "scale"]
+            self.detectable_scale_error = _round_up(min(value + limit for value, limit in seen))
+            sketched = {key: stats for key in keys if (stats := measurement.stats[key]).sketch}
+            rows = (row_sensitivity(stats, self.budget.limits(key, stats)) for key, stats in sketched.items())
+            if found := [error for error in rows if error is not None]:
+                self.detectable_row_error = _round_up(float(np.median(found)))
+        return Check(key_of("pooled_scale", step=step), abs(error), limit, f"fitted × {1 + error:.6g}")
+
+    def verdict(self) -> tuple[str, str | None]:
+        """With a reason, where it is not the one that the tensors alone give."""
+        statuses = {tensor.status for tensor in self.tensors}
+        if "fail" in statuses or not all(check.passed for check in self.checks):
+            return "fail", None
+        if self.rule.strict and statuses - {"pass"}:
+            return "fail", "strict: every tensor must be given, and none may be weak"
+        if "pass" not in statuses:
+            reason = f"Every tensor is weak or not given, so nothing was checked. {self._sharper()}"
+            return "error", reason
+        what = next((what for what in ("gradients", "updates") if what in self._earned), None)
+        if what and not self._earned[what]:
+            return "error", f"The run would also pass with all its {what} zeroed. {self._sharper()}"
+        return ("error", self.refusal) if self.refusal else ("pass", None)
+
+    def _sharper(self) -> str:
+        of_parameters = [t for t in self.tensors if parse_key(t.name).kind in ("grad", "update")]
+        if of_parameters and all(tensor.status == "not_given" for tensor in of_parameters):
+            return "Check a model that has some of the golden's parameters."
+        if self.budget is None:
+            return "Lower atol and rtol, or drop them."
+        if not self.precision.has_master_weights and all(
+            not self.budget.judges(t.name) for t in of_parameters
+        ):
+            return f"Without fp32 master weights only the first gradients count. Use {self.precision.name}-mixed."
+        return "Use a higher precision" + (", or narrow the overrides." if self.rule.overrides else ".")
+
+
+def _round_up(value: float) -> float:
+    """To two significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 1.0
+    return float(f"{math.ceil(value / unit) * unit:.2g}")

@@ -1,0 +1,1 @@
+"""The roundings that a noise probe puts into a step."""

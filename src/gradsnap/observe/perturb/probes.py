@@ -1,0 +1,138 @@
+"""Disturb the reference's arithmetic as honest hardware might, without knowing its code."""
+
+import contextlib
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradsnap.frameworks.adapter import Held
+from gradsnap.observe.perturb.discontinuities import FlippedKinks
+from gradsnap.observe.perturb.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
+from gradsnap.observe.snapshot.parameters import Parameters
+from gradsnap.observe.snapshot.pieces import Piece
+from gradsnap.precision import ROUNDOFF
+from gradsnap.sources.command.channel import KINK_SEED, Plan
+
+aten = torch.ops.aten
+_WEIGHT_JITTER = 2.0**-22
+# Enough to tip roundings in an optimizer that works in bf16, as Muon does.
+_GRADIENT_JITTER = 2.0**-19
+_ROUNDED_TOO = {
+    aten.embedding,
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten.native_batch_norm,
+    aten._softmax,
+}
+
+
+class _Bfloat16(TorchDispatchMode):
+    """Rounds what a bf16 model would hold. Tensors keep their dtypes, so any script can run under it.
+
+    Each probe rounds on its own grid, and repeatably, so that a recomputed block gives what it gave before.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._grid, self._fp8 = 1 + plan.seed * 0.618 % 1, plan.probe == "fp8"
+
+    def _round(self, values: Tensor) -> Tensor:
+        if not values.is_floating_point() or values.numel() < 2 or values.is_sparse:
+            return values
+        return (values.float() / self._grid).bfloat16().float().mul_(self._grid).to(values.dtype)
+
+    def _operand(self, values: Tensor) -> Tensor:
+        if self._fp8 and values.ndim == 2:
+            return quantize(
+                values, torch.float8_e4m3fn if _in_forward() else torch.float8_e5m2, 1 / self._grid
+            )
+        return self._round(values)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        kwargs, family = kwargs or {}, func.overloadpacket
+        if func._schema.is_mutable or not args or not isinstance(args[0], Tensor):
+            return func(*args, **kwargs)
+        if family in TOKEN_SUMS and args[0].device.type == "cpu" and args[0].dtype == torch.float32:
+            with one_thread():  # a CPU adds these up in bf16 itself
+                low = tree_map_only(Tensor, lambda a: a.bfloat16() if a.is_floating_point() else a, args)
+                return tree_map_only(Tensor, Tensor.float, func(*low, **kwargs))
+        # A product over one term builds a rotary table, which models keep in fp32, as they do masks and positions.
+        if family in PRODUCTS and not (family is aten.bmm and args[0].shape[-1] == 1):
+            return tree_map_only(
+                Tensor, self._round, func(*tree_map_only(Tensor, self._operand, args), **kwargs)
+            )
+        result = func(*args, **kwargs)
+        covered = (
+            torch.Tag.pointwise in func.tags or family in _ROUNDED_TOO or "dot_product" in family.__name__
+        )
+        if not covered or (_in_forward() and not any(getattr(a, "requires_grad", False) for a in args)):
+            return result
+        if isinstance(result, tuple):  # a forward kernel's other results are statistics, kept in fp32
+            return (
+                (self._round(result[0]), *result[1:])
+                if _in_forward()
+                else tree_map_only(Tensor, self._round, result)
+            )
+        return self._round(result) if isinstance(result, Tensor) else result
+
+
+def _in_forward() -> bool:
+    """A block that is recomputed during the backward pass has gradients enabled."""
+    return torch._C._current_graph_task_id() == -1 or torch.is_grad_enabled()
+
+
+class Probe:
+    """With no probe in the plan, it disturbs nothing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self.kinks = plan, FlippedKinks(ROUNDOFF["bf16"] * (plan.probe == "bf16"))
+        self._jitters = plan.probe == "fp32" and plan.seed != KINK_SEED
+        if plan.probe:
+            torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
+        if plan.redraws:
+            torch.manual_seed(torch.initial_seed() // 2 + 12345)
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        if self._plan.probe == "fp32" or self._plan.seed == KINK_SEED:
+            return self.kinks if self._plan.seed else TruncatedAttention()
+        return _Bfloat16(self._plan) if self._plan.probe else contextlib.nullcontext()
+
+    def disturb_weights(self, pieces: list[Piece]) -> None:
+        if self._jitters:
+            self._jitter(pieces, _WEIGHT_JITTER)
+
+    def disturb_gradients(self, pieces: list[Piece]) -> None:
+        """Those that the optimizer is about to take."""
+        if self._jitters:
+            self._jitter(pieces, _GRADIENT_JITTER)
+        for piece in pieces if self._plan.probe not in (None, "fp32") else ():
+            piece.values.copy_(piece.values.bfloat16())
+
+    def disturb_updates(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
+        """A compiled or capturable Adam works out 1 - beta ** step in fp32, where most of the digits cancel."""
+        given = tree_leaves([group.get("betas") for group in groups])
+        betas = [float(beta) for beta in given if isinstance(beta, float | Tensor) and beta < 1]
+        if self._jitters and betas:
+            # A rounding's typical size, halved by the square root.
+            error = ROUNDOFF["fp32"] / math.sqrt(12) / (1 - max(betas)) / 2
+            for bound, copy in zip(stepped.bound, before, strict=True):
+                bound.storage.weight().values.lerp_(copy.values, error)
+
+    def _jitter(self, pieces: list[Piece], size: float) -> None:
+        # A generator of our own leaves the script's draws alone, and replicas get the same noise.
+        generators = {
+            device: torch.Generator(device).manual_seed(self._plan.seed)
+            for device in {p.values.device for p in pieces}
+        }
+        for values in (piece.values for piece in pieces):
+            values.addcmul_(
+                values, torch.empty_like(values).uniform_(-size, size, generator=generators[values.device])
+            )

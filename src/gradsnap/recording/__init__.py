@@ -1,1 +1,0 @@
-"""Recording a golden and measuring its noise."""

@@ -1,1 +1,0 @@
-"""The training step that the recorder and the verifier share."""

@@ -1,0 +1,1 @@
+"""Our own training step, for a task under any strategy, backend and layout."""

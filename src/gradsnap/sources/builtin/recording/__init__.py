@@ -1,0 +1,1 @@
+"""Write what a built-in step's golden is computed from, and its results."""

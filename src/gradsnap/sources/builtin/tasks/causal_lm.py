@@ -1,0 +1,29 @@
+"""Predict each token from those before it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradsnap.sources.builtin.data.rows import Row
+from gradsnap.sources.builtin.tasks.language_model import LanguageModel
+from gradsnap.sources.builtin.tasks.layouts import IGNORE
+from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
+
+
+class CausalLM(LanguageModel):
+    head, model_types = "ForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+
+    @classmethod
+    def preference(cls, config: dict[str, Any], named: bool) -> int | None:
+        if config.get("is_encoder_decoder"):
+            return None
+        return 2 if named or config.get("is_decoder") else 0
+
+    def targets(self, batch: dict[str, Tensor]) -> Tensor:
+        return nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
+
+    def label(self, rows: list[Row], maker: BatchMaker) -> list[tuple[list[int], list[int]]]:
+        return [
+            (ids, [t if keep else IGNORE for t, keep in zip(ids, scored, strict=True)])
+            for ids, scored in rows
+        ]

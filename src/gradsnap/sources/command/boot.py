@@ -1,0 +1,25 @@
+"""Imported as each Python process of a watched command starts. It loads nothing that the script does not."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from gradsnap.sources.command.channel import VARIABLE, read_plan
+from gradsnap.sources.command.overlay import Overlay
+from gradsnap.sources.command.patching import after_import
+
+
+def _boot(folder: Path) -> None:
+    plan = read_plan(folder)
+    (folder / "python-started").touch()
+
+    def watch(torch: Any) -> None:
+        importlib.import_module("gradsnap.sources.command.hooks").install(plan, folder)
+
+    Overlay(folder).install()
+    after_import("torch", watch)
+
+
+if VARIABLE in os.environ:
+    _boot(Path(os.environ[VARIABLE]))

@@ -1,0 +1,158 @@
+"""The conditions that a watched script runs under: no dropout, the precision asked for, and shared GPUs."""
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradsnap.errors import CouldNotRun
+from gradsnap.sources.command.channel import LOWERED_MARK
+from gradsnap.sources.command.patching import after_import, wrap
+
+# Lower than a gradient scaler's usual start, which overflows and skips the first steps.
+CAUTIOUS_LOSS_SCALE = 1024.0
+LOW_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+@dataclass
+class Conditions:
+    """Also notes what the script asked for, whether or not it got it."""
+
+    full_precision: bool
+    folder: Path
+    had_dropout: bool = False
+    autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
+    casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
+    tf32: bool = False
+    loss_scale: float = 1.0
+    loss_is_known: bool = True
+
+    def turn_dropout_off(self) -> None:
+        for name in _DROPOUTS:
+            wrap(functional, name, self._dropout)
+        wrap(functional, "scaled_dot_product_attention", self._attention)
+
+    def install(self) -> None:
+        wrap(torch.autocast, "__init__", self._new_autocast)
+        wrap(torch.autocast, "__enter__", self._enter_autocast)
+        wrap(torch.amp.GradScaler, "__init__", _new_scaler)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        after_import("torch.distributed.fsdp", self._watch_policies)
+
+    def _watch_policies(self, fsdp: Any) -> None:
+        for kind in (fsdp.MixedPrecisionPolicy, fsdp.MixedPrecision):
+            wrap(kind, "__init__", self._new_policy)
+
+    def before_forward(self) -> None:
+        # Triton's products follow this flag, and not NVIDIA_TF32_OVERRIDE.
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.tf32 = True
+            if self.full_precision:
+                torch.set_float32_matmul_precision("highest")
+
+    def _note_dropout(self, share: float) -> None:
+        if share and not torch.compiler.is_compiling():
+            self.had_dropout = True
+
+    def _dropout(
+        self, call: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        self._note_dropout(p * training)
+        return input
+
+    def _attention(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:
+            self._note_dropout(args[4])
+            return call(*args[:4], 0.0, *args[5:], **kwargs)
+        self._note_dropout(kwargs.pop("dropout_p", 0.0))
+        return call(*args, **kwargs)
+
+    def _new_autocast(
+        self,
+        create: Any,
+        autocast: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        create(autocast, device_type, dtype, enabled and not self.full_precision, *args, **kwargs)
+        autocast.asked_for = (
+            (device_type, dtype or torch.get_autocast_dtype(device_type)) if enabled else None
+        )
+
+    def _enter_autocast(self, enter: Any, autocast: Any) -> Any:
+        if torch.is_grad_enabled() and getattr(autocast, "asked_for", None):
+            self._note_low(self.autocasts, autocast.asked_for)
+        return enter(autocast)
+
+    def _note_low(self, noted: set[Any], choice: Any) -> None:
+        if choice not in noted:
+            noted.add(choice)
+            (self.folder / LOWERED_MARK).touch()  # in case the script crashes for want of it
+
+    def _new_policy(
+        self, create: Any, policy: Any, param_dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if param_dtype in LOW_DTYPES:
+            self._note_low(self.casts, param_dtype)
+        create(policy) if self.full_precision else create(policy, param_dtype, *args, **kwargs)
+
+    def _scale(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = scale(scaler, *args, **kwargs)
+        self.loss_scale = scaler.get_scale()
+        return scaled
+
+
+def _new_scaler(
+    create: Any, scaler: Any, device: str = "cuda", init_scale: float = 2.0**16, *args: Any, **kwargs: Any
+) -> None:
+    create(scaler, device, min(init_scale, CAUTIOUS_LOSS_SCALE), *args, **kwargs)
+
+
+def skipped_step(step: int) -> CouldNotRun:
+    return CouldNotRun(
+        f"The gradient scaler skipped step {step}, whose gradients hold NaN or infinity. With --dtype fp32, see "
+        "whether that is overflow or a bug."
+    )
+
+
+def share_gpus() -> None:
+    """With more ranks than GPUs, present the machine as several. NCCL refuses two ranks on one card of one host."""
+    local_size, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 0)), torch.cuda.device_count()
+    if "LOCAL_RANK" not in os.environ or not 0 < gpus < local_size:
+        return
+    host, local_rank = divmod(int(os.environ["LOCAL_RANK"]), gpus)
+    if os.environ.get("WORLD_SIZE") == str(local_size):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    os.environ.setdefault("NCCL_HOSTID", f"{os.uname().nodename}-{host}")
+    os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(gpus))
+    sys.argv[:] = [
+        f"{word.partition('=')[0]}={local_rank}"
+        if word.startswith(("--local_rank=", "--local-rank="))
+        else word
+        for word in sys.argv
+    ]
+
+
+def shift_seeds() -> None:
+    """Whatever the script seeds, it then draws other rows, masks and weights."""
+
+    def shifted(seed_with: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return seed_with(seed + 1 if type(seed) is int else seed, *args, **kwargs)
+
+    wrap(torch, "manual_seed", shifted)
+    wrap(random, "seed", shifted)
+    for name in ("seed", "default_rng"):
+        after_import("numpy.random", functools.partial(wrap, name=name, around=shifted))

@@ -1,0 +1,284 @@
+"""Where a script's training meets the watcher: its modules' calls, backward passes, clipping and optimizer steps.
+
+Every process that imports torch gets these, so they load little and do nothing until an optimizer exists.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.sources.command.channel import Plan, send, wait_to_be_stopped
+from gradsnap.sources.command.conditions import Conditions, share_gpus, shift_seeds, skipped_step
+from gradsnap.sources.command.engines import deepspeed, megatron
+from gradsnap.sources.command.engines.engine import Update
+from gradsnap.sources.command.patching import after_import, wrap
+
+
+def place() -> tuple[int, int]:
+    """This rank, and how many there are."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+class _Hooks:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.plan, self.folder, self.conditions = plan, folder, Conditions(plan.full_precision, folder)
+        self.optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = (
+            weakref.WeakValueDictionary()
+        )
+        self._engines: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
+        self.watcher: Any = None
+        self._in_engine = False
+        self._inside = False  # a module's call or a backward pass, on any thread
+        self._clipping = False
+        self._step_depth = 0  # an optimizer may step another, or its parent class
+        self._unwatched_backwards = 0
+
+    @contextlib.contextmanager
+    def _ours(self) -> Iterator[None]:
+        """Our errors go to the supervisor. Raised in the script, they could be caught, or strand other ranks."""
+        try:
+            with torch.no_grad():
+                yield
+        except Exception as error:
+            if not isinstance(error, InputError | CouldNotRun):
+                error = CouldNotRun(f"gradsnap failed inside rank {place()[0]}:\n{traceback.format_exc()}")
+            send(self.folder, -1, *place(), str(error))
+            wait_to_be_stopped(self.folder)
+
+    @contextlib.contextmanager
+    def _outermost(self) -> Iterator[None]:
+        self._inside = True
+        try:
+            with self.watcher.arithmetic():
+                yield
+        finally:
+            self._inside = False
+
+    def add_param_group(self, add: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self.optimizers[id(optimizer)] = optimizer
+        add(optimizer, *args, **kwargs)
+
+    def add_engine(self, engine: nn.Module, trained: list[Tensor]) -> None:
+        self._engines[engine] = trained
+
+    def engine_tensors(self) -> list[Tensor]:
+        return [tensor for trained in self._engines.values() for tensor in trained]
+
+    @contextlib.contextmanager
+    def _engine_running(self) -> Iterator[None]:
+        self._in_engine = True
+        try:
+            yield
+        finally:
+            self._in_engine = False
+
+    @contextlib.contextmanager
+    def engine_step(self, update: Update) -> Iterator[None]:
+        with self._ours():
+            self._before_update(update)
+        with self._engine_running():
+            yield
+        if self.watcher is not None:
+            with self._ours():
+                self.watcher.after_clipping(update.norm, update.most)
+                self.watcher.after_step()
+                self.watcher.note_loss_scale(update.next_loss_scale)
+
+    def _watches(self) -> bool:
+        return self.watcher is not None and not self._in_engine
+
+    def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._inside or not self._trains():
+            return call(module, *args, **kwargs)
+        training = torch.is_grad_enabled()
+        with self._ours():
+            self.conditions.before_forward()
+            if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
+                kind = importlib.import_module("gradsnap.sources.command.watcher").Watcher
+                optimized = self.engine_tensors() or [
+                    t for each in self.optimizers.values() for t in _tensors_of(each)
+                ]
+                self.watcher = kind(
+                    self.plan,
+                    self.folder,
+                    self.conditions,
+                    optimized,
+                    self.optimizers.values,
+                    module,
+                    place(),
+                )
+            if training and self.watcher is not None:
+                args, kwargs = self.watcher.before_forward(module, args, kwargs)
+        if self.watcher is None:
+            return call(module, *args, **kwargs)
+        with self._outermost():
+            output = call(module, *args, **kwargs)
+        self.watcher.after_forward(output)
+        return output
+
+    def _trains(self) -> bool:
+        """Not in a loader's worker or thread, which may run modules as transforms."""
+        main = threading.current_thread() is threading.main_thread()
+        return bool(self.optimizers) and main and torch.utils.data.get_worker_info() is None
+
+    def backward(
+        self, run: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._inside or self.watcher is None:
+            self._unwatched_backwards += self.watcher is None
+            return run(tensors, grad_tensors, *args, **kwargs)
+        with self._ours():
+            self.watcher.before_backward(
+                tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
+            )
+        with self._outermost():
+            run(tensors, grad_tensors, *args, **kwargs)
+
+    def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        """`parameters` may be a module that clips its own, as FSDP1 does."""
+        if not self._watches() or self._clipping:
+            return clip(parameters, *args, **kwargs)
+        if isinstance(parameters, nn.Module):
+            tensors = list(parameters.parameters())
+        else:
+            tensors = parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        with self._ours():
+            fresh = self.watcher.read_gradients(
+                tensors, clip=functools.partial(clip, parameters, *args, **kwargs)
+            )
+        self._clipping = True
+        try:
+            returned = clip(parameters, *args, **kwargs)
+        finally:
+            self._clipping = False
+        named = dict(zip(("max_norm", "total_norm"), args, strict=False)) | kwargs
+        norm = named.get("total_norm") if clip.__name__.endswith("with_norm_") else returned
+        with self._ours():
+            self.watcher.after_clipping(norm if fresh else None, named.get("max_norm"))
+        return returned
+
+    def zero_grad(self, zero: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._watches():
+            self.watcher.on_zero_grad()
+        zero(*args, **kwargs)
+
+    def step_scheduler(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._watches():
+            self.watcher.record.scheduler_steps += 1
+        step(*args, **kwargs)
+
+    def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._step_depth += 1
+        if self._step_depth > 1 or self._in_engine:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self._gradients_are_ready(optimizer)
+        pending = [optimizer]
+
+        def watched() -> Any:
+            """Lightning runs the forward pass, the backward pass and clipping in here."""
+            if not pending and self.watcher is not None:  # as L-BFGS does. That is part of its update
+                with self._engine_running(), self._outermost():
+                    return closure()
+            loss = closure()
+            if pending:
+                self._gradients_are_ready(pending.pop())
+            return loss
+
+        return (
+            (args, kwargs | {"closure": watched})
+            if "closure" in kwargs
+            else ((args[0], watched, *args[2:]), kwargs)
+        )
+
+    def _gradients_are_ready(self, optimizer: Any) -> None:
+        with self._ours():
+            if self.watcher is not None and self._engines:
+                raise CouldNotRun(
+                    f"The script steps its {type(optimizer).__name__} by itself, beside DeepSpeed's or Megatron's own "
+                    "step, and gradsnap cannot watch both. Call golden.check in the script."
+                )
+            # A gradient scaler leaves unscaling and skipping to a fused optimizer.
+            if self.watcher is not None and getattr(optimizer, "found_inf", None):
+                raise skipped_step(self.watcher.step)
+            scale = getattr(optimizer, "grad_scale", None)
+            divisor = float(scale) if isinstance(scale, Tensor) else 1.0
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            self._before_update(Update(_tensors_of(optimizer), groups, divisor))
+
+    def _before_update(self, update: Update) -> None:
+        if self.watcher is not None:
+            self.watcher.before_step(update)
+        elif self._unwatched_backwards:
+            raise CouldNotRun(
+                "The script stepped an optimizer, and had called no nn.Module since it made it, so its starting "
+                "weights were never seen. Make the optimizer first, and call the model as model(...)."
+            )
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._step_depth -= 1
+        if self._watches() and not self._step_depth:
+            with self._ours():
+                self.watcher.after_step()
+
+    def scaler_step(self, step: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        steps = self.watcher and self.watcher.optimizer_steps
+        returned = step(scaler, *args, **kwargs)
+        if self._watches() and self.watcher.optimizer_steps == steps:
+            with self._ours():
+                raise skipped_step(self.watcher.step)
+        return returned
+
+    def scaler_update(self, update: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
+        update(scaler, *args, **kwargs)
+        if self._watches():
+            self.watcher.note_loss_scale(scaler.get_scale())
+
+
+def _tensors_of(optimizer: Any) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def install(plan: Plan, folder: Path) -> None:
+    hooks = _Hooks(plan, folder)
+    hooks.conditions.install()
+    if not plan.dropout:
+        hooks.conditions.turn_dropout_off()
+    share_gpus()
+    if plan.feed and plan.probe:
+        shift_seeds()
+    wrap(torch.optim.Optimizer, "add_param_group", hooks.add_param_group)
+    # A global forward hook sees no keyword arguments, and torch.compile would trace it in every module.
+    wrap(nn.Module, "__call__", hooks.call_module)
+    wrap(torch.autograd, "backward", hooks.backward)
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+        for owner in (nn.utils, nn.utils.clip_grad):
+            if hasattr(owner, name):
+                wrap(owner, name, hooks.clip)
+    after_import(
+        "torch.distributed.fsdp", lambda m: wrap(m.FullyShardedDataParallel, "clip_grad_norm_", hooks.clip)
+    )
+    for engine in (deepspeed, megatron):
+        engine.install(hooks)
+    for kind in (torch.optim.Optimizer, nn.Module):
+        wrap(kind, "zero_grad", hooks.zero_grad)
+    wrap(torch.optim.lr_scheduler.LRScheduler, "step", hooks.step_scheduler)
+    wrap(torch.amp.GradScaler, "step", hooks.scaler_step)
+    wrap(torch.amp.GradScaler, "update", hooks.scaler_update)
+    register_optimizer_step_pre_hook(hooks.before_step)
+    register_optimizer_step_post_hook(hooks.after_step)

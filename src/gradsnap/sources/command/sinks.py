@@ -1,0 +1,165 @@
+"""What becomes of a watched rank's snapshots: the truth's are stored, and any other's are measured."""
+
+import contextlib
+import hashlib
+import math
+import pickle
+import shutil
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradsnap.errors import InputError
+from gradsnap.frameworks.walking import named_storages
+from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
+from gradsnap.golden.reader import Reader
+from gradsnap.observe.instruments.dropout import DropoutWatch
+from gradsnap.observe.measure.full import FullMeasurer
+from gradsnap.observe.measure.ranks import RankSums
+from gradsnap.observe.snapshot.buffers import named_buffers
+from gradsnap.observe.snapshot.loading import overwrite
+from gradsnap.observe.snapshot.pieces import Piece, Problem, Snapshot
+from gradsnap.sources.command.channel import MANIFEST, Plan, wait_for
+from gradsnap.sources.command.records import no_sums
+from gradsnap.sources.command.sketches import Cells, bands_of, cells_of, put_stand_ins, with_norms
+
+_WRITING_THREADS = 4
+
+
+class Stored(NamedTuple):
+    """A piece of the truth, in a file."""
+
+    path: Path
+    offset: tuple[int, ...]
+
+    def take(self) -> Piece:
+        values = torch.from_numpy(np.load(self.path))
+        self.path.unlink()
+        return Piece(values, self.offset)
+
+
+def require_room(folder: Path, needed: float, what: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise InputError(
+            f"{what} needs {needed / 1e9:.3g} GB, and the disk of {folder} has {free / 1e9:.3g} GB free. Free some "
+            "space, record fewer --steps, or give the command a smaller model."
+        )
+
+
+class TruthSink:
+    def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
+        self.manifest, self._folder = Manifest(TaskEntry("command", []), sketched=plan.sketch), folder
+        self._norms = plan.gradient_norms or {}
+        for (name, *aliases), storage in named_storages(model):
+            if 0 in (shape := list(storage.shape())):
+                continue
+            trains = id(storage.parameter) in optimized and storage.parameter.requires_grad
+            self.manifest.parameters[name] = ParameterEntry("recorded" if trains else "frozen", aliases)
+            self.manifest.tensors[key_of("weight", name)] = TensorEntry("", 0, "float32", shape, 1, [])
+        self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))
+        trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")
+        results = 2 * plan.steps * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
+        if not plan.sketch:
+            require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
+        (folder / "pieces").mkdir(exist_ok=True)
+        self._claimed: set[str] = set()
+        self._pool, self._writes = ThreadPoolExecutor(_WRITING_THREADS), list[Future[None]]()
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        self.finish()  # so that the host holds one snapshot at a time
+        parts: dict[str, list[Any]] = {
+            key: [self._store(key, piece) for piece in pieces if self._claim(key, piece)]
+            for key, pieces in snapshot.pieces.items()
+        }
+        return RankSums(parts, snapshot.problems, snapshot.not_given)
+
+    def _claim(self, key: str, piece: Piece) -> bool:
+        """Of replicas, only the first to ask writes."""
+        name = hashlib.sha256(repr((key, piece.box)).encode()).hexdigest()
+        with contextlib.suppress(FileExistsError):
+            (self._folder / "pieces" / name).touch(exist_ok=False)
+            self._claimed.add(name)
+        return name in self._claimed
+
+    def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
+        return {key: pieces for key, pieces in gradients.pieces.items() if key in self._norms}
+
+    def replace(self, gradients: dict[str, list[Piece]]) -> None:
+        put_stand_ins(gradients, self._norms, self.manifest)
+
+    def _store(self, key: str, piece: Piece) -> Stored | Cells:
+        if bands := bands_of(key, self.manifest):
+            return with_norms(cells_of(key, piece, bands), piece)
+        values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
+        stored = Stored(self._folder / "pieces" / f"{uuid.uuid4().hex}.npy", piece.offset)
+        self._writes.append(self._pool.submit(np.save, stored.path, values.to("cpu", copy=True).numpy()))
+        return stored
+
+    def finish(self) -> None:
+        while self._writes:
+            self._writes.pop().result()
+
+
+class MeasuringSink:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        assert plan.golden is not None
+        self.manifest = pickle.loads(wait_for(folder, MANIFEST).read_bytes())
+        self.reader, self._elementwise = Reader(Path(plan.golden), self.manifest), plan.elementwise
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        """A command's steps need not all reach the same parameters, so each step's own results say which it does."""
+        tensors, problems, not_given = self.manifest.tensors, dict(snapshot.problems), set(snapshot.not_given)
+        for key, problem in snapshot.problems.items():
+            if problem.check == "missing" and not (key in tensors and tensors[key].norm):
+                del problems[key]
+                not_given.add(key)
+        for key, pieces in snapshot.pieces.items():
+            if key not in tensors and parse_key(key).kind == "grad" and any(p.values.any() for p in pieces):
+                problems[key] = Problem("extra", "not zero, though in the golden this step does not reach it")
+        bands = {key: found for key in snapshot.pieces if key in tensors and (found := tensors[key].bands)}
+        whole = Snapshot({key: pieces for key, pieces in snapshot.pieces.items() if key not in bands})
+        parts: dict[str, list[Any]] = FullMeasurer(self.reader).parts(whole, self._elementwise)
+        parts |= {key: [cells_of(key, piece, bands[key]) for piece in snapshot.pieces[key]] for key in bands}
+        return RankSums(parts, problems, not_given)
+
+    def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
+        known = self.manifest.command.gradient_norms if self.manifest.sketched else self.manifest.tensors
+        return {key: pieces for key, pieces in gradients.pieces.items() if key in known}
+
+    def replace(self, gradients: dict[str, list[Piece]]) -> None:
+        if self.manifest.sketched:
+            put_stand_ins(gradients, self.manifest.command.gradient_norms, self.manifest)
+        else:
+            overwrite(gradients, self.reader)
+
+    def finish(self) -> None:
+        pass
+
+
+class DropoutSink(MeasuringSink):
+    """With dropout on, nothing is compared with the golden."""
+
+    def __init__(self, plan: Plan, folder: Path, model: nn.Module) -> None:
+        super().__init__(plan, folder)
+        self._watching = contextlib.ExitStack()
+        self._watch = self._watching.enter_context(DropoutWatch(model))
+        self.record = self._watch.record(Snapshot())
+
+    def take(self, snapshot: Snapshot) -> RankSums:
+        self.record = self._watch.record(snapshot)
+        return no_sums()
+
+    def finish(self) -> None:
+        self._watching.close()
+
+
+def open_sink(plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> TruthSink | MeasuringSink:
+    if plan.golden is None:
+        return TruthSink(plan, folder, model, optimized)
+    return DropoutSink(plan, folder, model) if plan.dropout else MeasuringSink(plan, folder)

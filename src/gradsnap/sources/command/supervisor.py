@@ -1,0 +1,211 @@
+"""Start a command under watch, wait for its steps, and stop all that it started. Imports no torch."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gradsnap.errors import CouldNotRun
+from gradsnap.golden.manifest import Manifest
+from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, Plan, read_events
+from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.overlay import inherit_changes, remove_new_files
+
+_TAIL_LINES = 30
+_TAIL_BYTES = 2**16
+_OFFLINE = {
+    "WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "NEPTUNE_MODE": "offline", "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1", "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+}  # fmt: skip
+_TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "SWANLAB_LOG_DIR", "TRACKIO_DIR")
+
+
+class Launch:
+    def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float) -> None:
+        self.folder, self._plan, self._timeout = folder, plan, timeout
+        self.problem: str | None = None  # why it did not make all its steps, with the end of its output
+        self.crashed, self.written_bytes, self.first_step = False, 0, 1
+        self.ended_early = False  # by itself and without an error, after at least one step
+        self._deadline, self._shown = time.monotonic() + timeout, 0
+        with (folder / "output").open("wb") as output:
+            try:
+                # A session of its own, so that Ctrl-C reaches only us, and no script answers it with a checkpoint.
+                self._process = subprocess.Popen(
+                    command.words, cwd=command.folder, env=self._environment(), stdin=subprocess.DEVNULL,
+                    stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                raise CouldNotRun(
+                    f"Cannot start {command.words[0]}: {error.strerror}. Check the command."
+                ) from None
+
+    def _environment(self) -> dict[str, str]:
+        site, trackers = self.folder / "site", self.folder / "trackers"
+        site.mkdir()
+        trackers.mkdir()
+        shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), site / "sitecustomize.py")
+        ours = _OFFLINE | dict.fromkeys(_TRACKER_FOLDERS, str(trackers))
+        ours |= {VARIABLE: str(self.folder), "MLFLOW_TRACKING_URI": f"sqlite:///{trackers}/mlflow.db"}
+        ours |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
+        ours |= {"NVIDIA_TF32_OVERRIDE": "0"} if self._plan.full_precision else {}
+        return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
+
+    def give(self, golden: Manifest) -> None:
+        """Ranks wait for this before their first step, so the golden may still be written while they start."""
+        self._leave(MANIFEST, pickle.dumps(golden))
+
+    def start_at(self, step: int) -> None:
+        self.first_step = step
+        self._leave(FIRST_STEP, str(step).encode())
+
+    def _leave(self, name: str, content: bytes) -> None:
+        (self.folder / "partial").write_bytes(content)
+        (self.folder / "partial").rename(self.folder / name)
+        self._deadline = time.monotonic() + self._timeout
+
+    def keep_alive(self) -> None:
+        (self.folder / "plan.json").touch()
+        self._show_output()
+        time.sleep(0.03)
+
+    def wait(self, for_start: bool = False) -> None:
+        """Until every rank has made the last step, or none will, and then stop it. Or only until all have started."""
+        while True:
+            ended = self._has_ended()  # before looking, so that its last steps are seen
+            refusals = [event for event in read_events(self.folder) if event.step < 0]
+            if for_start and 0 in self._finished():
+                return
+            if self.steps_made() == self._plan.steps:
+                break
+            if refusals:
+                hint = "gradsnap.Mapping, as --mapping FILE.py:NAME."
+                self.problem = refusals[0].read().replace("gradsnap.Mapping.", hint)
+                break
+            if ended or time.monotonic() > self._deadline:
+                self.problem, self.crashed = (
+                    self._explain(ended) + self._tail(),
+                    bool(self._process.returncode),
+                )
+                self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
+                break
+            self.keep_alive()
+        self.stop()
+        self._show_output()
+
+    def _finished(self) -> set[int]:
+        """The steps that every rank has made."""
+        events = read_events(self.folder)
+        world = max((event.world for event in events), default=1)
+        ranks = Counter(step for step, _ in {(event.step, event.rank) for event in events})
+        return {step for step, count in ranks.items() if count >= world}
+
+    def steps_made(self) -> int:
+        """The number of the last one."""
+        finished = self._finished()
+        return next(step for step in itertools.count(self.first_step) if step not in finished) - 1
+
+    def records(self, step: int) -> list[Any]:
+        """Each rank's, in order. Step 0's are of the start."""
+        return list(map(Event.read, (event for event in read_events(self.folder) if event.step == step)))
+
+    def _has_ended(self) -> bool:
+        """A script may start its training in the background, and leave."""
+        code = self._process.poll()
+        return code is not None and (code != 0 or not self._processes())
+
+    def _explain(self, ended: bool) -> str:
+        made, code, wanted = self.steps_made(), self._process.returncode, self._plan.steps
+        started = any(event.step == 0 for event in read_events(self.folder))
+        progress = f"after {made} of {wanted} optimizer steps" if made else "and never stepped an optimizer"
+        if not started and (foreign := self.folder / "foreign-python").exists():
+            return f"The command runs {foreign.read_text()}, which cannot import gradsnap. Install gradsnap in it."
+        if not ended:
+            return (
+                f"The command hangs, or is slow: it timed out at {self._timeout:g} s (--timeout), {progress}."
+            )
+        if code:
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            return f"The command crashed: it {how}, {progress}."
+        if not (self.folder / "python-started").exists():
+            return (
+                "The command ended, and started no Python that gradsnap could watch. It must not use python -I or -E, "
+                "a container or a batch queue: run snap inside those."
+            )
+        if self._plan.resumes:
+            return f"The command ended {progress}. Let it train to the golden's last step."
+        if made:
+            return f"The command ended early, {progress}. Let it train for longer, or record with --steps {made}."
+        return "The command ended, and never stepped an optimizer on every rank. It must step a torch.optim.Optimizer."
+
+    def _tail(self) -> str:
+        with (self.folder / "output").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        # A launcher's own report of a failure is long, and comes after the rank's traceback.
+        own = next(
+            (at for at, line in enumerate(lines) if "elastic/multiprocessing/api.py" in line), len(lines)
+        )
+        shown = [*lines[:own][-_TAIL_LINES:], *["..."] * (own < len(lines)), *lines[own:][-8:]]
+        return "\n".join(["\nThe end of its output:", *shown]) if lines else ""
+
+    def _show_output(self) -> None:
+        if os.environ.get("GRADSNAP_VERBOSE"):
+            with (self.folder / "output").open("rb") as file:
+                file.seek(self._shown)
+                print(file.read().decode(errors="replace"), end="", file=sys.stderr, flush=True)
+                self._shown = file.tell()
+
+    def _processes(self) -> list[psutil.Process]:
+        """Launchers give ranks sessions of their own, and a daemon leaves the tree, but all keep the environment."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                ours = os.getsid(process.pid) == self._process.pid or process.environ().get(VARIABLE) == str(
+                    self.folder
+                )
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found += [process, *process.children(recursive=True)]
+        return found
+
+    def stop(self) -> None:
+        """All are frozen first, so that none reacts to another's end by saving, restarting or going on."""
+        for _ in range(200):
+            if not (processes := self._processes()):
+                break
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in processes:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(number)
+            time.sleep(0.02)
+        self._process.wait()
+        if not self._plan.saves:
+            self.written_bytes += remove_new_files(self.folder)
+
+
+@contextlib.contextmanager
+def launch(
+    command: Command, plan: Plan, parent: Path, timeout: float, after: Launch | None = None
+) -> Iterator[Launch]:
+    """The command is running on entry. `parent` must be a folder that all its ranks can reach."""
+    with tempfile.TemporaryDirectory(prefix="launch-", dir=parent, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
+        plan.write(folder)
+        if after is not None:
+            inherit_changes(after.folder, folder)
+        running = Launch(command, plan, folder, timeout)
+        try:
+            yield running
+        finally:
+            running.stop()

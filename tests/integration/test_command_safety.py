@@ -1,0 +1,282 @@
+"""Watching a command does no harm, and one that cannot be judged says why."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, snap
+from warm_launcher import serve
+
+import gradsnap
+from gradsnap.sources.command.channel import Plan
+from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.supervisor import launch
+
+TRAIN = """
+import os, sys, time, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(16, 16)
+optimizer = torch.optim.Adam(model.parameters())
+print("the last words")
+for step in range(100):
+    model(torch.randn(4, 16)).square().mean().backward()
+    if step == 1:
+        exec(sys.argv[1])
+    optimizer.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    script = tmp_path_factory.mktemp("safety") / "train.py"
+    script.write_text(TRAIN)
+    with serve() as on:
+        yield lambda code="": on(1, script, code)
+
+
+@pytest.fixture(scope="module")
+def golden(train, tmp_path_factory):
+    return os.fspath(gradsnap.record(tmp_path_factory.mktemp("golden"), command=train(), calibrate="fp32"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+@pytest.mark.parametrize(
+    ("code", "phrase"),
+    [
+        ("1 / 0", "crashed: it exited with code 1, after 1 of 3 optimizer steps"),
+        ("os._exit(0)", "ended early, after 1 of 3"),
+        ("time.sleep(600)", "hangs"),
+    ],
+)
+def test_a_command_that_does_not_finish_is_never_a_pass(golden, train, code, phrase):
+    result = snap("verify", golden, "--timeout", 8 if "sleep" in code else 120, "--", *train(code))
+    assert result.code == 3 and phrase in result.output and "the last words" in result.output, result.output
+
+
+def test_a_difference_before_a_crash_is_a_failure(golden, train):
+    result = snap("verify", golden, "--", *train("model.bias.grad *= 2; optimizer.step(); 1 / 0"))
+    assert result.code == 1 and "crashed" in result.output, result.output
+
+
+@pytest.mark.parametrize(
+    ("command", "phrase"),
+    [
+        (python("print('done')"), "never stepped an optimizer"),
+        ([sys.executable, "-S", "-c", ""], "started no Python that gradsnap could watch"),
+        (["no-such-launcher"], "Cannot start no-such-launcher"),
+        (["sh", "-c", "kill -9 $$"], "killed by SIGKILL"),
+    ],
+)
+def test_a_command_that_never_trains_says_so(golden, command, phrase):
+    for words in (["verify", golden], ["record", "--out", "new"]):
+        result = snap(*words, "--", *command)
+        assert result.code == 3 and phrase in result.output and "Traceback" not in result.output, (
+            result.output
+        )
+    assert not os.listdir()
+
+
+def test_a_python_without_gradsnap_is_named_and_stopped(golden, tmp_path, monkeypatch):
+    venv.create(tmp_path / "bare")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    code = "try:\n import torch\nexcept ImportError:\n open('trained', 'w')"
+    result = snap("verify", golden, "--", tmp_path / "bare/bin/python", "-c", code)
+    assert result.code == 3 and "bare/bin/python, which cannot import gradsnap" in result.output, (
+        result.output
+    )
+    assert not os.listdir()
+
+
+def watched(command, tmp_path):
+    """The output of a command that trains nothing."""
+    with launch(Command(command), Plan(1), tmp_path, 60) as running:
+        running.wait()
+        assert "never stepped" in running.problem and not running.crashed, running.problem
+        return (running.folder / "output").read_text()
+
+
+def test_the_users_sitecustomize_runs_and_trackers_are_offline(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    monkeypatch.setenv("WANDB_MODE", "online")
+    code = (
+        "import os, sys, sitecustomize as s; print(s.MARK, os.environ['WANDB_MODE'], 'torch' in sys.modules)"
+    )
+    assert watched(python(code), tmp_path) == "theirs offline False\n"
+
+
+def test_a_script_that_replaces_pythonpath_is_still_watched(tmp_path):
+    code = "import sys; print('gradsnap.sources.command.boot' in sys.modules)"
+    assert watched(f"PYTHONPATH=. {shlex.join(python(code))}", tmp_path) == "True\n"
+
+
+def tree():
+    return {
+        path: (path.lstat().st_ino, path.lstat().st_mtime_ns, path.read_bytes())
+        for path in Path().rglob("*")
+        if path.is_file()
+    }
+
+
+# Each runs once for real and once watched, and must see the same. All that it makes counts as made in training.
+CHANGES = {
+    "overwrite": "Path('out/last.pt').write_text('new')",
+    "append": "open('out/last.pt', 'a').write('+')",
+    "in place": "f = open('out/last.pt', 'r+b'); f.write(b'X'); f.close()",
+    "descriptor": "os.write(os.open('out/last.pt', os.O_WRONLY | os.O_TRUNC), b'new')",
+    "truncate": "os.truncate('out/last.pt', 1)",
+    "through a link": "Path('latest/weights').write_text('new')",
+    "atomic replace": "Path('out/tmp').write_text('new'); os.replace('out/tmp', 'out/last.pt')",
+    "keep a backup": "os.rename('out/last.pt', 'out/last.bak'); Path('out/last.pt').write_text('new')",
+    "copy over": "shutil.copy('out/step-1/weights', 'out/last.pt')",
+    "remove": "Path('out/last.pt').unlink()",
+    "start afresh": "shutil.rmtree('out'); os.makedirs('out/step-1'); open('out/step-1/other', 'w')",
+    "rotate": "os.mkdir('out/step-3')\nfor old in sorted(glob.glob('out/step-*'))[:-1]: shutil.rmtree(old)",
+    "move a folder": "shutil.rmtree('out/step-1'); shutil.move('out/step-2', 'out/step-1')",
+    "stage a folder": "os.mkdir('t'); Path('t/weights').write_text('new')\n"
+    "shutil.rmtree('out/step-2'); os.rename('t', 'out/step-2')",
+    "relink": "os.remove('latest'); os.symlink('out/step-1', 'latest'); print(os.readlink('latest'))",
+    "unnamed file": "import tempfile; tempfile.TemporaryFile(dir='out').write(b'new')",
+    "in a child": "subprocess.run([sys.executable, '-c', 'import shutil; shutil.rmtree(\"out/step-1\")'])",
+    "errors": "for call in os.rmdir, os.remove, os.mkdir:\n"
+    " try: call('out/step-1')\n except OSError as error: print(error.errno)",
+}
+PREAMBLE = """
+import glob, os, shutil, subprocess, sys
+from pathlib import Path
+if "GRADSNAP_CAPTURE" in os.environ:
+    Path(os.environ["GRADSNAP_CAPTURE"], "training-started").touch()
+"""
+LISTING = """
+for folder, folders, files in sorted(os.walk("out")):
+    print(folder, sorted(folders), [(name, Path(folder, name).read_text()) for name in sorted(files)])
+"""
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_script_sees_its_changes_and_old_files_stay(change, tmp_path):
+    for name in ("last.pt", "step-1/weights", "step-2/weights"):
+        Path("out", name).parent.mkdir(exist_ok=True, parents=True)
+        Path("out", name).write_text(f"old {name}")
+    Path("latest").symlink_to("out/step-2")
+    before, names, command = tree(), sorted(Path().rglob("*")), python(PREAMBLE + CHANGES[change] + LISTING)
+    seen = watched(command, tmp_path)
+    assert (tree(), sorted(Path().rglob("*")), os.readlink("latest")) == (before, names, "out/step-2")
+    assert seen == subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_script_that_resumes_by_itself_does_not_resume_from_a_probe(train):
+    code = "assert not os.path.exists('ckpt.pt'); torch.save(1, 'ckpt.pt'); torch.save(1, 'best.pt')"
+    Path("best.pt").write_text("old")
+    gradsnap.record("golden", command=train(code), calibrate="fp32")
+    assert sorted(os.listdir()) == ["best.pt", "golden"] and Path("best.pt").read_text() == "old"
+
+
+def test_a_trainer_that_saves_each_step_and_rotates_leaves_an_old_checkpoint_whole(tmp_path):
+    for name in (
+        "checkpoint-1/model.safetensors",
+        "checkpoint-1/optimizer.pt",
+        "checkpoint-500/model.safetensors",
+    ):
+        Path("out", name).parent.mkdir(exist_ok=True, parents=True)
+        Path("out", name).write_text(f"old {name}")
+    before = tree()
+    flags = ["--output_dir", "out", "--save_steps", "1", "--save_total_limit", "1"]
+    command = Command([sys.executable, ROOT / "tests/scripts/with_trainer.py", *flags])
+    with launch(command, Plan(3), tmp_path, 300) as running:
+        running.wait()
+        assert (
+            running.problem is None
+            and running.written_bytes > 10_000
+            and any((running.folder / "gone").iterdir())
+        )
+    assert tree() == before and sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-500"]
+
+
+def is_running(pid):
+    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+
+def test_nothing_runs_after_the_last_step_and_no_process_is_left(golden, train, tmp_path):
+    daemon = f"(setsid sleep 600 & echo $! > {tmp_path}/pid)"
+    assert snap("verify", golden, "--", "sh", "-c", f"{daemon}; {shlex.join(train())}; touch after").code == 0
+    assert not is_running(int((tmp_path / "pid").read_text())) and not os.listdir()
+
+
+def test_an_interrupt_stops_the_command(golden, tmp_path):
+    pid = tmp_path / "pid"
+    command = [
+        sys.executable,
+        "-m",
+        "gradsnap",
+        "verify",
+        golden,
+        "--",
+        "sh",
+        "-c",
+        f"echo $$ > {pid}; exec sleep 600",
+    ]
+    with subprocess.Popen(command) as process:
+        while not (pid.exists() and pid.read_text()) and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 143 and not is_running(int(pid.read_text()))
+
+
+def test_a_golden_too_large_for_the_disk_is_refused_before_it_is_written(train):
+    result = snap("record", "--out", "golden", "--steps", 10**12, "--", *train())
+    assert result.code == 3 and "GB free" in result.output and not os.listdir(), result.output
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        (
+            "HF_TOKEN=abc python t.py --hub_token abc --api-key=abc",
+            "HF_TOKEN=*** python t.py --hub_token *** --api-key=***",
+        ),
+        (
+            "AWS_SECRET_ACCESS_KEY='a b' t logger.password=abc",
+            "AWS_SECRET_ACCESS_KEY=*** t logger.password=***",
+        ),
+        (
+            "t --data https://me:abc@host/x?sig=abc hf_abcdefghijklmnopqrstu",
+            "t --data https://***@host/x?sig=*** ***",
+        ),
+        ("""t --config '{"api_key": "abc"}'""", """t --config '{"api_key": ***}'"""),
+        ("t --tokenizer gpt2 --max_tokens 5 --use-auth --lr 1", None),
+    ],
+)
+def test_secrets_are_left_out_of_a_commands_text(given, shown):
+    assert Command(given).text == (shown or given)
+
+
+def test_a_golden_and_its_reports_hold_no_secret_and_never_run_its_command(train):
+    command = ["MY_TOKEN=hunter2", *train()]
+    assert snap("record", "--out", "golden", "--steps", 1, "--calibrate", "fp32", "--", *command).code == 0
+    result = snap("verify", "golden", "--json", "report.json", "--", *command)
+    assert (
+        result.code == 0
+        and "MY_TOKEN=***" in json.loads(Path("golden/manifest.json").read_text())["command"]["text"]
+    )
+    assert (
+        not any(b"hunter2" in path.read_bytes() for path in Path().rglob("*.*"))
+        and "hunter2" not in result.output
+    )

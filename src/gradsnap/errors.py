@@ -11,6 +11,11 @@ class InputError(Exception):
 class CouldNotRun(Exception):
     """Nothing was compared, because the run could not be made. Exit code 3."""
 
+    def __init__(self, message: str | None, output: str = "") -> None:
+        """`output` is what a command printed. It may hold secrets, so it is no part of the message."""
+        super().__init__(message)
+        self.output = output
+
 
 class Unavailable(CouldNotRun):
     """This machine lacks a device, package or kernel. `--allow-skip` forgives only this."""

@@ -3,15 +3,13 @@
 import dataclasses
 import functools
 import os
-import shlex
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gradsnap.api.command_names import describe_command
 from gradsnap.api.expectations import apply_expectations
 from gradsnap.api.settings import Matrix, Observer, Settings
-from gradsnap.environment import cache_folder
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.shards import check_content
@@ -111,7 +109,7 @@ def _command(given: Any) -> Command | None:
 def run_commands(planned: list[_Planned], settings: Settings, observer: Observer) -> list[Report]:
     reports = []
     for number, item in enumerate(planned, 1):
-        fields = _describe(item)
+        fields = describe_command(item.matrix, item.command, item.dtype, item.plan.dropout, item.resume)
         observer.on_start(f"[{number}/{len(planned)}] {fields['id']}")
         try:
             report = _run(item, settings, fields)
@@ -119,7 +117,11 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
             # Damage is bad input, though a rank met it first.
             check_content(Path(item.plan.golden or ""), item.manifest)
             report = Report(
-                reason=str(error), dtype=item.dtype or "fp32", rule=item.matrix.rule.name, **fields
+                reason=str(error),
+                output=error.output,
+                dtype=item.dtype or "fp32",
+                rule=item.matrix.rule.name,
+                **fields,
             )
         reports.append(apply_expectations(report, item.matrix.expected_failures))
         observer.on_report(reports[-1])
@@ -127,7 +129,7 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
 
 
 def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
-    from gradsnap.sources.command.supervisor import launch
+    from gradsnap.sources.command.supervisor import launch, scratch_parent
 
     if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
         raise CouldNotRun(
@@ -158,39 +160,3 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         with launch(item.resume, plan, scratch_parent(), settings.timeout, after=running) as second:
             second.give(item.manifest)
             return judge(resume(running, second, plan.steps))
-
-
-def scratch_parent() -> Path:
-    """In the cache, since the nodes of a cluster usually share the home folder and not the temporary one."""
-    folder = cache_folder() / "launches"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(tempfile.gettempdir())
-    return folder
-
-
-def _describe(item: _Planned) -> dict[str, Any]:
-    matrix, text = item.matrix, item.command.text
-    flags = ["--dtype", item.dtype] if item.dtype else []
-    flags += ["--feed"] * item.plan.feed + (["--mapping", item.plan.mapping] if item.plan.mapping else [])
-    flags += ["--dropout"] * item.plan.dropout + (["--resume", item.resume.text] if item.resume else [])
-    options = (
-        {"command": text}
-        | ({"resume": item.resume.text} if item.resume else {})
-        | {
-            name: getattr(item.plan, name)
-            for name in ("feed", "mapping", "dropout")
-            if getattr(item.plan, name)
-        }
-    )
-    words = ["snap", "verify", matrix.golden, *flags, *matrix.rule.flags(), *matrix.rerun_flags]
-    elsewhere = f"cd {shlex.quote(item.command.folder)} && " if item.command.folder else ""
-    quoted = shlex.quote(elsewhere + text) if elsewhere or item.command.words[:2] == ["sh", "-c"] else text
-    name = shlex.join([matrix.golden.rstrip("/"), *flags])
-    return {
-        "id": f"{name} -- {text}",
-        "golden": matrix.golden,
-        "options": options,
-        "rerun": f"{shlex.join(words)} -- {quoted}",
-    }

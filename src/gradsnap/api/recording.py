@@ -135,7 +135,7 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
             running.wait()
             if running.problem is not None:
                 if not (plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
-                    raise CouldNotRun(running.problem)
+                    raise CouldNotRun(running.problem, running.output)
                 plan = dataclasses.replace(plan, full_precision=False)  # some kernels have no fp32
                 continue
             # Each probe writes what this launch did, such as checkpoints, before that is removed again.

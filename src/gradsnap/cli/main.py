@@ -69,6 +69,8 @@ def main() -> None:
         code = 130
     except (InputError, CouldNotRun) as error:
         click.echo(f"Error: {error}", err=True)
+        if isinstance(error, CouldNotRun) and error.output:
+            click.echo(error.output, err=True)
         code = 2 if isinstance(error, InputError) else 3
     except OSError as error:
         click.echo(f"Error: {error}. Check the path and its permissions.", err=True)

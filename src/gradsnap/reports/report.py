@@ -55,6 +55,8 @@ class Report:
     detectable_row_error: float | None = (
         None  # in one row of the median sketched gradient, relative to that row
     )
+    guard: str | None = None  # what kept a command from the user's files
+    output: str = ""  # the end of a crashed command's, for the terminal alone
 
     @property
     def passed(self) -> bool:
@@ -134,6 +136,7 @@ def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) 
     """The lines under the verdict line."""
     differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
     lines = (report.reason or "").splitlines()[0 if report.tensors else 1 :]
+    lines += report.output.splitlines()
     if differs:
         lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
         if report.first_module:

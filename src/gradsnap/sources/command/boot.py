@@ -8,6 +8,7 @@ from typing import Any
 from gradsnap.sources.command.channel import VARIABLE, read_plan
 from gradsnap.sources.command.overlay import Overlay
 from gradsnap.sources.command.patching import after_import
+from gradsnap.sources.command.remote import stay_offline
 
 
 def _boot(folder: Path) -> None:
@@ -18,6 +19,7 @@ def _boot(folder: Path) -> None:
         importlib.import_module("gradsnap.sources.command.hooks").install(plan, folder)
 
     Overlay(folder).install()
+    stay_offline(folder)
     after_import("torch", watch)
 
 

@@ -72,7 +72,8 @@ def resume(first: Launch, second: Launch, last_step: int) -> Resumed:
     second.wait(for_start=True)
     if second.problem is not None:
         raise CouldNotRun(
-            f"{_MUST_SAVE.format(last_step)} The second command did not resume. {second.problem}"
+            f"{_MUST_SAVE.format(last_step)} The second command did not resume. {second.problem}",
+            second.output,
         )
     loaded = _states(second, 0)
 

@@ -54,9 +54,10 @@ class _Hooks:
             with torch.no_grad():
                 yield
         except Exception as error:
+            refusal = str(error), ""
             if not isinstance(error, InputError | CouldNotRun):
-                error = CouldNotRun(f"gradsnap failed inside rank {place()[0]}:\n{traceback.format_exc()}")
-            send(self.folder, -1, *place(), str(error))
+                refusal = f"gradsnap failed inside rank {place()[0]}.", traceback.format_exc()
+            send(self.folder, -1, *place(), refusal)
             wait_to_be_stopped(self.folder)
 
     @contextlib.contextmanager

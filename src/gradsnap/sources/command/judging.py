@@ -52,7 +52,7 @@ def judge_launch(
     """`named` is the dtype that the user gave. Steps made before a crash still count, but only to fail."""
     assert plan.golden is not None
     if not launch.steps_made():
-        raise CouldNotRun(launch.problem)
+        raise CouldNotRun(launch.problem, launch.output)
     reader, starts = Reader(Path(plan.golden), manifest), launch.records(0)
     launches = [launch, resumed.second] if resumed else [launch]
     last = [rank for each in launches if each.steps_made() for rank in each.records(each.steps_made())]
@@ -72,12 +72,12 @@ def judge_launch(
         else:  # results decide, and a loss scale, say, changes none
             notes += [f"After resuming, {cause.evidence}." for cause in lost]
     if problem is not None and comparison.verdict() != ("fail", None):
-        raise CouldNotRun(problem)
+        raise CouldNotRun(problem, launches[-1].output)
     notes += (problem or "").splitlines()[:1]
     unexercised += _unexercised(plan, manifest, last)
     facts = RunFacts({"the number of ranks": len(starts), "the accumulation count": last[0].passes.backwards})
     fields = fields | {"nproc": len(starts), "environment": starts[0].environment, "unexercised": unexercised}
-    fields["observed_dtype"] = ran
+    fields |= {"observed_dtype": ran, "guard": launch.guard}
     causes = causes or _observed_causes(comparison, steps)
     report = build_report(
         comparison, facts, lambda step: RowLayout(0), notes, observed_causes=causes, **fields
@@ -106,7 +106,7 @@ def _other_draws(comparison: Comparison, ranks: list[Step], report: Report) -> s
 
 def judge_with_dropout(launch: Launch, fields: dict[str, Any]) -> Report:
     if launch.problem is not None:
-        raise CouldNotRun(launch.problem)
+        raise CouldNotRun(launch.problem, launch.output)
     ranks, start = launch.records(1), launch.records(0)[0]
     fields = fields | {"nproc": len(ranks), "device": start.device}
     fields |= dict.fromkeys(("dtype", "observed_dtype"), ranks[0].dtype)

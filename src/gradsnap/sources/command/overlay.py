@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gradsnap.errors import CouldNotRun
 from gradsnap.sources.command.patching import after_import, wrap
 
 TRAINING_MARK = "training-started"
@@ -76,7 +75,6 @@ class Overlay:
         for name in _SAFETENSORS:
             after_import(name, lambda module: wrap(module, "safe_open", self._loader("filename")))
         after_import("tokenizers", lambda module: wrap(module.Tokenizer, "save", self._saver(1, "path")))
-        after_import("huggingface_hub.hf_api", lambda module: wrap(module.HfApi, "create_commit", _no_upload))
 
     def _intercept(self, owner: Any, name: str, change: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -291,10 +289,6 @@ class _Entries:
         pass
 
     __exit__ = close
-
-
-def _no_upload(*args: Any, **kwargs: Any) -> None:
-    raise CouldNotRun("gradsnap lets no command that it watches push to the Hub. Turn pushing off.")
 
 
 def new_files(folder: Path) -> list[str]:

@@ -165,7 +165,8 @@ class CommandRecorder:
             running.wait()
             if running.problem is not None:
                 raise CouldNotRun(
-                    f"Run again to measure its noise, the reference did not finish. {running.problem}"
+                    f"Run again to measure its noise, the reference did not finish. {running.problem}",
+                    running.output,
                 )
             starts: list[Start] = running.records(0)
             self._weights = combine_ranks((start.weights for start in starts), self._reader).stats

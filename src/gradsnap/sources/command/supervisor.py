@@ -17,25 +17,24 @@ from typing import Any
 
 import psutil
 
+from gradsnap.environment import cache_folder
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, Plan, read_events
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.overlay import inherit_changes, remove_new_files
+from gradsnap.sources.command.remote import offline_variables
 
 _TAIL_LINES = 30
 _TAIL_BYTES = 2**16
-_OFFLINE = {
-    "WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "NEPTUNE_MODE": "offline", "COMET_MODE": "offline",
-    "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1", "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-}  # fmt: skip
-_TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "SWANLAB_LOG_DIR", "TRACKIO_DIR")
 
 
 class Launch:
     def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float) -> None:
         self.folder, self._plan, self._timeout = folder, plan, timeout
-        self.problem: str | None = None  # why it did not make all its steps, with the end of its output
+        self.problem: str | None = None  # why it did not make all its steps
+        self.output = ""  # the end of what it printed, if it has a problem. It may hold secrets
+        self.guard: str | None = None  # what kept it from the user's files
         self.crashed, self.written_bytes, self.first_step = False, 0, 1
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
@@ -52,12 +51,10 @@ class Launch:
                 ) from None
 
     def _environment(self) -> dict[str, str]:
-        site, trackers = self.folder / "site", self.folder / "trackers"
+        site = self.folder / "site"
         site.mkdir()
-        trackers.mkdir()
         shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), site / "sitecustomize.py")
-        ours = _OFFLINE | dict.fromkeys(_TRACKER_FOLDERS, str(trackers))
-        ours |= {VARIABLE: str(self.folder), "MLFLOW_TRACKING_URI": f"sqlite:///{trackers}/mlflow.db"}
+        ours = offline_variables(self.folder) | {VARIABLE: str(self.folder)}
         ours |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
         ours |= {"NVIDIA_TF32_OVERRIDE": "0"} if self._plan.full_precision else {}
         return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
@@ -90,14 +87,14 @@ class Launch:
             if self.steps_made() == self._plan.steps:
                 break
             if refusals:
-                hint = "gradsnap.Mapping, as --mapping FILE.py:NAME."
-                self.problem = refusals[0].read().replace("gradsnap.Mapping.", hint)
+                problem, self.output = refusals[0].read()
+                self.problem = problem.replace(
+                    "gradsnap.Mapping.", "gradsnap.Mapping, as --mapping FILE.py:NAME."
+                )
                 break
             if ended or time.monotonic() > self._deadline:
-                self.problem, self.crashed = (
-                    self._explain(ended) + self._tail(),
-                    bool(self._process.returncode),
-                )
+                self.problem, self.output = self._explain(ended), self._tail()
+                self.crashed = bool(self._process.returncode)
                 self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
                 break
             self.keep_alive()
@@ -158,7 +155,7 @@ class Launch:
             (at for at, line in enumerate(lines) if "elastic/multiprocessing/api.py" in line), len(lines)
         )
         shown = [*lines[:own][-_TAIL_LINES:], *["..."] * (own < len(lines)), *lines[own:][-8:]]
-        return "\n".join(["\nThe end of its output:", *shown]) if lines else ""
+        return "\n".join(["The end of its output:", *shown]) if lines else ""
 
     def _show_output(self) -> None:
         if os.environ.get("GRADSNAP_VERBOSE"):
@@ -209,3 +206,13 @@ def launch(
             yield running
         finally:
             running.stop()
+
+
+def scratch_parent() -> Path:
+    """In the cache, since the nodes of a cluster usually share the home folder and not the temporary one."""
+    folder = cache_folder() / "launches"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.gettempdir())
+    return folder

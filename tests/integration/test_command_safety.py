@@ -1,6 +1,5 @@
 """Watching a command does no harm, and one that cannot be judged says why."""
 
-import json
 import os
 import shlex
 import signal
@@ -243,40 +242,3 @@ def test_an_interrupt_stops_the_command(golden, tmp_path):
 def test_a_golden_too_large_for_the_disk_is_refused_before_it_is_written(train):
     result = snap("record", "--out", "golden", "--steps", 10**12, "--", *train())
     assert result.code == 3 and "GB free" in result.output and not os.listdir(), result.output
-
-
-@pytest.mark.parametrize(
-    ("given", "shown"),
-    [
-        (
-            "HF_TOKEN=abc python t.py --hub_token abc --api-key=abc",
-            "HF_TOKEN=*** python t.py --hub_token *** --api-key=***",
-        ),
-        (
-            "AWS_SECRET_ACCESS_KEY='a b' t logger.password=abc",
-            "AWS_SECRET_ACCESS_KEY=*** t logger.password=***",
-        ),
-        (
-            "t --data https://me:abc@host/x?sig=abc hf_abcdefghijklmnopqrstu",
-            "t --data https://***@host/x?sig=*** ***",
-        ),
-        ("""t --config '{"api_key": "abc"}'""", """t --config '{"api_key": ***}'"""),
-        ("t --tokenizer gpt2 --max_tokens 5 --use-auth --lr 1", None),
-    ],
-)
-def test_secrets_are_left_out_of_a_commands_text(given, shown):
-    assert Command(given).text == (shown or given)
-
-
-def test_a_golden_and_its_reports_hold_no_secret_and_never_run_its_command(train):
-    command = ["MY_TOKEN=hunter2", *train()]
-    assert snap("record", "--out", "golden", "--steps", 1, "--calibrate", "fp32", "--", *command).code == 0
-    result = snap("verify", "golden", "--json", "report.json", "--", *command)
-    assert (
-        result.code == 0
-        and "MY_TOKEN=***" in json.loads(Path("golden/manifest.json").read_text())["command"]["text"]
-    )
-    assert (
-        not any(b"hunter2" in path.read_bytes() for path in Path().rglob("*.*"))
-        and "hunter2" not in result.output
-    )

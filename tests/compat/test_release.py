@@ -1,8 +1,9 @@
-"""What release 0.1.0 stored and offered must go on working. Additions are free.
+"""What earlier releases stored and offered must go on working. Additions are free.
 
-Everything in frozen/ comes from that release (commit ee1bc48), and is never made again from later code.
-Each line of frozen/surface.txt is an owner and its names. Among a function's arguments, those before
-the `*` are positional, and those with `=` are optional.
+The goldens, plug-in and project used here come from the first release (commit ee1bc48), and are never made
+again from later code. frozen/surface.txt also has what the second (commit 11a2f42) added. Each of its lines is
+an owner and its names. Among a function's arguments, those before the `*` are positional, and those with `=`
+are optional.
 """
 
 import functools
@@ -108,7 +109,9 @@ def test_verify_takes_all_of_its_options():
         rtol=None, atol=None, exact=False, strict=False, timeout=60, allow_skip=False, require_gpus=0,
         save=None, fp8_recipe="delayed", mfsdp_sharding="optim", mfsdp_output="list", cp_comm="p2p",
         pp_schedule="gpipe", device="cpu", case=None, compile=False, checkpointing=True, pack_tokens=256,
-        pack_multiple=2, trust_remote_code=False,
+        pack_multiple=2, trust_remote_code=False, block_by_block=False, dropout=False, resume_after=None,
+        resume_strategy=None, resume_nproc=None, async_save=False, optimizer=None, command=None, feed=False,
+        mapping=None, resume=None,
     )  # fmt: skip
     assert report.passed, str(report)
 
@@ -117,7 +120,7 @@ def test_verify_takes_all_of_its_options():
 def test_no_flag_has_gone_and_no_operand_moved(command, words):
     result = support.snap(*command.split()[1:], "--help")
     assert result.code == 0, result.output
-    flags = " ".join(re.findall(r"^  (-\S+(?: -\S+)*)", result.output, re.MULTILINE)).replace(",", "").split()
+    flags = " ".join(re.findall(r"^  (-\S+(?:(?: /)? -\S+)*)", result.output, re.M)).replace(",", "").split()
     assert [word for word in words if word.startswith("-") and word not in flags] == []
     operands = [word for word in words if not word.startswith("-")]
     usage = re.findall("[A-Z]+", result.output.splitlines()[0].partition("[OPTIONS]")[2])

@@ -31,7 +31,8 @@ class Result:
 
 def snap(*arguments):
     """The command's real entry point, in this process, so that all tests share one fork server."""
-    output, handler = io.StringIO(), signal.getsignal(signal.SIGTERM)
+    output = io.StringIO()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with (
         mock.patch.object(sys, "argv", ["snap", *map(str, arguments)]),
         contextlib.redirect_stdout(output),
@@ -42,7 +43,8 @@ def snap(*arguments):
         except SystemExit as stop:
             return Result(stop.code, output.getvalue())
         finally:
-            signal.signal(signal.SIGTERM, handler)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
 
 def snap_process(*arguments, **options):

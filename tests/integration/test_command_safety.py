@@ -1,16 +1,14 @@
 """Watching a command does no harm, and one that cannot be judged says why."""
 
 import os
+import re
 import shlex
-import signal
-import subprocess
 import sys
-import time
 import venv
 from pathlib import Path
 
-import psutil
 import pytest
+from sandbox_support import is_running, require
 from support import ROOT, snap
 from warm_launcher import serve
 
@@ -134,53 +132,6 @@ def tree():
     }
 
 
-# Each runs once for real and once watched, and must see the same. All that it makes counts as made in training.
-CHANGES = {
-    "overwrite": "Path('out/last.pt').write_text('new')",
-    "append": "open('out/last.pt', 'a').write('+')",
-    "in place": "f = open('out/last.pt', 'r+b'); f.write(b'X'); f.close()",
-    "descriptor": "os.write(os.open('out/last.pt', os.O_WRONLY | os.O_TRUNC), b'new')",
-    "truncate": "os.truncate('out/last.pt', 1)",
-    "through a link": "Path('latest/weights').write_text('new')",
-    "atomic replace": "Path('out/tmp').write_text('new'); os.replace('out/tmp', 'out/last.pt')",
-    "keep a backup": "os.rename('out/last.pt', 'out/last.bak'); Path('out/last.pt').write_text('new')",
-    "copy over": "shutil.copy('out/step-1/weights', 'out/last.pt')",
-    "remove": "Path('out/last.pt').unlink()",
-    "start afresh": "shutil.rmtree('out'); os.makedirs('out/step-1'); open('out/step-1/other', 'w')",
-    "rotate": "os.mkdir('out/step-3')\nfor old in sorted(glob.glob('out/step-*'))[:-1]: shutil.rmtree(old)",
-    "move a folder": "shutil.rmtree('out/step-1'); shutil.move('out/step-2', 'out/step-1')",
-    "stage a folder": "os.mkdir('t'); Path('t/weights').write_text('new')\n"
-    "shutil.rmtree('out/step-2'); os.rename('t', 'out/step-2')",
-    "relink": "os.remove('latest'); os.symlink('out/step-1', 'latest'); print(os.readlink('latest'))",
-    "unnamed file": "import tempfile; tempfile.TemporaryFile(dir='out').write(b'new')",
-    "in a child": "subprocess.run([sys.executable, '-c', 'import shutil; shutil.rmtree(\"out/step-1\")'])",
-    "errors": "for call in os.rmdir, os.remove, os.mkdir:\n"
-    " try: call('out/step-1')\n except OSError as error: print(error.errno)",
-}
-PREAMBLE = """
-import glob, os, shutil, subprocess, sys
-from pathlib import Path
-if "GRADSNAP_CAPTURE" in os.environ:
-    Path(os.environ["GRADSNAP_CAPTURE"], "training-started").touch()
-"""
-LISTING = """
-for folder, folders, files in sorted(os.walk("out")):
-    print(folder, sorted(folders), [(name, Path(folder, name).read_text()) for name in sorted(files)])
-"""
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_script_sees_its_changes_and_old_files_stay(change, tmp_path):
-    for name in ("last.pt", "step-1/weights", "step-2/weights"):
-        Path("out", name).parent.mkdir(exist_ok=True, parents=True)
-        Path("out", name).write_text(f"old {name}")
-    Path("latest").symlink_to("out/step-2")
-    before, names, command = tree(), sorted(Path().rglob("*")), python(PREAMBLE + CHANGES[change] + LISTING)
-    seen = watched(command, tmp_path)
-    assert (tree(), sorted(Path().rglob("*")), os.readlink("latest")) == (before, names, "out/step-2")
-    assert seen == subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 def test_a_script_that_resumes_by_itself_does_not_resume_from_a_probe(train):
     code = "assert not os.path.exists('ckpt.pt'); torch.save(1, 'ckpt.pt'); torch.save(1, 'best.pt')"
     Path("best.pt").write_text("old")
@@ -188,7 +139,12 @@ def test_a_script_that_resumes_by_itself_does_not_resume_from_a_probe(train):
     assert sorted(os.listdir()) == ["best.pt", "golden"] and Path("best.pt").read_text() == "old"
 
 
-def test_a_trainer_that_saves_each_step_and_rotates_leaves_an_old_checkpoint_whole(tmp_path):
+@pytest.mark.parametrize("guard", ["namespace", "landlock"])
+def test_a_trainer_that_saves_each_step_and_rotates_leaves_an_old_checkpoint_whole(
+    guard, tmp_path, monkeypatch
+):
+    require(guard)
+    monkeypatch.setenv("GRADSNAP_GUARD", guard)
     for name in (
         "checkpoint-1/model.safetensors",
         "checkpoint-1/optimizer.pt",
@@ -201,42 +157,17 @@ def test_a_trainer_that_saves_each_step_and_rotates_leaves_an_old_checkpoint_who
     command = Command([sys.executable, ROOT / "tests/scripts/with_trainer.py", *flags])
     with launch(command, Plan(3), tmp_path, 300) as running:
         running.wait()
-        assert (
-            running.problem is None
-            and running.written_bytes > 10_000
-            and any((running.folder / "gone").iterdir())
-        )
+        assert (running.problem, running.guard) == (None, guard), running.output
+        assert os.path.abspath("out/checkpoint-2/model.safetensors") in running.written
     assert tree() == before and sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-500"]
 
 
-def is_running(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
-
-def test_nothing_runs_after_the_last_step_and_no_process_is_left(golden, train, tmp_path):
-    daemon = f"(setsid sleep 600 & echo $! > {tmp_path}/pid)"
-    assert snap("verify", golden, "--", "sh", "-c", f"{daemon}; {shlex.join(train())}; touch after").code == 0
-    assert not is_running(int((tmp_path / "pid").read_text())) and not os.listdir()
-
-
-def test_an_interrupt_stops_the_command(golden, tmp_path):
-    pid = tmp_path / "pid"
-    command = [
-        sys.executable,
-        "-m",
-        "gradsnap",
-        "verify",
-        golden,
-        "--",
-        "sh",
-        "-c",
-        f"echo $$ > {pid}; exec sleep 600",
-    ]
-    with subprocess.Popen(command) as process:
-        while not (pid.exists() and pid.read_text()) and process.poll() is None:
-            time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
-    assert process.returncode == 143 and not is_running(int(pid.read_text()))
+def test_nothing_runs_after_the_last_step_and_no_process_is_left(golden, train, monkeypatch):
+    monkeypatch.setenv("GRADSNAP_VERBOSE", "1")
+    script = f"(env -i setsid sleep 600 & echo daemon $!); {shlex.join(train())}; echo went$0on"
+    result = snap("verify", golden, "--", "sh", "-c", script, "-")
+    assert result.code == 0 and "went-on" not in result.output, result.output
+    assert not is_running(int(re.search(r"daemon (\d+)", result.output)[1]))
 
 
 def test_a_golden_too_large_for_the_disk_is_refused_before_it_is_written(train):

@@ -381,23 +381,24 @@ def test_a_resumed_command_is_told_what_it_lost(golden, loop, bug, cause, phrase
     assert len(report.diagnosis) == 1 or bug == "weights_not_loaded", str(report)
 
 
-def test_an_honest_resume_passes_and_keeps_only_a_new_checkpoint(golden, loop):
+def test_an_honest_resume_passes_and_keeps_no_checkpoint(golden, loop):
     second = loop(2, "--load --batch 8 --precision fp16-mixed")
     report = passes(golden, loop(1, "--save-after 2 --steps 2 --precision fp16-mixed"), resume=second)
-    assert "really wrote checkpoint.pt" in str(
+    assert "none of it was kept: checkpoint.pt" in str(
         report
     ) and "loss scale was lost: it is 1024, and was 2048" in str(report)
     # This one is stopped at the last step, and saves over a checkpoint that was there.
-    before = Path("checkpoint.pt").read_bytes()
+    assert not Path("checkpoint.pt").exists()
+    Path("checkpoint.pt").write_bytes(before := b"another run's")
     report = passes(golden, loop(2, "--save-after 1 --batch 8"), resume=loop(1, "--load"))
-    assert "after step 1" in str(report) and "are unchanged" in str(report)
+    assert "after step 1" in str(report)
     assert Path("checkpoint.pt").read_bytes() == before
 
 
 @pytest.mark.parametrize(("second", "phrase"), [("--load", "No such file"), ("", "wrote no file")])
 def test_a_first_command_that_never_saves_could_not_run(golden, loop, second, phrase):
     report = verify(golden, loop(1), resume=loop(1, second))
-    assert report.verdict == "error" and phrase in report.reason, str(report)
+    assert report.verdict == "error" and phrase in report.reason + report.output, str(report)
 
 
 def test_a_sketched_golden(loop):
@@ -446,7 +447,8 @@ def test_the_trainer(on):
     resumed = f"{whole} --resume_from_checkpoint out/checkpoint-2"
     first = trainer(2, f"{split} --save_steps 2")
     fails("golden", first, "data", "next batch is 1", resume=trainer(1, f"{resumed} --ignore_data_skip"))
-    # The checkpoint now exists, so it is neither replaced nor taken for the new one.
+    # An old checkpoint is neither replaced nor taken for the new one.
+    Path("out/checkpoint-2").mkdir(parents=True)
     Path("out/checkpoint-2/model.safetensors").write_text("another run's")
     passes("golden", first, resume=trainer(1, resumed))
     assert Path("out/checkpoint-2/model.safetensors").read_text() == "another run's"

@@ -130,7 +130,6 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
             # Imported while the command starts, for that takes as long.
             from gradsnap.sources.command.recording import CommandRecorder
             from gradsnap.sources.command.reference import Truth
-            from gradsnap.sources.command.sinks import require_room
 
             running.wait()
             if running.problem is not None:
@@ -138,8 +137,6 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
                     raise CouldNotRun(running.problem, running.output)
                 plan = dataclasses.replace(plan, full_precision=False)  # some kernels have no fp32
                 continue
-            # Each probe writes what this launch did, such as checkpoints, before that is removed again.
-            require_room(Path(command.folder or "."), running.written_bytes, "Each launch of the command")
             truth = Truth(running, command.text)
             if not for_norms:
                 return CommandRecorder(command, folder, timeout, progress).record(truth, plan, dtypes)

@@ -1,7 +1,6 @@
 """snap check"""
 
 import dataclasses
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +35,18 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
     snap check --reference 'python train.py --batch 16' -- torchrun --nproc-per-node 8 train.py --batch 2
     snap check --model MODEL --strategy fsdp2,tp --nproc 2
     """
-    from gradsnap.api.commands import check_command_options, scratch_parent
+    from gradsnap.api.commands import check_command_options
     from gradsnap.api.recording import record_golden
     from gradsnap.api.split_goldens import goldens_for_splits
     from gradsnap.reports.output import Output
     from gradsnap.sources.command.command import Command
+    from gradsnap.sources.command.sandbox.scratch import scratch_folder, scratch_parent
 
     request, files = _take_request(options), take_report_files(options)
     layout = {name: options[name] for name in options if name not in _NOT_LAYOUT}
     check_options(layout)  # now, and not after the recording
     check_command_options(layout)
-    with Output(files) as output, tempfile.TemporaryDirectory(dir=scratch_parent()) as scratch:
+    with Output(files) as output, scratch_folder(scratch_parent()) as scratch:
         golden = str(keep or Path(scratch, "golden"))
         manifest, _ = record_golden(request, Path(golden), force, output.progress)
         for warning in manifest.warnings:

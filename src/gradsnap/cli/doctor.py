@@ -9,6 +9,7 @@ def doctor() -> None:
     from gradsnap.launch.launcher import launcher
     from gradsnap.launch.protocol import Job, Ranks
     from gradsnap.reports.terminal import Terminal
+    from gradsnap.sources.command.sandbox.supervising import describe_guard
 
     with Terminal() as terminal, launcher() as ranks:
         terminal.progress("Trying each feature")
@@ -18,6 +19,10 @@ def doctor() -> None:
         )
         environment, features = ranks.run(job, print)
         terminal.say(", ".join(f"{name} {value}" for name, value in environment.items()))
+        works, guard = describe_guard()
+        features[f"watching commands, under the {guard}" if works else "watching commands"] = (
+            None if works else guard
+        )
         for feature, problem in features.items():
             terminal.say(
                 f"no   {feature}: {problem}" if problem else f"yes  {feature}", "yellow" if problem else ""

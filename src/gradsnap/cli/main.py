@@ -50,13 +50,18 @@ def snap(verbose: bool) -> None:
 
     Exit codes: 0 all match; 1 something differs; 2 bad usage or input; 3 something could not run.
     """
+    from gradsnap.sources.command.sandbox.scratch import remove_abandoned
+
+    remove_abandoned()
     if verbose:
         os.environ["GRADSNAP_VERBOSE"] = "1"
 
 
 def main() -> None:
-    # A cancelled CI job cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # A cancelled CI job and a closed terminal clean up as Ctrl-C does, except under nohup.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold ×, which an ASCII locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -6,7 +6,6 @@ manifest, which is one rename, then switches from one golden to the other.
 
 import contextlib
 import fcntl
-import glob
 import os
 import re
 import shutil
@@ -20,6 +19,7 @@ from gradsnap.golden.manifest import MANIFEST_NAME
 
 # The writer's names. Any other file, a model's own weights included, is never deleted.
 OWN_SHARD = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
+_STAGING = re.compile(r"\..*\.partial-[0-9a-f]{32}")
 
 
 def check_destination(destination: Path, force: bool) -> None:
@@ -48,14 +48,13 @@ def staging(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
     # An existing folder may be a mount point, with its parent on another file system.
     parent = destination if destination.is_dir() else destination.parent
-    prefix = f".{destination.name}.partial-"
-    folder = parent / f"{prefix}{uuid.uuid4().hex}"
+    folder = parent / f".{destination.name[:50]}.partial-{uuid.uuid4().hex}"
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
             with locked(parent):
                 for place in {parent, destination.parent}:
-                    _remove_abandoned(place, prefix)
+                    _remove_abandoned(place)
                 folder.mkdir()
                 held.enter_context(locked(folder))
             yield folder
@@ -91,9 +90,18 @@ def publish(staged: Path, destination: Path, force: bool) -> None:
                     (destination / name).unlink()
 
 
-def _remove_abandoned(parent: Path, prefix: str) -> None:
+def is_staging(folder: Path) -> bool:
+    return bool(_STAGING.fullmatch(folder.name))
+
+
+def remove_abandoned_goldens(parent: Path) -> None:
+    with contextlib.suppress(OSError), locked(parent):
+        _remove_abandoned(parent)
+
+
+def _remove_abandoned(parent: Path) -> None:
     """A killed recorder leaves its scratch folder, but not its lock on it."""
-    for folder in parent.glob(f"{glob.escape(prefix)}*"):
+    for folder in filter(is_staging, parent.glob(".*.partial-*")):
         with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_NB):
             shutil.rmtree(folder)
 

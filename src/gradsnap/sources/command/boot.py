@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.sources.command.channel import VARIABLE, read_plan
-from gradsnap.sources.command.overlay import Overlay
 from gradsnap.sources.command.patching import after_import
 from gradsnap.sources.command.remote import stay_offline
+from gradsnap.sources.command.sandbox.inside import guard_this_process
 
 
 def _boot(folder: Path) -> None:
@@ -18,7 +18,7 @@ def _boot(folder: Path) -> None:
     def watch(torch: Any) -> None:
         importlib.import_module("gradsnap.sources.command.hooks").install(plan, folder)
 
-    Overlay(folder).install()
+    guard_this_process()
     stay_offline(folder)
     after_import("torch", watch)
 

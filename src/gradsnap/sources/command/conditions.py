@@ -16,6 +16,7 @@ from torch.nn import functional
 from gradsnap.errors import CouldNotRun
 from gradsnap.sources.command.channel import LOWERED_MARK
 from gradsnap.sources.command.patching import after_import, wrap
+from gradsnap.sources.command.sandbox.inside import mark_run_changed
 
 # Lower than a gradient scaler's usual start, which overflows and skips the first steps.
 CAUTIOUS_LOSS_SCALE = 1024.0
@@ -60,6 +61,8 @@ class Conditions:
                 torch.set_float32_matmul_precision("highest")
 
     def _note_dropout(self, share: float) -> None:
+        if share:
+            mark_run_changed()
         if share and not torch.compiler.is_compiling():
             self.had_dropout = True
 
@@ -86,6 +89,8 @@ class Conditions:
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if enabled and self.full_precision:
+            mark_run_changed()
         create(autocast, device_type, dtype, enabled and not self.full_precision, *args, **kwargs)
         autocast.asked_for = (
             (device_type, dtype or torch.get_autocast_dtype(device_type)) if enabled else None
@@ -150,6 +155,7 @@ def shift_seeds() -> None:
     """Whatever the script seeds, it then draws other rows, masks and weights."""
 
     def shifted(seed_with: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
+        mark_run_changed()
         return seed_with(seed + 1 if type(seed) is int else seed, *args, **kwargs)
 
     wrap(torch, "manual_seed", shifted)

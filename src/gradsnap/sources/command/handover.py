@@ -12,7 +12,6 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.results import TensorResult
 from gradsnap.sources.command.channel import loss_scale_file
-from gradsnap.sources.command.overlay import new_files, rewritten_files
 from gradsnap.sources.command.records import Step, learning_rates
 from gradsnap.sources.command.samples import rows_of
 from gradsnap.sources.command.supervisor import Launch
@@ -47,14 +46,9 @@ class Resumed:
 
     def notes(self) -> list[str]:
         notes = [f"The second command went on after step {self.after}."]
-        if written := _shown(new_files(self.first.folder)):
+        if written := _shown(list(self.first.written)):
             notes.append(
-                f"The first command really wrote {written}. That holds gradsnap's changes, such as the golden's "
-                "gradients and no dropout, so delete it, and do not train on from it."
-            )
-        if kept := _shown(rewritten_files(self.first.folder)):
-            notes.append(
-                f"These existed, and are unchanged. The second command saw the first's version: {kept}."
+                f"Only the second command saw what the first wrote, and none of it was kept: {written}."
             )
         return notes
 
@@ -84,9 +78,7 @@ def resume(first: Launch, second: Launch, last_step: int) -> Resumed:
 
     # One that was stopped may have saved after any step, and its weights tell which was loaded.
     after = first.steps_made() if first.ended_early else min(range(1, last_step), key=distance)
-    if what_was_lost(_states(first, after), loaded) and not (
-        new_files(first.folder) or rewritten_files(first.folder)
-    ):
+    if what_was_lost(_states(first, after), loaded) and not first.written:
         raise CouldNotRun(
             f"{_MUST_SAVE.format(last_step)} It wrote no file, so there was nothing to resume from."
         )

@@ -1,54 +1,51 @@
 """Start a command under watch, wait for its steps, and stop all that it started. Imports no torch."""
 
 import contextlib
+import errno
 import itertools
 import os
 import pickle
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from gradsnap.environment import cache_folder
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, Plan, read_events
 from gradsnap.sources.command.command import Command
-from gradsnap.sources.command.overlay import inherit_changes, remove_new_files
 from gradsnap.sources.command.remote import offline_variables
+from gradsnap.sources.command.sandbox.scratch import scratch_folder
+from gradsnap.sources.command.sandbox.scratch import scratch_parent as scratch_parent
+from gradsnap.sources.command.sandbox.supervising import Guarded, Sandbox, free_bytes, full_disk, open_sandbox
 
 _TAIL_LINES = 30
 _TAIL_BYTES = 2**16
 
 
 class Launch:
-    def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float) -> None:
-        self.folder, self._plan, self._timeout = folder, plan, timeout
+    def __init__(self, command: Command, plan: Plan, folder: Path, timeout: float, sandbox: Sandbox) -> None:
+        self.folder, self._plan, self._timeout, self.sandbox = folder, plan, timeout, sandbox
         self.problem: str | None = None  # why it did not make all its steps
         self.output = ""  # the end of what it printed, if it has a problem. It may hold secrets
-        self.guard: str | None = None  # what kept it from the user's files
-        self.crashed, self.written_bytes, self.first_step = False, 0, 1
+        self.written: dict[
+            str, int
+        ] = {}  # the size of each file that it wrote in training, once it has stopped
+        self.crashed, self._stopped, self.first_step = False, False, 1
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
-        with (folder / "output").open("wb") as output:
-            try:
-                # A session of its own, so that Ctrl-C reaches only us, and no script answers it with a checkpoint.
-                self._process = subprocess.Popen(
-                    command.words, cwd=command.folder, env=self._environment(), stdin=subprocess.DEVNULL,
-                    stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
-                )  # fmt: skip
-            except OSError as error:
-                raise CouldNotRun(
-                    f"Cannot start {command.words[0]}: {error.strerror}. Check the command."
-                ) from None
+        changes = ("dropout" if plan.dropout else "no-dropout") + ("-fp32" if plan.full_precision else "")
+        layout = sandbox.lay_out(folder, changes)
+        self._process = Guarded(layout, command.words, command.folder, self._environment())
+        self.guard = self._process.guard()  # what keeps it from the user's files
+
+    @property
+    def written_bytes(self) -> int:
+        return sum(self.written.values())
 
     def _environment(self) -> dict[str, str]:
         site = self.folder / "site"
@@ -94,10 +91,15 @@ class Launch:
                 break
             if ended or time.monotonic() > self._deadline:
                 self.problem, self.output = self._explain(ended), self._tail()
-                self.crashed = bool(self._process.returncode)
+                self.crashed = bool(self._process.code)
                 self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
                 break
             self.keep_alive()
+        if self.problem is not None:
+            if fault := self._process.own_fault(self.problem + self.output):
+                self.problem, self.crashed, self.ended_early = fault, False, False
+            elif self.crashed:
+                self.problem += self._process.advice(self.output)
         self.stop()
         self._show_output()
 
@@ -120,10 +122,10 @@ class Launch:
     def _has_ended(self) -> bool:
         """A script may start its training in the background, and leave."""
         code = self._process.poll()
-        return code is not None and (code != 0 or not self._processes())
+        return code is not None and (code != 0 or not self._process.is_running())
 
     def _explain(self, ended: bool) -> str:
-        made, code, wanted = self.steps_made(), self._process.returncode, self._plan.steps
+        made, code, wanted = self.steps_made(), self._process.code, self._plan.steps
         started = any(event.step == 0 for event in read_events(self.folder))
         progress = f"after {made} of {wanted} optimizer steps" if made else "and never stepped an optimizer"
         if not started and (foreign := self.folder / "foreign-python").exists():
@@ -164,55 +166,34 @@ class Launch:
                 print(file.read().decode(errors="replace"), end="", file=sys.stderr, flush=True)
                 self._shown = file.tell()
 
-    def _processes(self) -> list[psutil.Process]:
-        """Launchers give ranks sessions of their own, and a daemon leaves the tree, but all keep the environment."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                ours = os.getsid(process.pid) == self._process.pid or process.environ().get(VARIABLE) == str(
-                    self.folder
-                )
-                if ours and process.status() != psutil.STATUS_ZOMBIE:
-                    found += [process, *process.children(recursive=True)]
-        return found
-
     def stop(self) -> None:
-        """All are frozen first, so that none reacts to another's end by saving, restarting or going on."""
-        for _ in range(200):
-            if not (processes := self._processes()):
-                break
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for process in processes:
-                    with contextlib.suppress(psutil.Error):
-                        process.send_signal(number)
-            time.sleep(0.02)
-        self._process.wait()
-        if not self._plan.saves:
-            self.written_bytes += remove_new_files(self.folder)
+        if self._stopped:
+            return
+        open_files = self._process.stop()
+        self._stopped, self.guard = True, self._process.guard()
+        trained = any(event.step == 0 for event in read_events(self.folder))
+        self.written = self.sandbox.note_end(self.folder, open_files, trained)
+        if not self._plan.saves:  # or the launch that resumes needs its files
+            self.sandbox.finish()
 
 
 @contextlib.contextmanager
 def launch(
     command: Command, plan: Plan, parent: Path, timeout: float, after: Launch | None = None
 ) -> Iterator[Launch]:
-    """The command is running on entry. `parent` must be a folder that all its ranks can reach."""
-    with tempfile.TemporaryDirectory(prefix="launch-", dir=parent, ignore_cleanup_errors=True) as name:
-        folder = Path(name).resolve()
-        plan.write(folder)
-        if after is not None:
-            inherit_changes(after.folder, folder)
-        running = Launch(command, plan, folder, timeout)
-        try:
-            yield running
-        finally:
-            running.stop()
+    """The command is running on entry. `parent` must be a folder that all its ranks can reach.
 
-
-def scratch_parent() -> Path:
-    """In the cache, since the nodes of a cluster usually share the home folder and not the temporary one."""
-    folder = cache_folder() / "launches"
+    It sees the files as the launch `after` left them, if that one's plan `saves`.
+    """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(tempfile.gettempdir())
-    return folder
+        with contextlib.ExitStack() as stack:
+            sandbox = after.sandbox if after else stack.enter_context(open_sandbox())
+            folder = stack.enter_context(scratch_folder(parent))
+            plan.write(folder)
+            running = Launch(command, plan, folder, timeout, sandbox)
+            stack.callback(running.stop)
+            yield running
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise CouldNotRun(full_disk(min(parent, scratch_parent(), key=free_bytes))) from None

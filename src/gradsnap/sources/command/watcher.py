@@ -44,10 +44,10 @@ from gradsnap.sources.command.channel import (
 from gradsnap.sources.command.conditions import Conditions, skipped_step
 from gradsnap.sources.command.discovery import Trained, find_trained
 from gradsnap.sources.command.engines.engine import Update
-from gradsnap.sources.command.overlay import TRAINING_MARK
 from gradsnap.sources.command.precision import precision_of_step
 from gradsnap.sources.command.records import Passes, Start, Step
 from gradsnap.sources.command.samples import Feeder, call_of, fingerprints, map_tensors, stored_calls
+from gradsnap.sources.command.sandbox.inside import mark_run_changed
 from gradsnap.sources.command.sinks import DropoutSink, MeasuringSink, TruthSink, open_sink
 
 
@@ -78,6 +78,7 @@ class Watcher:
         atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
 
     def _start(self, trained: Trained) -> None:
+        mark_run_changed()
         plan, model = self._plan, trained.model
         settings = _dropout_settings(model)
         if not plan.dropout:
@@ -94,7 +95,6 @@ class Watcher:
                 self._binding.load(self._sink.reader, weights)
                 self._probe.disturb_weights(_all_pieces(weights))
             self._binding.note_steady_buffers()
-        (self._folder / TRAINING_MARK).touch()
         described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
         environment = describe_environment(device)
         if plan.full_precision:

@@ -156,6 +156,15 @@ def test_a_pass_shows_its_overrides(visible):
     assert "the override" in VISIBLE[visible]([make_report("pass", overrides=["the override"])])
 
 
+@pytest.mark.parametrize("visible", VISIBLE)
+@pytest.mark.parametrize("fields", [{}, {"tensors": [], "verdict": "error", "reason": "It crashed."}])
+def test_every_format_names_a_commands_guard(visible, fields):
+    report = dataclasses.replace(
+        make_report("fail", guard="landlock", options={"command": "train"}), **fields
+    )
+    assert "landlock" in VISIBLE[visible]([report])
+
+
 def awkward_reports():
     texts = dict.fromkeys(("id", "golden", "strategy", "backend", "reason", "first_module", "rerun"), AWKWARD)
     lists = {name: [AWKWARD] for name in ("overrides", "notes", "environment_changes")}

@@ -116,11 +116,11 @@ def test_drift_shows_verdicts_tensors_and_environments(project):
     passed = snap("verify", "mlp", "--case", CASE, "--dtype", "fp32,bf16-mixed", "--json", "old.json")
     runs = read_runs("old.json")
     checks = [*runs[0]["checks"], *(check for tensor in runs[0]["tensors"] for check in tensor["checks"])]
-    used = float(re.search(r"used ([\d.]+)% of its tightest limit", passed.output)[1])
+    used = float(re.search(r"used ([\d.]+)% of its tightest tolerance", passed.output)[1])
     assert used == pytest.approx(100 * max(check["value"] / check["limit"] for check in checks), rel=0.05)
     assert (
         snap("drift", "old.json", "old.json").output
-        == "2 runs in both: 0 changed verdict, 0 moved towards a limit\n"
+        == "2 runs in both: 0 changed verdict, 0 moved towards a tolerance\n"
     )
 
     (project / "other.py").write_text((project / "case.py").read_text().replace("GELU()", "GELU('tanh')"))

@@ -24,15 +24,19 @@ def describe_command(
     if dropout:
         flags.append("--dropout")
         options["dropout"] = True
+    name = [matrix.golden.rstrip("/"), *flags]
     if resume:
-        flags += ["--resume", resume.text]
+        name += ["--resume", resume.text]
+        flags += ["--resume", _from_here(resume)]
     words = ["snap", "verify", matrix.golden, *flags, *matrix.rule.flags(), *matrix.rerun_flags]
-    elsewhere = f"cd {shlex.quote(command.folder)} && " if command.folder else ""
-    quoted = shlex.quote(elsewhere + text) if elsewhere or command.words[:2] == ["sh", "-c"] else text
-    name = shlex.join([matrix.golden.rstrip("/"), *flags])
+    again = shlex.quote(_from_here(command)) if command.folder or command.is_shell else command.shown
     return {
-        "id": f"{name} -- {text}",
+        "id": f"{shlex.join(name)} -- {text}",
         "golden": matrix.golden,
         "options": options,
-        "rerun": f"{shlex.join(words)} -- {quoted}",
+        "rerun": f"{shlex.join(words)} -- {again}",
     }
+
+
+def _from_here(command: Command) -> str:
+    return f"cd {shlex.quote(command.folder)} && {command.shown}" if command.folder else command.shown

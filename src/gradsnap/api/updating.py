@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.api.config import DEFAULT_PATH, Project
+from gradsnap.api.settings import DEFAULT_TIMEOUT
+from gradsnap.api.verifying import verify
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.redaction import HIDDEN, redact
 from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
 from gradsnap.judge.rules import Rule
@@ -40,7 +43,7 @@ def plan_updates(
         if manifest.command is None:
             requests[Path(source)] = _replay(source, manifest, options, given)
         else:
-            command = _reference(source, manifest.command.text, project, options)
+            command = _reference(source, manifest.command.text, project, options, given["timeout"])
             requests[Path(source)] = Request(
                 command=command,
                 steps=manifest.steps,
@@ -88,14 +91,23 @@ def _code(name: str, source: str, options: list[dict[str, Any]], given: dict[str
     return found.pop()
 
 
-def _reference(source: str, recorded: str, project: Project, options: list[dict[str, Any]]) -> Command:
-    """A matrix's command is under test, so it becomes the truth only if it is the one that was recorded."""
-    commands = project.references(source) or [
-        entry["command"] for entry in options if "command" in entry and entry["command"].text == recorded
-    ]
-    if len({tuple(command.words) for command in commands}) != 1:
-        raise InputError(
-            f"{source} was recorded from a command, and a golden never runs one. Give it one `reference` in a "
-            f"[[matrix]] of {project.path or DEFAULT_PATH}. It was recorded from: {recorded}"
-        )
-    return commands[0]
+def _reference(
+    source: str, recorded: str, project: Project, options: list[dict[str, Any]], timeout: float | None
+) -> Command:
+    """A matrix's command is under test, so it becomes the reference only if it is the one that was recorded."""
+    tested = [entry["command"] for entry in options if "command" in entry]
+    same = project.references(source) or [c for c in tested if recorded in (c.typed, c.shown)]
+    commands = same or [c for c in tested if redact(c.typed, None) == redact(recorded, None)]
+    problem = "a golden never runs one"
+    if len({tuple(command.words) for command in commands}) == 1:
+        command = commands[0]
+        if same or (command.text == recorded and HIDDEN not in recorded):
+            return command
+        # A hidden value may be what makes this one a candidate, so it must show that it computes the same.
+        if verify(source, command=command, timeout=timeout or DEFAULT_TIMEOUT):
+            return command
+        problem = "the matrix's may be another, for it does not pass and the golden hides some values"
+    raise InputError(
+        f"{source} was recorded from a command, and {problem}. Give it one `reference` in a "
+        f"[[matrix]] of {project.path or DEFAULT_PATH}. It was recorded from: {redact(recorded)}"
+    )

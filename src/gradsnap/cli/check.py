@@ -51,7 +51,7 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
         manifest, _ = record_golden(request, Path(golden), force, output.progress)
         for warning in manifest.warnings:
             output.note(warning)
-        again = Command(["snap", "check", *context.meta["arguments"]]).text
+        again = Command(["snap", "check", *context.meta["arguments"]]).shown
 
         def renamed(report: Report) -> Report:
             """The scratch folder will be gone."""

@@ -11,7 +11,7 @@ from gradsnap.cli.options import PATH
 @click.argument("old", type=PATH, metavar="OLD.json")
 @click.argument("new", type=PATH, metavar="NEW.json")
 def drift(old: Path, new: Path) -> int:
-    """Show what changed between two JSON reports: verdicts, errors that near their limits, and environments.
+    """Show what changed between two JSON reports: verdicts, errors that near their tolerances, and environments.
 
     Exits with 1 if a verdict changed.
     """

@@ -6,6 +6,7 @@ import click
 
 from gradsnap.cli.options import PATH
 from gradsnap.errors import InputError
+from gradsnap.golden.redaction import HIDDEN, mask
 from gradsnap.hub.locate import locate
 from gradsnap.hub.lock import LOCK_PATH, Pin, choose_name, find_pin, read_lock, write_pin
 from gradsnap.hub.uri import parse_uri
@@ -38,6 +39,11 @@ def push(golden: str, uri: str, private: bool, lock: bool, name: str | None) -> 
     name = choose_name(target, name, locking=True) if lock else None
     old = None if lock else find_pin(target)
     folder, manifest = locate(golden)
+    if manifest.command and mask(manifest.command.text).count(HIDDEN) > manifest.command.text.count(HIDDEN):
+        raise InputError(
+            f"{golden} holds its command as it was typed, and that seems to have a secret in it. "
+            "Record it again, which leaves secrets out, and push that."
+        )
     pinned = push_golden(folder, manifest, target, private)
     if old and old.digest != manifest.digest:
         click.echo(f"{LOCK_PATH} still pins {target} to the golden before. --lock moves the pin.", err=True)

@@ -59,7 +59,7 @@ def _variant_option(option: Option) -> Callable[[F], F]:
 
 
 rule_options = _all(
-    click.option("--rtol", type=float, help="Judge element by element, in place of the measured budgets."),
+    click.option("--rtol", type=float, help="Judge element by element, in place of the measured tolerances."),
     click.option("--atol", type=float, help="Likewise. Both suit a golden made with `record --dtype`."),
     click.option("--exact", is_flag=True, help="Ask for bit equality."),
     click.option("--strict", is_flag=True, help="Fail on tensors that are weak or not given."),

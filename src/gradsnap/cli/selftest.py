@@ -13,7 +13,7 @@ from gradsnap.cli.options import device_option, trust_option
 def selftest(golden: str, dtype: str | None, device: str | None, trust_remote_code: bool) -> int:
     """Plant faults in a golden's own gradients, and print the smallest caught for each dtype.
 
-    Runs no model. --device says whose budgets to test, and defaults to cuda's.
+    Runs no model. --device says whose tolerances to test, and defaults to cuda's.
     """
     from gradsnap.hub.locate import locate
     from gradsnap.judge.selftest import plant_faults

@@ -5,6 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, OptimizerSettings
+from gradsnap.golden.redaction import redact
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def printable(text: str) -> str:
@@ -30,11 +35,12 @@ def describe_golden(folder: Path, manifest: Manifest) -> list[str]:
     gradients = f"{states.count('recorded')} gradients{others}"
     sketched = [entry for entry in tensors.values() if entry.bands]
     elements = sum(math.prod(entry.shape) for entry in sketched)
+    parts = f", in {task.split} parts" if task.split > 1 else ""
     rows = {
         "model": f"{task.model or 'a case'}{revision} ({task.kind})",
         "adapter": task.adapter and f"LoRA: {_listed(task.adapter)}",
         "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
-        "batch": f"{batch}, {task.num_targets[0]:g} targets" + f", in {task.split} parts" * (task.split > 1),
+        "batch": f"{batch}, {task.num_targets[0]:g} targets{parts}",
         "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),
         "steps": optimizer and f"{manifest.steps}; {_listed(_shown_settings(optimizer))}",
         "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),
@@ -45,7 +51,7 @@ def describe_golden(folder: Path, manifest: Manifest) -> list[str]:
         "digest": manifest.digest,
     }
     if manifest.command is not None:
-        rows = {"command": manifest.command.text} | rows
+        rows = {"command": redact(manifest.command.text)} | rows
         rows |= {"model": None, "steps": str(manifest.steps)}
         rows["batch"] = f"{task.num_targets[0]:g} of the command's own training rows, which the golden holds"
     notes = [("note", warning) for warning in manifest.warnings]

@@ -83,13 +83,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     import torch
 
+    from gradsnap.golden.summary import plural
     from gradsnap.sources.builtin.matrix import expand
 
     point = item.callspec.params.get("snap", {}) if hasattr(item, "callspec") else {}
     ranks = max((run.nproc for run in expand("", "sdpa", point)[0]), default=1)
     needed = marker.args[0] if marker.args else marker.kwargs.get("count", ranks)
     if (found := torch.cuda.device_count()) < needed:
-        reason = f"needs {needed} real GPU{'s' * (needed != 1)}, and torch sees {found}"
+        reason = f"needs {plural(needed, 'real GPU')}, and torch sees {found}"
         item.add_marker(pytest.mark.skip(reason=reason))  # so that the skip is reported at the test
 
 
@@ -100,6 +101,24 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if item.get_closest_marker("snap_matrix") and not getattr(item, "funcargs", {})["snap"]._verified:
         pytest.fail("The test has a snap_matrix, and never called snap.verify, which runs it.", pytrace=False)
     return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Move what may hold a command's secrets from our errors to a section, which --junitxml leaves out."""
+    private, seen = [], []
+    error = call.excinfo.value if call.excinfo else None
+    while error is not None and error not in seen:
+        if type(error).__module__ == "gradsnap.errors":
+            private += vars(error).pop("__notes__", None) or [getattr(error, "output", "")]
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    report = yield
+    if any(private):
+        report.sections.append(("gradsnap", "\n".join(private)))
+    return report
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

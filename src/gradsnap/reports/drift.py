@@ -10,12 +10,14 @@ from typing import Any
 
 from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
+from gradsnap.golden.redaction import redact
 from gradsnap.golden.schema import check_version, decode
+from gradsnap.golden.summary import plural
 from gradsnap.judge.results import Check
 from gradsnap.reports.json_report import SCHEMA_VERSION
 from gradsnap.reports.report import percent
 
-# A tensor has moved if its share of its limit grew by this much, and by this factor.
+# A tensor has moved if its share of its tolerance grew by this much, and by this factor.
 _LEAST_STEP, _LEAST_FACTOR = 0.05, 1.25
 _MOST_TENSORS = 5  # for each run
 
@@ -27,13 +29,13 @@ class Run:
     device: str | None
     verdict: str
     environment: dict[str, str]
-    usages: dict[str, float]  # each tensor's largest share of a limit
+    usages: dict[str, float]  # each tensor's largest share of a tolerance
+    outline: str = ""  # of a command's name: what is left of it on any machine
 
     @property
     def settings(self) -> str:
-        return " ".join(
-            word for word in self.id.removeprefix(self.golden.rstrip("/")).split() if word != self.device
-        )
+        words = (self.outline or self.id).removeprefix(self.golden.rstrip("/")).split()
+        return " ".join(word for word in words if word != self.device)
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -55,7 +57,16 @@ def _run(fields: dict[str, Any]) -> Run:
     checks |= {check["name"]: [check] for check in fields["checks"]}
     usages = {name: max(map(_usage, found)) for name, found in checks.items() if found}
     named = {name: fields[name] for name in ("id", "golden", "device", "verdict", "environment")}
-    return decode(Run, named | {"usages": usages})
+    run = decode(Run, named | {"usages": usages})
+    options = fields.get("options", {})
+    if "command" in options:
+        # A report of 0.1 has whole commands in its names, and must still pair with one that hides their values.
+        commands = [decode(str, options[name], name) for name in ("resume", "command") if name in options]
+        flags = run.id.partition(" -- ")[0].partition(" --resume ")[0]
+        run.outline = " -- ".join([flags, *(redact(command, None) for command in commands)])
+        if any(redact(command) != command for command in commands):
+            run.id = " -- ".join([flags, *map(redact, commands)])
+    return run
 
 
 def _usage(check: dict[str, Any]) -> float:
@@ -76,7 +87,7 @@ def describe_drift(old: list[Run], new: list[Run]) -> tuple[list[str], bool]:
     known = [(was.environment, now.environment) for was, now in pairs if was.environment and now.environment]
     sections = {
         "Verdicts that changed": verdicts,
-        "Tensors that moved towards their limits, with the share used": [
+        "Tensors that moved towards their tolerances, with the share used": [
             line for name, found in moves for line in (name, *found)
         ],
         "Packages and hardware": list(dict.fromkeys(c for pair in known for c in environment_changes(*pair))),
@@ -89,8 +100,8 @@ def describe_drift(old: list[Run], new: list[Run]) -> tuple[list[str], bool]:
         if found
         for line in (title, *(f"  {item}" for item in found))
     ]
-    tally = f"{len(verdicts)} changed verdict, {len(moves)} moved towards a limit"
-    return [*lines, f"{len(pairs)} run{'s' * (len(pairs) != 1)} in both: {tally}"], bool(verdicts)
+    tally = f"{len(verdicts)} changed verdict, {len(moves)} moved towards a tolerance"
+    return [*lines, f"{plural(len(pairs), 'run')} in both: {tally}"], bool(verdicts)
 
 
 def _pair(old: list[Run], new: list[Run]) -> tuple[list[tuple[Run, Run]], list[Run], list[Run]]:
@@ -105,10 +116,12 @@ def _pair(old: list[Run], new: list[Run]) -> tuple[list[tuple[Run, Run]], list[R
         waiting: dict[object, list[Run]] = {}
         for run in old:
             waiting.setdefault(name(run), []).append(run)
-        counts, left = Counter(map(name, new)), []
+        old_counts, counts, left = Counter(map(name, old)), Counter(map(name, new)), []
         for run in new:
             others = waiting.get(name(run), [])
-            if others and (name is names[0] or len(others) == counts[name(run)] == 1):
+            # Commands that differ only in hidden values pair in their order, if both reports have as many.
+            is_clear = old_counts[name(run)] == counts[name(run)] and (run.outline or counts[name(run)] == 1)
+            if others and (name is names[0] or is_clear):
                 pairs.append((others.pop(0), run))
             else:
                 left.append(run)
@@ -123,7 +136,9 @@ def _moves(was: Run, now: Run) -> list[str]:
         reverse=True,
     )
     lines = [f"  {name}: {_share(before)} -> {_share(after)}" for after, before, name in moved]
-    return lines[:_MOST_TENSORS] + [f"  and {len(lines) - _MOST_TENSORS} more"] * (len(lines) > _MOST_TENSORS)
+    if len(lines) > _MOST_TENSORS:
+        return [*lines[:_MOST_TENSORS], f"  and {len(lines) - _MOST_TENSORS} more"]
+    return lines
 
 
 def _share(usage: float) -> str:

@@ -29,7 +29,7 @@ def severity(usage: float) -> float:
 def times(usage: float) -> str:
     if not math.isfinite(usage):
         return "∞"
-    # Three digits near the limit, so that a narrow failure is not rounded to 1.
+    # Three digits near the tolerance, so that a narrow failure is not rounded to 1.
     return f"{usage:,.0f}×" if 100 <= usage < 1e6 else f"{usage:.{3 if usage > 0.9 else 2}g}×"
 
 
@@ -39,7 +39,7 @@ def _worst_of_groups(items: Sequence[T], size: int, usage: Callable[[T], float])
 
 
 def depth_chart(measured: list[TensorResult]) -> dict[str, Any]:
-    """Each tensor's error over its limit, in the model's order, on a log scale."""
+    """Each tensor's error over its tolerance, in the model's order, on a log scale."""
     size = -(-len(measured) // _MOST_MARKS)
     marks = _worst_of_groups(measured, size, lambda tensor: tensor.usage)
     decades = [math.log10(mark.usage) for mark in marks if 0 < mark.usage < math.inf]
@@ -99,7 +99,7 @@ def heat_map(grid: list[list[float]]) -> dict[str, Any]:
 
 
 def token_map(errors: list[list[float]]) -> dict[str, Any]:
-    """Each token's logit error over its limit: a line for each row of the batch."""
+    """Each token's logit error over its tolerance: a line for each sample."""
     size = -(-max(map(len, errors)) // _MOST_CELLS)
     worst = (map(severity, _worst_of_groups(row, size, float)) for row in errors)
     shades = [[_TOKEN_SHADES[bisect.bisect_left(_TOKEN_LIMITS, usage)] for usage in row] for row in worst]

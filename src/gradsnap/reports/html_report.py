@@ -5,10 +5,10 @@ from typing import Any
 
 import jinja2
 
-from gradsnap.golden.summary import printable
+from gradsnap.golden.summary import plural, printable
 from gradsnap.reports import html_charts
 from gradsnap.reports.matrix import exit_code, left_out, tally
-from gradsnap.reports.report import Report, check_subject, describe_check, failures, summary
+from gradsnap.reports.report import Report, check_subject, describe_check, failures, public_rerun, summary
 from gradsnap.sources.builtin.matrix import option_words
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
@@ -24,7 +24,17 @@ def render(reports: list[Report]) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    functions = (check_subject, describe_check, exit_code, failures, left_out, printable, summary, tally)
+    functions = (
+        check_subject,
+        describe_check,
+        exit_code,
+        failures,
+        left_out,
+        printable,
+        public_rerun,
+        summary,
+        tally,
+    )
     environment.filters |= {function.__name__: function for function in functions}
     numbered = list(enumerate(reports, 1))
     forgiven = Counter(f"Override: {override}" for report in reports for override in report.overrides)
@@ -57,7 +67,7 @@ def _grid(golden: str, numbered: list[tuple[int, Report]]) -> dict[str, Any]:
 
 
 def _row_label(report: Report) -> str:
-    ranks = f"{report.nproc} rank{'s' * (report.nproc > 1)}" if report.strategy else None
+    ranks = plural(report.nproc, "rank") if report.strategy else None
     words = [report.strategy, ranks, report.layout, report.device, *option_words(report.options)]
     return " · ".join(word for word in words if word)
 
@@ -68,8 +78,13 @@ def _cell(number: int, report: Report) -> dict[str, Any]:
     remarks = [
         f"{statuses[name]} {name.replace('_', ' ')}" for name in ("weak", "not_given") if statuses[name]
     ]
-    remarks += [f"{len(report.unexercised)} unexercised"] * bool(report.unexercised)
-    remarks += ["sketched"] * bool(report.sketched)
-    remarks += [report.rule] * (report.rule != "measured") + ["override"] * bool(report.overrides)
+    if report.unexercised:
+        remarks.append(f"{len(report.unexercised)} unexercised")
+    if report.sketched:
+        remarks.append("sketched")
+    if report.rule != "measured":
+        remarks.append(report.rule)
+    if report.overrides:
+        remarks.append("override")
     usages = [html_charts.severity(check.usage) for check in checks if report.rule == "measured"]
     return {"number": number, "report": report, "usages": usages, "remarks": remarks}

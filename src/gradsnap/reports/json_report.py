@@ -6,15 +6,21 @@ import math
 from typing import Any
 
 from gradsnap.reports.matrix import exit_code, left_out
-from gradsnap.reports.report import Report
+from gradsnap.reports.report import Report, public_rerun
 
 SCHEMA_VERSION = 1
 
 
 def render(reports: list[Report]) -> str:
-    runs = [_finite(dataclasses.asdict(report)) for report in reports]
+    runs = [_finite(_public_fields(report)) for report in reports]
     fields = {"schema_version": SCHEMA_VERSION, "exit_code": exit_code(reports), "runs": runs}
     return json.dumps(fields | {"left_out": left_out(reports)}) + "\n"
+
+
+def _public_fields(report: Report) -> dict[str, Any]:
+    fields = dataclasses.asdict(report) | {"rerun": public_rerun(report)}
+    del fields["output"]
+    return fields
 
 
 def _finite(value: Any) -> Any:

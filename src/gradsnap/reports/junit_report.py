@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports.matrix import left_out
-from gradsnap.reports.report import Report, details, summary
+from gradsnap.reports.report import Report, details, headline, public_rerun, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -46,7 +46,7 @@ def _case(report: Report, name: str) -> Element:
     for key, value in _properties(report):
         SubElement(properties, "property", name=key, value=printable(value))
     explanation = details(report, _MOST_TENSORS, explain_xfail=True)
-    lines = [f"{report.verdict.upper()} {report.id}: {summary(report)}", *explanation]
+    lines = [headline(report), *explanation]
     text = "\n".join(map(printable, lines))
     if report.verdict in _OUTCOMES:
         causes = [cause.evidence for cause in report.diagnosis]
@@ -59,10 +59,11 @@ def _case(report: Report, name: str) -> Element:
 
 def _properties(report: Report) -> list[tuple[str, str]]:
     statuses = Counter(tensor.status for tensor in report.tensors)
+    optional = {"guard": report.guard, "rerun": public_rerun(report)}
     return [
         ("rule", report.rule),
         *((status, str(statuses[status])) for status in ("weak", "not_given")),
         *(("override", override) for override in report.overrides),
         *(("unexercised", entry) for entry in report.unexercised),
-        *([("rerun", report.rerun)] if report.rerun else []),
+        *((name, value) for name, value in optional.items() if value),
     ]

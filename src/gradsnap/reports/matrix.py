@@ -1,16 +1,19 @@
 """What several reports come to."""
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
-from gradsnap.errors import CouldNotRun, Mismatch
-from gradsnap.reports.report import Report
+from gradsnap.golden.summary import plural
+from gradsnap.reports.report import Report, failure
 
 
 class Reports(list[Report]):
     """A report for each run of a matrix. `left_out` names each combination that was not run, and why."""
 
     def __init__(self, reports: Iterable[Report] = (), left_out: Iterable[str] = ()) -> None:
-        super().__init__(reports)
+        seen = Counter[str]()
+        super().__init__(numbered(report, seen) for report in reports)
         self.left_out = list(left_out)
 
     @property
@@ -22,8 +25,7 @@ class Reports(list[Report]):
         """Raise `Mismatch` if any run differs, or else `CouldNotRun` if any was not made."""
         __tracebackhide__ = True
         if not self.passed:
-            text = "\n".join([*(str(report) for report in self if not report.passed), *self.left_out])
-            raise Mismatch(text) if exit_code(self) == 1 else CouldNotRun(text)
+            raise failure([report for report in self if not report.passed], self.left_out)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -33,6 +35,14 @@ class Reports(list[Report]):
 
     def __repr__(self) -> str:
         return super().__repr__() + "".join(f" <{entry}>" for entry in self.left_out)
+
+
+def numbered(report: Report, seen: Counter[str]) -> Report:
+    """Commands that differ only in hidden values have one name, so each after the first gets a number."""
+    seen[report.id] += 1
+    if "command" in report.options and seen[report.id] > 1:
+        return replace(report, id=f"{report.id} #{seen[report.id]}")
+    return report
 
 
 def left_out(reports: list[Report]) -> list[str]:
@@ -59,4 +69,4 @@ def tally(reports: list[Report]) -> str:
         f"{verdicts.count(verdict)} {label}" for verdict, label in labels.items() if verdict in verdicts
     )
     omitted = f"; {len(left_out(reports))} left out" if left_out(reports) else ""
-    return f"{len(reports)} run{'s' * (len(reports) != 1)}: {counts}{omitted}"
+    return f"{plural(len(reports), 'run')}: {counts}{omitted}"

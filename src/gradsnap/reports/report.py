@@ -1,11 +1,14 @@
 """One run's report, and how it reads. The JSON report is these fields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.errors import CouldNotRun, Mismatch
 from gradsnap.golden.keys import parse_key
+from gradsnap.golden.redaction import redact_rerun
+from gradsnap.golden.summary import plural
 from gradsnap.judge.results import Check, TensorResult
 
 
@@ -41,13 +44,13 @@ class Report:
     detectable_scale_error: float | None = None
     checks: list[Check] = field(default_factory=list)  # on all gradients together
     tensors: list[TensorResult] = field(default_factory=list)
-    token_errors: list[list[float]] | None = None  # logit error over its limit, by row and token
+    token_errors: list[list[float]] | None = None  # logit error over its tolerance, by sample and token
     overrides: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     environment_changes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     performance: Performance | None = None
-    rerun: str | None = None
+    rerun: str | None = None  # as the terminal shows it. Files get `public_rerun`
     unexercised: list[str] = field(default_factory=list)  # what the run could not have found wrong
     observed_dtype: str | None = None  # the lowest precision that was seen, where `dtype` is what was claimed
     replayed_ties: int | None = None  # tokens that followed the golden's routing, if anything replayed it
@@ -65,20 +68,37 @@ class Report:
     def raise_for_failure(self) -> None:
         """Raise `Mismatch` if the candidate differs, and `CouldNotRun` if nothing was compared."""
         __tracebackhide__ = True
-        if self.verdict == "fail":
-            raise Mismatch(str(self))
-        if self.verdict in ("error", "skip"):
-            raise CouldNotRun(str(self))
+        if self.verdict in ("fail", "error", "skip"):
+            raise failure([self])
 
     def __bool__(self) -> bool:
         # Without this, `assert golden.check(...)` could never fail.
         return self.passed
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.verdict.upper()} {self.id}: {summary(self)}", *details(self)])
+        return "\n".join([headline(self), *details(self, for_terminal=True)])
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict} {self.id}: {summary(self)}>"
+
+
+def failure(reports: list[Report], left_out: Sequence[str] = ()) -> Mismatch | CouldNotRun:
+    """The exception for these runs. Its message is fit for a file, and what only a terminal may show is a note."""
+    lines = [line for report in reports for line in (headline(report), *details(report))]
+    private = [line for report in reports for line in details(report, for_terminal=True) if line not in lines]
+    message, output = "\n".join([*lines, *left_out]), "\n".join(r.output for r in reports if r.output)
+    error = Mismatch(message) if any(r.verdict == "fail" for r in reports) else CouldNotRun(message, output)
+    if private:
+        error.add_note("\n".join(private))
+    return error
+
+
+def public_rerun(report: Report) -> str | None:
+    return redact_rerun(report.rerun) if report.rerun and "command" in report.options else report.rerun
+
+
+def headline(report: Report) -> str:
+    return f"{report.verdict.upper()} {report.id}: {summary(report)}"
 
 
 def failures(report: Report) -> list[TensorResult]:
@@ -105,9 +125,11 @@ def summary(report: Report) -> str:
     if report.unexercised:
         parts.append(f"{len(report.unexercised)} unexercised")
     if "command" in report.options:  # its name gives neither
-        parts.append(f"ran in {report.observed_dtype} on {report.nproc} rank{'s' * (report.nproc != 1)}")
+        parts.append(f"ran in {report.observed_dtype} on {plural(report.nproc, 'rank')}")
     elif report.observed_dtype not in (None, report.dtype):
         parts.append(f"ran in {report.observed_dtype}")
+    if report.guard:
+        parts.append(f"{report.guard} guard")
     if report.kernel and report.kernel != report.backend:
         parts.append(f"kernel {report.kernel}")
     if report.rule != "measured":
@@ -115,7 +137,7 @@ def summary(report: Report) -> str:
     text = ", ".join(parts)
     if report.passed and report.rule == "measured":
         usage = max([*(t.usage for t in report.tensors), *(check.usage for check in report.checks)])
-        text += f"; used {percent(usage)} of its tightest limit"
+        text += f"; used {percent(usage)} of its tightest tolerance"
     if report.passed and report.detectable_scale_error is not None:
         text += f"; would have caught a {percent(report.detectable_scale_error)} scale error"
         if report.detectable_row_error is not None:
@@ -125,18 +147,23 @@ def summary(report: Report) -> str:
 
 def describe_check(check: Check) -> str:
     where = f" ({check.where})" if check.where else ""
-    return f"{check.name} {check.value:.3g}, limit {check.limit:.3g}{where}"
+    return f"{check.name} {check.value:.3g}, tolerance {check.limit:.3g}{where}"
 
 
 def check_subject(check: Check) -> str:
     return "near-ties" if parse_key(check.name).kind == "routing" else "all gradients"
 
 
-def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) -> list[str]:
-    """The lines under the verdict line."""
+def details(
+    report: Report, most_tensors: int = 6, explain_xfail: bool = False, for_terminal: bool = False
+) -> list[str]:
+    """The lines under the verdict line. Those `for_terminal` may hold secrets."""
     differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
     lines = (report.reason or "").splitlines()[0 if report.tensors else 1 :]
-    lines += report.output.splitlines()
+    if for_terminal:
+        lines += report.output.splitlines()
+    if report.guard and not report.tensors:
+        lines.append(f"guard: {report.guard}")
     if differs:
         lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
         if report.first_module:
@@ -152,5 +179,5 @@ def details(report: Report, most_tensors: int = 6, explain_xfail: bool = False) 
     lines += [f"note: {note}" for note in report.notes]
     lines += [f"unexercised: {entry}" for entry in report.unexercised]
     if report.rerun and (differs or report.verdict == "error"):
-        lines.append(f"rerun: {report.rerun}")
+        lines.append(f"rerun: {report.rerun if for_terminal else public_rerun(report)}")
     return [f"  {line}" for line in lines]

@@ -28,4 +28,7 @@ def selftest_table(results: "list[Sensitivity]") -> list[str]:
     missed = [
         f"{result.dtype}: passed unremarked: {fault}" for result in results for fault in result.unremarked
     ]
-    return [*lines, _LEGEND, *[_SKETCHED] * ("band" in results[0].counts), *missed]
+    lines.append(_LEGEND)
+    if "band" in results[0].counts:
+        lines.append(_SKETCHED)
+    return [*lines, *missed]

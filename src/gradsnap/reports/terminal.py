@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from typing import Self
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.status import Status
 from rich.text import Text
 
 from gradsnap.golden.summary import printable
+from gradsnap.reports.matrix import numbered
 from gradsnap.reports.report import Report, details, summary
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold magenta"}
@@ -27,6 +29,7 @@ class Terminal:
         self._console = _Console(soft_wrap=True, highlight=False, quiet=quiet)
         self._status: Status | None = None
         self._noted: set[str] = set()
+        self._seen = Counter[str]()
 
     def __enter__(self) -> Self:
         return self
@@ -51,9 +54,10 @@ class Terminal:
         self.say(f"note: {text}", "dim")
 
     def report(self, report: Report) -> None:
+        report = numbered(report, self._seen)
         verdict = (f"{report.verdict.upper():<5}", _STYLES.get(report.verdict, "yellow"))
         self._console.print(Text.assemble(verdict, printable(f" {report.id}: {summary(report)}")))
-        for line in details(report):
+        for line in details(report, for_terminal=True):
             # A passing run takes one line, so what it shares with earlier ones is not repeated.
             if not (report.passed and line in self._noted):
                 self.say(line, "bold" if line.startswith("  cause") else "")

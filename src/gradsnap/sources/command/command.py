@@ -7,17 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsnap.errors import InputError
-
-_SECRET = r"(?:[\w.]+[-_.])*(?:token|(?:api|access|secret)?key|secret|passw(?:or)?d|pass|auth|credentials?)"
-_VALUE = r"""(?:'[^']*'|"[^"]*"|[^\s'"]+)"""
-_SECRETS = (
-    re.compile(rf"(?i)((?<![\w-])--?{_SECRET}(?:=|\s+(?!-))){_VALUE}"),
-    re.compile(rf"(?i)((?<![\w.-]){_SECRET}(?:_ID)?=){_VALUE}"),
-    re.compile(rf"""(?i)("{_SECRET}"\s*:\s*){_VALUE}"""),
-    re.compile(r"(://)[^/\s@]+(?=@)"),
-    re.compile(r"(?i)(\bBearer\s+|[?&](?:sig|signature|X-Amz-\w+)=)[^\s'\"&]+"),
-    re.compile(r"()\b(?:hf_|ghp_|github_pat_|sk-|AKIA)[A-Za-z0-9_-]{16,}"),
-)
+from gradsnap.golden.redaction import mask, mask_words, redact
 
 
 @dataclass(frozen=True)
@@ -41,9 +31,20 @@ class Command:
         return ["env", *words] if re.match(r"\w+=", words[0]) else words
 
     @property
+    def is_shell(self) -> bool:
+        return len(self.words) == 3 and self.words[:2] == ["sh", "-c"]
+
+    @property
+    def typed(self) -> str:
+        """With all its secrets, so never to be shown or stored."""
+        return self.words[2] if self.is_shell else shlex.join(map(str, self.given))
+
+    @property
     def text(self) -> str:
-        """For people, and without what looks like a secret."""
-        text = self.words[2] if self.words[:2] == ["sh", "-c"] else shlex.join(map(str, self.given))
-        for secret in _SECRETS:
-            text = secret.sub(r"\1***", text)
-        return text
+        """For goldens and reports: only what is plainly harmless."""
+        return redact(self.typed, self.folder or ".")
+
+    @property
+    def shown(self) -> str:
+        """For the terminal: all but what looks like a secret."""
+        return mask(self.typed) if self.is_shell else mask_words(map(str, self.given))

@@ -131,6 +131,7 @@ class _Request:
             "POST /api/repos/create": self.create,
             "POST /api/validate-yaml": lambda: Reply(body={"errors": [], "warnings": []}),
             f"GET /api/repo/{repo}/revision/([^/]+)": self.info,
+            f"GET /api/repo/{repo}": lambda name: self.info(name, "main"),
             f"GET /api/repo/{repo}/tree/([^/]+)/?(.*)": self.tree,
             f"POST /api/repo/{repo}/preupload/([^/]+)": self.preupload,
             f"POST /api/repo/{repo}/commit/([^/]+)": self.commit,
@@ -288,7 +289,7 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:
             pass  # tests kill clients
 
-    do_GET = do_HEAD = do_POST = do_PUT = _serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
 
     def _read(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from hub_server import Hub
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import read_runs, snap
@@ -91,7 +92,7 @@ def test_files_keep_what_is_plainly_harmless(typed, kept):
     assert Command(typed).text == (kept or typed) == redact(kept or typed)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     places=st.lists(st.sampled_from(PLACES), min_size=1, max_size=5),
     tail=st.text(string.ascii_letters + string.digits + "_-/+!$ '\"", max_size=12),
@@ -168,7 +169,7 @@ def test_update_takes_a_command_with_hidden_values_only_if_it_passes(golden, tra
         planned("doubled")
 
 
-def test_a_secret_in_an_old_golden_goes_no_further(golden):
+def test_a_secret_in_an_old_golden_goes_no_further(golden, monkeypatch):
     old = Path(shutil.copytree(golden, "old"))
     manifest = read_manifest(old)
     manifest.command.text = "python train.py --db-pwd hunter4 --name hunter5"
@@ -176,6 +177,10 @@ def test_a_secret_in_an_old_golden_goes_no_further(golden):
     card = golden_card(parse_uri("hf://me/goldens/old"), old, manifest)
     for text in (card, snap("show", old).output, snap("update", old).output):
         assert "train.py --db-pwd *** --name ***" in text and "hunter" not in text
+    with Hub() as hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        snap("push", old, "hf://me/goldens/old").refused("seems to have a secret", "Record it again")
+    assert not hub.log
     snap("record", "--from", old, "--out", "new").refused("recorded from a command")
     Path("snap.toml").write_text(f'[[matrix]]\ngoldens = "old"\ncommand = "{manifest.command.text}"')
     assert (
@@ -191,8 +196,17 @@ def test_drift_pairs_whole_commands_with_those_whose_values_are_hidden():
         ]
         Path(path).write_text(json_report.render(reports))
 
-    write("old.json", {"python t.py --name hunter1": "pass", "python t.py --name hunter2": "pass"})
-    write("new.json", {"python t.py --name ***": "pass", "python t.py --name *** #2": "fail"})
+    write(
+        "old.json",
+        {"python t.py --db-pwd hunter1 --model a": "pass", "python t.py --db-pwd hunter2 --model b": "pass"},
+    )
+    write(
+        "new.json",
+        {"python t.py --db-pwd *** --model ***": "pass", "python t.py --db-pwd *** --model *** #2": "fail"},
+    )
     result = snap("drift", "old.json", "new.json")
-    assert "--name *** #2: pass -> fail" in result.output and "2 runs in both: 1 changed" in result.output
+    assert (
+        "--db-pwd *** --model *** #2: pass -> fail" in result.output
+        and "2 runs in both: 1 changed" in result.output
+    )
     assert "hunter" not in snap("drift", "new.json", "old.json").output

@@ -24,7 +24,8 @@ _FLAG = rf"--{_NAME}|-[A-Za-z]"
 _OPERATOR = r"[;&|()<>]{1,2}"
 _NUMBER = r"-?(?:\d{1,4}(?:\.\d{0,6})?|\.\d{1,6})(?:e[-+]?\d\d?)?|\d\d?(?:,\d\d?){1,15}"
 _KEYWORD = (
-    r"(?i:true|false|yes|no|on|off|none|auto|cpu|cuda|(?:fp|bf|tf|b?float)?(?:8|16|32|64)(?:-mixed|-true)?)"
+    r"(?i:true|false|yes|no|on|off|none|auto|cpu|cuda|localhost|127\.0\.0\.1"
+    r"|(?:fp|bf|tf|b?float)?(?:8|16|32|64)(?:-mixed|-true)?)"
 )
 # After such a name even a number is hidden.
 _SENSITIVE = r"(?i)token(?!s|iz)|key|secret|pass|pw|auth|cred|cookie|code|pin(?![a-z]|.mem)|otp|^-p$"

@@ -108,7 +108,8 @@ def pytest_runtest_makereport(
     call: pytest.CallInfo[None],
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """Move what may hold a command's secrets from our errors to a section, which --junitxml leaves out."""
-    private, seen = [], []
+    private: list[str] = []
+    seen = []
     error = call.excinfo.value if call.excinfo else None
     while error is not None and error not in seen:
         if type(error).__module__ == "gradsnap.errors":

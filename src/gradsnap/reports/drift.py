@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
-from gradsnap.golden.redaction import redact
+from gradsnap.golden.redaction import mask, redact
 from gradsnap.golden.schema import check_version, decode
 from gradsnap.golden.summary import plural
 from gradsnap.judge.results import Check
@@ -61,11 +62,12 @@ def _run(fields: dict[str, Any]) -> Run:
     options = fields.get("options", {})
     if "command" in options:
         # A report of 0.1 has whole commands in its names, and must still pair with one that hides their values.
-        commands = [decode(str, options[name], name) for name in ("resume", "command") if name in options]
-        flags = run.id.partition(" -- ")[0].partition(" --resume ")[0]
-        run.outline = " -- ".join([flags, *(redact(command, None) for command in commands)])
-        if any(redact(command) != command for command in commands):
-            run.id = " -- ".join([flags, *map(redact, commands)])
+        flags, _, command = re.sub(r" #\d+$", "", run.id).partition(" -- ")
+        resume = decode(str, options.get("resume", ""), "resume")
+        run.outline = " ".join(
+            [flags.partition(" --resume ")[0], redact(resume, None), "--", redact(command, None)]
+        )
+        run.id = mask(run.id)
     return run
 
 

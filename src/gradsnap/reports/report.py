@@ -89,7 +89,7 @@ def failure(reports: list[Report], left_out: Sequence[str] = ()) -> Mismatch | C
     message, output = "\n".join([*lines, *left_out]), "\n".join(r.output for r in reports if r.output)
     error = Mismatch(message) if any(r.verdict == "fail" for r in reports) else CouldNotRun(message, output)
     if private:
-        error.add_note("\n".join(private))
+        error.__notes__ = ["\n".join(private)]
     return error
 
 

@@ -151,11 +151,15 @@ def test_an_exception_shows_the_output_and_pytests_junit_file_does_not(golden):
     with pytest.raises(gradsnap.CouldNotRun) as raised:
         gradsnap.verify(golden, command=CRASH).raise_for_failure()
     assert "hunter1" in "".join(traceback.format_exception(raised.value)) and "hunter1" in raised.value.output
-    Path("test_it.py").write_text(f"def test_it(snap):\n    snap.verify({golden!r}, command={CRASH!r})\n")
-    words = [sys.executable, "-m", "pytest", "--junitxml=r.xml", "-o", "junit_logging=all"]
+    Path("test_it.py").write_text(
+        f"import gradsnap, os\nCRASH = ['A=' + os.environ['PRINTED'], *{CRASH!r}]\n"
+        f"def test_verify(snap):\n    snap.verify({golden!r}, command=CRASH)\n"
+        "def test_record():\n    gradsnap.record('new', command=CRASH)\n"
+    )
+    words = [sys.executable, "-m", "pytest", "--junitxml=r.xml", "-o", "junit_logging=all", "-vv"]
     printed = subprocess.run(words, capture_output=True, text=True).stdout
     junit = Path("r.xml").read_text()
-    assert "it printed hunter1" in printed and "crashed" in junit and "hunter1" not in junit
+    assert printed.count("it printed hunter1") == 2 and "crashed" in junit and "hunter1" not in junit
 
 
 def test_update_takes_a_command_with_hidden_values_only_if_it_passes(golden, train):

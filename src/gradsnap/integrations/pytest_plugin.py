@@ -1,6 +1,7 @@
 """The pytest plugin. Every session loads it, so it imports nothing but pytest until a test uses it."""
 
 from collections.abc import Generator
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -114,12 +115,22 @@ def pytest_runtest_makereport(
     while error is not None and error not in seen:
         if type(error).__module__ == "gradsnap.errors":
             private += vars(error).pop("__notes__", None) or [getattr(error, "output", "")]
+            _drop_our_frames(error.__traceback__)
         seen.append(error)
         error = error.__cause__ or error.__context__
     report = yield
     if any(private):
         report.sections.append(("gradsnap", "\n".join(private)))
     return report
+
+
+def _drop_our_frames(entry: TracebackType | None) -> None:
+    """pytest prints a frame's arguments, and ours hold the command."""
+    while entry is not None and entry.tb_next is not None:
+        if entry.tb_next.tb_frame.f_globals.get("__name__", "").startswith("gradsnap."):
+            entry.tb_next = entry.tb_next.tb_next
+        else:
+            entry = entry.tb_next
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -6,6 +6,9 @@ import pytest
 from support import ROOT
 
 import gradsnap
+from gradsnap.sources.command.channel import Plan
+from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.supervisor import launch
 
 pytestmark = pytest.mark.gpu
 LOOP = ROOT / "tests" / "scripts" / "loop.py"
@@ -32,3 +35,31 @@ def test_ranks_share_the_card_and_their_precision_is_observed(golden, ranks, fla
     (report,) = gradsnap.verify(golden, command=command, dtype=asked, timeout=200)
     found = (report.verdict, report.nproc, report.dtype, [cause.cause for cause in report.diagnosis][:1])
     assert found == ("fail" if causes else "pass", ranks, dtype, causes), str(report)
+
+
+@pytest.mark.parametrize("guard", ["namespace", "landlock"])
+def test_two_ranks_pass_under_each_guard_and_change_no_file(golden, guard, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADSNAP_GUARD", guard)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoint.pt").write_text("old")
+    flags = ["--device", "cuda", "--batch", 8, "--save-after", 1]
+    (report,) = gradsnap.verify(golden, command=[*TORCHRUN, "--nproc-per-node", 2, LOOP, *flags], timeout=200)
+    assert (report.verdict, report.nproc, report.guard) == ("pass", 2, guard), str(report)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"checkpoint.pt": b"old"}
+
+
+PINS_SHARED_MEMORY = """
+import torch
+shared = torch.ones(2**20).share_memory_()
+code = torch.cuda.cudart().cudaHostRegister(shared.data_ptr(), 4 * shared.numel(), 0)
+print(int(code), torch.compile(lambda x: (2 * x).sum())(shared.cuda()).item())
+"""
+
+
+@pytest.mark.parametrize("guard", ["namespace", "landlock"])
+def test_cuda_can_pin_shared_memory_and_compile_under_each_guard(guard, tmp_path, monkeypatch):
+    """NCCL pins it between cards that have no direct link."""
+    monkeypatch.setenv("GRADSNAP_GUARD", guard)
+    with launch(Command([sys.executable, "-c", PINS_SHARED_MEMORY]), Plan(1), tmp_path, 200) as running:
+        running.wait()
+        assert "0 2097152.0" in running.output, running.output

@@ -57,11 +57,16 @@ def snap(verbose: bool) -> None:
         os.environ["GRADSNAP_VERBOSE"] = "1"
 
 
+def _exit_on_signal(number: int, frame: object) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal and its shell each send one
+    sys.exit(128 + number)
+
+
 def main() -> None:
     # A cancelled CI job and a closed terminal clean up as Ctrl-C does, except under nohup.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+            signal.signal(number, _exit_on_signal)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold ×, which an ASCII locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

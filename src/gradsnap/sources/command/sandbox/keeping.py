@@ -100,9 +100,8 @@ class Changes:
     def keep(self, open_files: set[str]) -> None:
         """`open_files` were being written when the command was stopped."""
         unfinished = set(map(self._shadow.path_of, open_files))
-        unfinished |= {
-            path for path in self._files if any(part.endswith(_UNFINISHED) for part in path.split("/"))
-        }
+        partial = tuple(f"{folder}/" for folder in self._new_folders if folder.endswith(_UNFINISHED))
+        unfinished |= {path for path in self._files if path.endswith(_UNFINISHED) or path.startswith(partial)}
         late = unfinished | {path for path, file in self._files.items() if self._is_late(file.status)}
         # A new folder that was still being filled is a run's output, or half of a data set.
         in_use = {folder for folder, status in self._new_folders.items() if self._is_late(status)}

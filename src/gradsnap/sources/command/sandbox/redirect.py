@@ -37,7 +37,7 @@ _LIBRARY_FUNCTIONS = (
     ("pyarrow.parquet", "write_table", "w", 1, "where"),
     ("pyarrow.parquet", "read_table", "r", 0, "source"),
     ("sqlite3", "connect", "a", 0, "database"),
-    ("subprocess", "Popen.__init__", "d", 99, "cwd"),
+    ("subprocess", "Popen.__init__", "d", 10, "cwd"),
 )
 # Modules that keep `open` under a name of their own, and may have been imported already.
 _OTHER_OPENS = {"bz2": "_builtin_open", "tokenize": "_builtin_open", "tarfile": "bltn_open"}

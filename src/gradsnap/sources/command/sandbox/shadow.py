@@ -36,6 +36,7 @@ PLACEHOLDER = "/././"  # its target starts so, and that tells it from the user's
 _MOST_NEARBY_ENTRIES = 400
 _SMALL_BYTES = 2**16
 _MOST_LINKS = 40
+_KERNEL, _MEMORY = tuple(f"{folder}/" for folder in KERNEL_FOLDERS), f"{SHARED_MEMORY}/"
 
 
 def exists(path: str) -> bool:
@@ -82,13 +83,8 @@ class Shadow:
     def __init__(self, layout: Layout) -> None:
         self._folder = f"{layout.stores[0]}/shadow"
         self.tree = f"{self._folder}/tree"
-        direct = (
-            *KERNEL_FOLDERS,
-            layout.recording or layout.folder,
-            layout.folder,
-            os.path.dirname(layout.compiled),
-        )
-        self._direct = tuple(f"{folder}/" for folder in direct)
+        own = (layout.recording or layout.folder, layout.folder, os.path.dirname(layout.compiled))
+        self._own = tuple(f"{folder}/" for folder in own)
         self._layout = layout
 
     def create(self) -> None:
@@ -111,9 +107,11 @@ class Shadow:
         return place[len(self.tree) :] or "/" if is_under(place, self.tree) else place
 
     def is_covered(self, path: str) -> bool:
-        return not f"{path}/".startswith(self._direct) or (
-            is_under(path, SHARED_MEMORY) and not f"{path}/".startswith(self._direct[len(KERNEL_FOLDERS) :])
-        )
+        """False for the launch's own folders and the kernel's, which are used as they are."""
+        folder = f"{path}/"
+        if folder.startswith(_KERNEL):
+            return path == "/dev" or (folder.startswith(_MEMORY) and not folder.startswith(self._own))
+        return not folder.startswith(self._own)
 
     def find(self, given: str, follow: bool = True) -> tuple[str, str]:
         """The path, absolute and without links, and its place, which need not exist."""

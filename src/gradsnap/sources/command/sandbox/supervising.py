@@ -174,11 +174,10 @@ class Guarded:
 
     def stop(self) -> set[str]:
         """Returns the files that it was writing."""
-        with self._keeper:
-            try:
-                return end_processes(self._keeper.pid, self._layout.folder)
-            finally:
-                self._keeper.kill()
+        open_files = end_processes(self._keeper.pid, self._layout.folder)
+        with self._keeper:  # which closes its pipes, and waits
+            self._keeper.kill()
+        return open_files
 
     def own_fault(self, output: str) -> str | None:
         """Why the command failed, if that is the sandbox's doing for certain."""

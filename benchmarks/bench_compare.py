@@ -19,14 +19,15 @@ from peak_memory import HostPeak
 from safetensors.torch import load_file
 
 from gradsnap.calibrate.noise import Noise, NoiseTable
+from gradsnap.calibrate.results import write_result, write_sketch
 from gradsnap.golden.manifest import Manifest, TaskEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.rules import Rule
+from gradsnap.observe.run import measured
 from gradsnap.observe.snapshot.pieces import Snapshot
-from gradsnap.sources.builtin.recording.reference import write_result, write_sketch
 from gradsnap.sources.builtin.recording.sketches import sketch_results
 
 TOKENS = 650  # about the built-in batch's
@@ -70,7 +71,7 @@ def write_golden(folder, results, sketched):
 def compare(folder, manifest, candidate, device):
     """From opening the golden's files to the verdict."""
     comparison = Comparison(Reader(folder, manifest), Rule(), "fp32", device)
-    comparison.add_backward(snapshot_of(candidate), 1)
+    comparison.add(measured(snapshot_of(candidate), comparison.reader))
     assert comparison.verdict()[0] == "pass"
 
 

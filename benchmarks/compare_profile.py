@@ -15,6 +15,7 @@ from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.rules import Rule
 from gradsnap.observe.measure.full import FullMeasurer
 from gradsnap.observe.measure.ranks import RankSums, combine
+from gradsnap.observe.run import Phase
 
 THREADS = max(1, min(MAX_READ_THREADS, (os.cpu_count() or 1) - 1))
 STAGES = (2**20, 4 * 2**20, 16 * 2**20)
@@ -80,7 +81,7 @@ def time_own_stages(folder, manifest, snapshot, device):
 
     def verdict():
         comparison = Comparison(Reader(folder, manifest), Rule(), "fp32", device)
-        comparison.judge(combine([sums], measurer), 1, BACKWARD_KINDS)
+        comparison.add(Phase(1, BACKWARD_KINDS, combine([sums], measurer), []))
 
     return {
         "arithmetic": seconds(lambda: measurer.parts(snapshot, None), device),

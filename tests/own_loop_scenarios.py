@@ -23,8 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradsnap
+from gradsnap.integrations.trainer import check_trainer
 from gradsnap.launch import collective
-from gradsnap.trainer import check_trainer
 
 SCENARIOS = defaultdict(dict)
 

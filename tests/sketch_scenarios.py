@@ -12,6 +12,7 @@ from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.rules import Rule
 from gradsnap.launch import collective
 from gradsnap.observe.measure.sketching import choose_bands, factors_of
+from gradsnap.observe.run import measured, whole_results
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 SHAPE = (200, 130)
@@ -75,9 +76,15 @@ def judged(folder, manifest):
             values = 4 * gradient()
             values[120, 10] += FAULTS[fault] if (collective.rank(), number) == (2, len(boxes)) else 0
             snapshot.add(key, Piece(values[top:bottom, left:right], (top, left), 4.0))
-    comparison = Comparison(Reader(folder, manifest), Rule(), "fp32", "cpu", keep=True)
-    comparison.add_backward(snapshot, 1)
+    comparison = Comparison(Reader(folder, manifest), Rule(), "fp32", "cpu")
+    comparison.add(phase := measured(snapshot, comparison.reader))
     found = {t.name: (t.status, t.worst.name, t.worst.value, t.worst.where) for t in comparison.tensors}
     assert all(other == found for other in collective.gather(found))
-    gaps = {key for key, stats in comparison.first_failure.measurement.stats.items() if stats.replica_gap}
-    return found, gaps, {key for key, whole in comparison.kept.items() if torch.equal(whole, gradient())}
+    gaps = {
+        key for key, stats in comparison.first_failure.phase.measurement.stats.items() if stats.replica_gap
+    }
+    return (
+        found,
+        gaps,
+        {key for key, whole in whole_results(phase, manifest) if torch.equal(whole, gradient())},
+    )

@@ -32,8 +32,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import gradsnap
+from gradsnap.integrations.trainer import check_trainer
 from gradsnap.launch import collective
-from gradsnap.trainer import check_trainer
 
 SCENARIOS = defaultdict(dict)
 PLANTED = "model.layers.1.mlp.up_proj.weight"

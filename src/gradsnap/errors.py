@@ -15,6 +15,8 @@ class CouldNotRun(Exception):
         """`output` is what a command printed. It may hold secrets, so it is no part of the message."""
         super().__init__(message)
         self.output = output
+        if output:
+            self.add_note(output)  # so that a traceback shows it
 
 
 class Unavailable(CouldNotRun):

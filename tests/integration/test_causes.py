@@ -9,10 +9,11 @@ from fault_catalog import FAULTS_FILE
 from support import LLAMA, ROOT, handmade_golden
 
 import gradsnap
-from gradsnap.diagnosis.evidence import RunFacts
+from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS
 from gradsnap.golden.manifest import CommandEntry
-from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.judge import judge
 from gradsnap.judge.rules import Rule
+from gradsnap.observe.run import Run, RunFacts, measured
 from gradsnap.observe.snapshot.layout import RowLayout
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.reports.building import build_report
@@ -37,10 +38,9 @@ def changed(tmp_path):
         reader.manifest.command = CommandEntry("train") if command else None
         for key, values in results.items():
             snapshot.add_whole(key, change(key, values))
-        comparison = Comparison(reader, Rule(), "fp32", "cpu")
-        (comparison.add_update if keys is UPDATES else comparison.add_backward)(snapshot, 1)
-        facts = RunFacts({"the data-parallel size": 2})
-        return build_report(comparison, facts, lambda step: RowLayout(1), id="run", golden="golden")
+        phase = measured(snapshot, reader, 1, OPTIMIZER_KINDS if keys is UPDATES else BACKWARD_KINDS)
+        run = Run("golden", [phase], "cpu", "fp32", facts=RunFacts({"the data-parallel size": 2}))
+        return build_report(judge(reader, [run], Rule()), lambda step: RowLayout(1), id="run")
 
     return report
 

@@ -9,7 +9,8 @@ from architectures import write_config
 from support import LLAMA, read_runs, snap
 
 import gradsnap
-from gradsnap.diagnosis.resuming import lost_weights, what_was_lost
+from gradsnap.diagnosis.resuming import what_was_lost
+from gradsnap.judge.checkpoint import lost_weights
 from gradsnap.observe.instruments.state import summarize
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.sources.builtin.matrix import expand, second_half

@@ -13,7 +13,7 @@ from support import ROOT, snap
 from warm_launcher import serve
 
 import gradsnap
-from gradsnap.sources.command.channel import Plan
+from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.supervisor import launch
 

@@ -150,9 +150,9 @@ def test_the_truth_is_recorded_without_autocast_and_on_several_ranks(golden, loo
     assert passes("mixed", loop(1, "--precision bf16-mixed")).dtype == "bf16-mixed"
 
 
-def test_a_golden_of_bf16_weights_says_how_blunt_it_is(loop):
+def test_a_golden_of_bf16_weights_says_how_loose_it_is(loop):
     result = snap("record", "--out", "blunt", "--steps", 1, "--", *loop(1, "--precision bf16"))
-    assert result.code == 0 and "this golden is blunt" in result.output, result.output
+    assert result.code == 0 and "this golden is loose" in result.output, result.output
     passes("blunt", loop(2, "--batch 8 --precision bf16"))
     fails("blunt", loop(1, "--precision bf16 --bug doubled_loss"), "scale", "2.0")
     assert snap("verify", "blunt", "--dtype", "fp32", "--", *loop(1)).code == 3

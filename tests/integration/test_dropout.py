@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
-from gradsnap.judge.dropout import judge_dropout
 from gradsnap.observe.instruments.dropout import DropoutWatch
+from gradsnap.observe.records import StepRecord
 from gradsnap.observe.snapshot.pieces import Snapshot
+from gradsnap.reports.dropout_report import dropout_report
 
 
 @pytest.fixture(scope="module")
@@ -89,11 +90,12 @@ def one_rank(seed, data, **checkpointing):
         ).sum().backward()
     gradients = Snapshot()
     gradients.add_whole("grad/weight", model.weight.grad)
-    return pickle.loads(pickle.dumps(watch.record(gradients)))
+    watch.add_findings(record := StepRecord(), gradients, 1.0)
+    return pickle.loads(pickle.dumps(record))
 
 
 def judge(*ranks):
-    return judge_dropout(ranks, id="step", golden="none")
+    return dropout_report(ranks, id="step", golden="none")
 
 
 def test_a_mask_that_no_module_returns_is_seen():

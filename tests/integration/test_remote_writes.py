@@ -19,7 +19,7 @@ import pytest
 from hub_server import WRITE_TOKEN, Hub, Reply, Repo
 from support import ROOT
 
-from gradsnap.sources.command.channel import Plan
+from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.supervisor import launch
 

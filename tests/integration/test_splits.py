@@ -10,7 +10,7 @@ from architectures import write_config
 from support import read_runs, snap
 
 import gradsnap
-from gradsnap.trainer import check_trainer
+from gradsnap.integrations.trainer import check_trainer
 
 QUICK = {"device": "cpu", "calibrate": "fp32", "rows": 7, "max_length": 12}
 FLAGS = ("--device", "cpu", "--rows", 5, "--max-length", 12)

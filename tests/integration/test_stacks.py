@@ -14,7 +14,7 @@ from support import LLAMA
 from torch import nn
 
 import gradsnap
-from gradsnap.trainer import check_trainer
+from gradsnap.integrations.trainer import check_trainer
 
 
 def record_goldens(folder):

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import gradsnap
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
+from gradsnap.integrations.trainer import check_trainer
 from gradsnap.sources.builtin.tasks.huggingface.source import describe_model
 from gradsnap.sources.builtin.tasks.task import BatchOptions, open_task
-from gradsnap.trainer import check_trainer
 
 LAYER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT, IMAGE = LAYER | {"vocab_size": 50}, LAYER | {"image_size": 8, "patch_size": 4}

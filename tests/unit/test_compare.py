@@ -19,6 +19,7 @@ from gradsnap.observe.measure.full import FullMeasurer
 from gradsnap.observe.measure.ranks import RankSums, combine
 from gradsnap.observe.measure.statistics import Part
 from gradsnap.observe.measure.summing import SliceSums
+from gradsnap.observe.run import measured
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -91,7 +92,7 @@ def golden(tmp_path):
 def judged(reader, values, rule=None):
     comparison, snapshot = Comparison(reader, rule or Rule(), "fp32", "cpu"), Snapshot()
     snapshot.add_whole(KEY, values)
-    comparison.add_backward(snapshot, 1)
+    comparison.add(measured(snapshot, comparison.reader, elementwise=comparison.rule.elementwise))
     return comparison
 
 

@@ -14,8 +14,9 @@ from transformers import EsmTokenizer
 
 import gradsnap
 from gradsnap.errors import InputError
+from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.data.pipes import readable_by_ranks
-from gradsnap.sources.builtin.data.rows import Row, read_rows
+from gradsnap.sources.builtin.data.rows import read_rows
 
 TURNS = [
     {"role": role, "content": content}

@@ -6,8 +6,10 @@ from support import handmade_golden, read_runs, snap
 from torch import nn
 
 import gradsnap
+from gradsnap.golden.keys import OPTIMIZER_KINDS
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.rules import Override, Rule
+from gradsnap.observe.run import measured
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 QUICK = {"device": "cpu", "calibrate": "fp32"}
@@ -68,7 +70,7 @@ def test_overrides_that_zeros_meet_earn_nothing(tmp_path):
         snapshot.add_whole(key, values)
     for factor, verdict in ((2, "pass"), (1e6, "error")):
         comparison = Comparison(reader, Rule(overrides=(Override("grad/*", factor, ""),)), "fp32", "cpu")
-        comparison.add_backward(snapshot, 1)
+        comparison.add(measured(snapshot, comparison.reader, elementwise=comparison.rule.elementwise))
         assert comparison.verdict()[0] == verdict
 
 
@@ -94,7 +96,9 @@ def test_where_the_golden_stands_still_only_a_zero_update_passes(tmp_path, dtype
     for size, verdict in ((0.0, "pass"), (1e-6, "fail")):
         comparison, snapshot = Comparison(reader, rule, dtype, "cpu"), Snapshot()
         snapshot.add_whole("update/w", size * random(8, 8))
-        comparison.add_update(snapshot, 1)
+        comparison.add(
+            measured(snapshot, comparison.reader, 1, OPTIMIZER_KINDS, elementwise=comparison.rule.elementwise)
+        )
         assert comparison.verdict()[0] == verdict
 
 
@@ -149,5 +153,5 @@ def test_pieces_are_located_and_not_counted(tmp_path, columns, verdict):
     snapshot = Snapshot()
     for start, stop in columns:
         snapshot.add("grad/w", Piece(values[:, start:stop], (0, start)))
-    comparison.add_backward(snapshot, 1)
+    comparison.add(measured(snapshot, comparison.reader, elementwise=comparison.rule.elementwise))
     assert comparison.verdict()[0] == verdict

@@ -1,15 +1,17 @@
-"""recording/ by itself: which probes run, what each does to the arithmetic, and how their errors pool."""
+"""Calibration by itself: which probes run, what each does to the arithmetic, and how their errors pool."""
 
 import numpy as np
 import pytest
 import torch
 from support import LLAMA
 
-from gradsnap.calibrate.calibration import plan
 from gradsnap.calibrate.noise import Noise
+from gradsnap.calibrate.probes import many_probes
 from gradsnap.golden.changes import input_changes
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.manifest import OptimizerSettings, read_manifest
 from gradsnap.observe.perturb import emulation
+from gradsnap.observe.plan import Probe
+from gradsnap.precision import PRECISIONS
 
 
 @pytest.mark.parametrize(
@@ -23,7 +25,7 @@ from gradsnap.observe.perturb import emulation
     ],
 )
 def test_only_the_probes_that_the_dtypes_need_are_planned(dtypes, steps, noises):
-    probes = plan(dtypes, steps)
+    probes = many_probes({PRECISIONS[name].noise for name in dtypes}, OptimizerSettings() if steps else None)
     assert {probe.noise for probe in probes} == noises
     assert len({probe.seed for probe in probes}) == len(probes)
 
@@ -31,7 +33,7 @@ def test_only_the_probes_that_the_dtypes_need_are_planned(dtypes, steps, noises)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_random_rounding_lands_on_a_neighbour_without_bias(dtype):
     unit = torch.finfo(dtype).eps
-    rounded = emulation._round_at_random(
+    rounded = emulation.round_at_random(
         torch.full((20_000,), 1 + unit / 4), dtype, torch.Generator().manual_seed(0)
     )
     assert set(rounded.tolist()) == {1, 1 + unit}
@@ -47,7 +49,7 @@ def test_fp8_keeps_three_bits_at_any_scale():
 
 def test_low_precision_products_accumulate_in_fp32():
     ones = torch.ones(1, 1000, dtype=torch.bfloat16)
-    with emulation._WideAccumulation(emulation.Probe("bf16", "bf16-mixed", 0)):
+    with emulation.WideAccumulation(Probe("bf16", "bf16-mixed", 0)):
         total = ones @ ones.T
     assert (total.dtype, total.item()) == (torch.bfloat16, 1000)
 

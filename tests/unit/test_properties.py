@@ -24,12 +24,12 @@ from gradsnap.golden.manifest import (
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer, entry_for
 from gradsnap.hub.locate import locate
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.mapping import Mapping, place
 from gradsnap.observe.snapshot.pieces import Piece, assemble
 from gradsnap.sources.builtin.matrix import InvalidCombination, parse_strategy, strategy_sizes
 from gradsnap.sources.builtin.registry import STRATEGIES
 from gradsnap.sources.builtin.tasks import layouts
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.splitting import FILLER, balanced_chunks, pack, rows_of_rank, split_rows
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -15,6 +15,8 @@ from gradsnap.api.settings import Matrix, Observer, Settings
 from gradsnap.environment import choose_device, require_device
 from gradsnap.errors import CouldNotRun, InputError, Unavailable
 from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
+from gradsnap.golden.optimizers import CUSTOM, code_of
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.hub.locate import locate
 from gradsnap.judge.rules import Rule
 from gradsnap.launch.launcher import Launcher, launcher, outer_job
@@ -29,8 +31,7 @@ from gradsnap.sources.builtin.matrix import (
     parse_strategy,
     run_id,
 )
-from gradsnap.sources.builtin.optimizers import CUSTOM, code_of
-from gradsnap.sources.builtin.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, TASKS, is_plugged_over
+from gradsnap.sources.builtin.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, is_plugged_over
 from gradsnap.sources.builtin.tasks.huggingface.config import refuse_code
 
 _WITHOUT_DROPOUT_RUN: dict[str, Callable[[RunSpec, Manifest], bool]] = {
@@ -186,12 +187,12 @@ def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
 
-    def run_on_ranks(function: str, count: int, leading: tuple[Any, ...]) -> Any:
+    def run_on_ranks(function: str, count: int, more: tuple[Any, ...]) -> Any:
         placement, code = (
             dataclasses.replace(item.ranks, count=count),
             f"gradsnap.sources.builtin.verify_run:{function}",
         )
-        return ranks.run(Job(placement, code, (*leading, *arguments), settings.timeout), print)
+        return ranks.run(Job(placement, code, (arguments, *more), settings.timeout), print)
 
     try:
         require_device(run.device, ranks.gpu_count())

@@ -1,7 +1,6 @@
 """Plan and make the runs that watch a user's own command. Imports no torch until one is running."""
 
 import dataclasses
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +13,10 @@ from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
+from gradsnap.observe.plan import Plan
 from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
-from gradsnap.sources.command.channel import Plan
 from gradsnap.sources.command.command import Command
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
@@ -64,8 +63,11 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
                 f"--feed cannot be used with {matrix.golden}: its reference uses the rows outside the model's "
                 "arguments too, as for labels or counts of them, and those would stay behind. Give both "
                 "commands the same rows."
-                + " If not, record it without --sketch, which cannot reseed it."
-                * manifest.sketched
+                + (
+                    " If not, record it without --sketch, which cannot reseed it."
+                    if manifest.sketched
+                    else ""
+                )
             )
         if manifest.sketched and matrix.rule.elementwise is not None:
             raise InputError(
@@ -86,7 +88,6 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
         for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
             plan = dataclasses.replace(plan, full_precision=dtype == "fp32")
             saving = dataclasses.replace(plan, saves=resume is not None)
-            # First, since a checkpoint that stays could make this launch resume.
             if options.get("dropout"):
                 planned.append(
                     _Planned(
@@ -129,7 +130,8 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
 
 
 def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
-    from gradsnap.sources.command.supervisor import launch, scratch_parent
+    from gradsnap.sources.command.sandbox.scratch import scratch_parent
+    from gradsnap.sources.command.supervisor import launch
 
     if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
         raise CouldNotRun(
@@ -141,22 +143,27 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         # Imported while the command starts, for that takes as long.
         import torch
 
-        from gradsnap.sources.command.handover import resume
-        from gradsnap.sources.command.judging import judge_launch, judge_with_dropout
+        from gradsnap.golden.reader import Reader
+        from gradsnap.sources.command.handover import resumed_runs
+        from gradsnap.sources.command.runs import run_of
+        from gradsnap.sources.command.verifying import report_of, report_with_dropout
 
         if (gpus := torch.cuda.device_count()) < settings.require_gpus:
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
         running.wait()
+        fields["guard"] = running.guard
+        if running.problem is not None and (item.plan.dropout or not running.steps_made()):
+            raise CouldNotRun(running.problem, running.output)
         if item.plan.dropout:
-            return judge_with_dropout(running, fields)
-        judge = functools.partial(
-            judge_launch, running, item.plan, item.manifest, item.matrix.rule, item.dtype, fields
-        )
+            return report_with_dropout(running, fields)
+        reader, golden = Reader(Path(item.plan.golden or ""), item.manifest), item.matrix.golden
         if item.resume is None or (running.problem is not None and not running.ended_early):
-            return judge()
+            runs = [run_of(running, item.plan, reader, golden)]
+            return report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
         plan = dataclasses.replace(item.plan, saves=False, resumes=True)
         with launch(item.resume, plan, scratch_parent(), settings.timeout, after=running) as second:
             second.give(item.manifest)
-            return judge(resume(running, second, plan.steps))
+            runs = resumed_runs(running, second, plan, reader, golden)
+            return report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)

@@ -4,35 +4,33 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradsnap.diagnosis.optimizers import sharpness
 from gradsnap.errors import InputError
-from gradsnap.frameworks.adapter import Held
-from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.golden.optimizers import CUSTOM
 from gradsnap.hub.locate import locate
-from gradsnap.judge.dropout import judge_dropout
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.splits import FedRows, excused
 from gradsnap.launch import collective
 from gradsnap.launch.copies import require_same_golden
 from gradsnap.launch.meeting import meet_in
 from gradsnap.observe.instruments.dropout import DropoutWatch
+from gradsnap.observe.instruments.instrument import with_hooks
 from gradsnap.observe.instruments.routing import RoutingReplay
+from gradsnap.observe.monitor import Monitor
 from gradsnap.observe.snapshot.inferring import infer
 from gradsnap.observe.snapshot.loading import allocate, load_weights
 from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.observe.structure import disable_dropout, dropout_in_model
+from gradsnap.reports.dropout_report import dropout_report
 from gradsnap.reports.report import Report
-from gradsnap.sources import loop as own_loop
+from gradsnap.sources import loop
 from gradsnap.sources.builtin.dropout_settings import (
     Setting,
     find_settings,
@@ -40,12 +38,12 @@ from gradsnap.sources.builtin.dropout_settings import (
     recorded_dropout,
     turned_on,
 )
-from gradsnap.sources.builtin.optimizer import RateWatch, make_optimizer, make_schedule
-from gradsnap.sources.builtin.optimizers import CUSTOM
+from gradsnap.sources.builtin.optimizer import make_optimizer, make_schedule
 from gradsnap.sources.builtin.tasks.case import CaseSource
 from gradsnap.sources.builtin.tasks.opening import open_reader
 from gradsnap.sources.builtin.tasks.splitting import FILLER, rows_of_rank
 from gradsnap.sources.builtin.tasks.task import open_task
+from gradsnap.sources.loop_samples import LoopSamples
 
 
 def load(
@@ -56,17 +54,6 @@ def load(
     `case` lets `build_model` and `rescale_loss` work for a golden that was recorded from one.
     """
     return Golden(os.fspath(source), case, trust_remote_code)
-
-
-@dataclass
-class _BeforeUpdate:
-    step: int
-    dtype: str
-    mapping: Mapping | None
-    rule: Rule
-    routed_freely: bool
-    weights: list[Held] = field(repr=False)
-    rates: RateWatch = field(default_factory=RateWatch)
 
 
 class Golden:
@@ -81,8 +68,8 @@ class Golden:
         self._step = 1
         self._routing: weakref.WeakSet[RoutingReplay] = weakref.WeakSet()
         self._accumulates = False  # whether a part of this rank's rows has been taken as a micro-batch
-        self._fed = FedRows(self._task, source)
-        self._before_update: _BeforeUpdate | None = None
+        self._fed = LoopSamples(self._task)
+        self._checked: loop.LoopStep | None = None  # whose update comes next
         self._own_dropout = weakref.WeakKeyDictionary[nn.Module, dict[str, float]]()  # that was turned off
 
     def __fspath__(self) -> str:
@@ -133,8 +120,9 @@ class Golden:
             owner, _, attribute = path.rpartition(".")
             self._own_dropout.setdefault(model.get_submodule(owner), {})[attribute] = value
         disable_dropout(model)
-        routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader)
-        routing.follow(self._reader, self._step)
+        routing = RoutingReplay.of(model) or RoutingReplay(model, self._reader, with_hooks)
+        routing.follow(self._reader)
+        routing.begin_step(self._step)
         self._routing.add(routing)
         self._fed.watch(model)
         self._accumulates = False
@@ -229,29 +217,26 @@ class Golden:
             step: By default, that of the batch last asked for.
         """
         step = self._step if step is None else step
-        self._before_update = None
+        self._checked = None
         meet_in("check")
         require_same_golden(self._source, self._manifest.digest, self._manifest.reference.get("date"))
-        loss, loss_sum, logits = map(own_loop.summed, (loss, loss_sum, logits))
+        loss, loss_sum, logits = map(loop.summed, (loss, loss_sum, logits))
 
-        def prepare() -> tuple[own_loop.LoopCheck, Snapshot, Parameters]:
+        def prepare() -> tuple[loop.LoopStep, Snapshot]:
             self._require_step(step)
             if not (math.isfinite(loss_scale) and loss_scale > 0):
                 raise InputError(
                     f"loss_scale is {loss_scale}. Give the positive number that the loss was multiplied by."
                 )
-            check = self._start_check(model, dtype, Rule(rtol, atol, exact, strict), step)
-            given = check.given(loss, loss_sum, logits, positions, input_grads, mapping, loss_scale)
-            return check, given, Parameters(model, self._manifest, mapping)
+            rule, share = Rule(rtol, atol, exact, strict), self._shares.get(step)
+            checked = loop.LoopStep(self._source, self._task, step, dtype, rule, mapping, share)
+            return checked, checked.given(loss, loss_sum, logits, positions, input_grads, loss_scale)
 
-        check, snapshot, parameters = collective.fail_together(prepare)
-        report = check.backward(snapshot, parameters, loss_scale, self._accumulates)
-        report = self._fed.judge(report, step, self._shares.get(step))
+        checked, snapshot = collective.fail_together(prepare)
+        report = checked.check(model, snapshot, loss_scale, self._fed, self._accumulates)
+        self._go_to(self._step)
         if self._manifest.optimizer is not None:
-            weights = collective.fail_together(parameters.copy_weights)
-            self._before_update = _BeforeUpdate(
-                step, dtype, mapping, check.rule, check.routed_freely, weights
-            )
+            self._checked = checked
         return report
 
     def check_update(self, model: nn.Module, *, grad_norm: Tensor | float | None = None) -> Report:
@@ -259,29 +244,14 @@ class Golden:
 
         `grad_norm` is the global norm before clipping, as `clip_grad_norm_` returns it.
         """
-        before, self._before_update = self._before_update, None
+        checked, self._checked = self._checked, None
         meet_in("check_update")
-        grad_norm = own_loop.summed(grad_norm)
-
-        def prepare() -> tuple[own_loop.LoopCheck, Snapshot]:
-            if before is None:
-                raise InputError(
-                    "check_update needs a golden recorded with --steps, and a call of check before the step."
-                )
-            check = self._start_check(model, before.dtype, before.rule, before.step)
-            snapshot = Snapshot()
-            norm = own_loop.number("grad_norm", grad_norm)
-            own_loop.add_scalar(snapshot, key_of("grad_norm", step=before.step), norm)
-            parameters = Parameters(model, self._manifest, before.mapping)
-            parameters.add_updates(snapshot, before.step, before.weights)
-            return check, snapshot
-
-        check, snapshot = collective.fail_together(prepare)
-        assert before is not None
-        check.facts.learning_rates[before.step] = set().union(*collective.gather(before.rates.seen))
-        report = check.update(snapshot, before.routed_freely)
-        report.notes += sharpness(self._manifest, report.tensors)
-        return excused(report, self._fed.objection)
+        grad_norm = loop.summed(grad_norm)
+        if any(collective.gather(checked is None)) or checked is None:
+            raise InputError(
+                "check_update needs a golden recorded with --steps, and a call of check before the step."
+            )
+        return checked.check_update(model, grad_norm)
 
     def check_dropout(
         self, model: nn.Module, step: Callable[[], object], *, mapping: Mapping | None = None
@@ -305,16 +275,14 @@ class Golden:
         paths, found, own = collective.fail_together(prepare)
         with turned_on([*own, *found.values()]), DropoutWatch(model) as watch:
             step()
-        gradients = Snapshot()
+        monitor, gradients = Monitor([watch]), Snapshot()
         parameters = collective.fail_together(lambda: Parameters(model, self._manifest, mapping))
-        parameters.add_gradients(gradients, 1)
-        records, found_by_rank = zip(*collective.gather((watch.record(gradients), list(found))), strict=True)
-        fields = {"golden": self._source, "nproc": len(records), "options": {"dropout": True}}
-        name = f"{self._source} check nproc={len(records)} dropout"
-        return judge_dropout(records, not_turned_on(paths, found_by_rank), id=name, **fields)
-
-    def _start_check(self, model: nn.Module, dtype: str, rule: Rule, step: int) -> own_loop.LoopCheck:
-        return own_loop.LoopCheck(self._source, self._task, model, dtype, rule, step, self._shares.get(step))
+        collective.fail_together(lambda: monitor.gradients(parameters, gradients))
+        monitor.findings(gradients)
+        ranks, found_by_rank = zip(*collective.gather((monitor.record, list(found))), strict=True)
+        fields = {"golden": self._source, "nproc": len(ranks), "options": {"dropout": True}}
+        name = f"{self._source} check nproc={len(ranks)} dropout"
+        return dropout_report(ranks, not_turned_on(paths, found_by_rank), id=name, **fields)
 
     def _infer_mapping(self, model: nn.Module) -> Mapping:
         return infer(model, self._reader)
@@ -328,7 +296,11 @@ class Golden:
     def _take_rows(self, dp_rank: int, dp_size: int, step: int) -> list[int]:
         self._require_step(step)
         rows = rows_of_rank(self._task.row_count(step), dp_rank, dp_size)
-        self._shares[step], self._step, self._fed.step = (dp_rank, dp_size), step, step
-        for routing in self._routing:
-            routing.step = step
+        self._shares[step] = dp_rank, dp_size
+        self._go_to(step)
         return rows
+
+    def _go_to(self, step: int) -> None:
+        self._step = step
+        for instrument in (self._fed, *self._routing):
+            instrument.begin_step(step)

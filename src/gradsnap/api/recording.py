@@ -15,11 +15,12 @@ from gradsnap.golden.manifest import Manifest, read_manifest
 from gradsnap.hub.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
+from gradsnap.observe.plan import Plan
 from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.matrix import split_list
 from gradsnap.sources.builtin.recording.inheriting import inherit
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.command.channel import LOWERED_MARK, Plan
+from gradsnap.sources.command.channel import LOWERED_MARK
 from gradsnap.sources.command.command import Command
 
 if TYPE_CHECKING:
@@ -125,11 +126,12 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, sketch=bool(request.sketch))
     while True:
         for_norms = plan.sketch and plan.gradient_norms is None
-        progress("Running the command for " + ("its gradients' norms" if for_norms else "the truth"))
+        progress("Running the command for " + ("its gradients' norms" if for_norms else "its results"))
         with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.
-            from gradsnap.sources.command.recording import CommandRecorder
-            from gradsnap.sources.command.reference import Truth
+            from gradsnap.calibrate.record import record as record_source
+            from gradsnap.sources.command.recording import RecordedCommand
+            from gradsnap.sources.command.reference import ReferenceResults
 
             running.wait()
             if running.problem is not None:
@@ -137,10 +139,11 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
                     raise CouldNotRun(running.problem, running.output)
                 plan = dataclasses.replace(plan, full_precision=False)  # some kernels have no fp32
                 continue
-            truth = Truth(running, command.text)
+            results = ReferenceResults(running, command.text)
             if not for_norms:
-                return CommandRecorder(command, folder, timeout, progress).record(truth, plan, dtypes)
-            plan = dataclasses.replace(plan, gradient_norms=truth.gradient_norms())
+                with RecordedCommand(command, plan, results, folder, timeout, dtypes, progress) as source:
+                    return record_source(source, progress)
+            plan = dataclasses.replace(plan, gradient_norms=results.gradient_norms())
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

@@ -9,11 +9,12 @@ from gradsnap.api.settings import Observer
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination
 from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.plugins import is_reference
 from gradsnap.precision import PRECISIONS
 from gradsnap.sources.builtin.matrix import RunSpec, expand, strategy_sizes
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.builtin.registry import TASKS, strategy_named
+from gradsnap.sources.builtin.registry import strategy_named
 
 Options = dict[str, Any]
 

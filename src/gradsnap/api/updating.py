@@ -9,14 +9,15 @@ from gradsnap.api.settings import DEFAULT_TIMEOUT
 from gradsnap.api.verifying import verify
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.optimizers import CUSTOM
 from gradsnap.golden.redaction import HIDDEN, redact
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.hub.locate import locate
 from gradsnap.hub.uri import is_uri
 from gradsnap.judge.rules import Rule
-from gradsnap.sources.builtin.optimizers import CUSTOM
 from gradsnap.sources.builtin.recording.inheriting import calibrated
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.builtin.registry import BACKEND_NAMES, TASKS
+from gradsnap.sources.builtin.registry import BACKEND_NAMES
 from gradsnap.sources.command.command import Command
 
 

@@ -1,5 +1,6 @@
 """A probe's errors as one flat vector, which is also how a golden stores each dtype's noise."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gradsnap.golden.keys import RESULT_KINDS, Key, key_of, parse_key
+from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, Key, key_of, parse_key
 from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.judge.tolerances import noise_length
 from gradsnap.judge.verdict import pooled_scale_error
-from gradsnap.observe.measure.statistics import Floats, Stats
+from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats
 
 
 @dataclass
@@ -43,6 +44,24 @@ class NoiseTable:
 
     def zeros(self) -> Floats:
         return np.zeros(self._length + self.manifest.steps)
+
+    def unmeasured(self) -> Floats:
+        """Zeros, but a command's activation that a probe does not see counts as all noise, and so is never blamed."""
+        errors = self.zeros()
+        if self.manifest.command is not None:
+            for key in self.manifest.keys(*DIAGNOSTIC_KINDS):
+                errors[self.spans[key]] = self.manifest.tensors[key].norm
+        return errors
+
+    def pooled_over_steps(self, values: Floats) -> Floats:
+        """Two draws say little of a tensor that has few elements, so there its other steps' draws count too."""
+        pooled, steps = values.copy(), range(1, self.manifest.steps + 1)
+        for key, span in self.spans.items():
+            if math.prod(self.manifest.tensors[key].shape) < MIN_BLOCK_ELEMENTS:
+                twins = (str(parse_key(key)._replace(step=step)) for step in steps)
+                squares = [values[self.spans[twin]] ** 2 for twin in twins if twin in self.spans]
+                pooled[span] = np.maximum(values[span], np.sqrt(np.mean(squares, axis=0)))
+        return pooled
 
     def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:
         for key, stats in phase.items():

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from gradsnap.calibrate.noise import Noise, NoiseTable
+from gradsnap.calibrate.probes import FEW
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import NearTies
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.tolerances import FP32_MARGIN, FREE_ROUTING
-from gradsnap.launch import collective
-from gradsnap.observe.instruments.routing import SKETCH_WIDTH, Match, chosen, real_tokens, scores_key
+from gradsnap.observe.instruments.routing import ROUTER_SKETCH_WIDTH, chosen, closest_pair, scores_key
 from gradsnap.observe.measure.statistics import Floats, block_starts, working_shape
-from gradsnap.observe.perturb.emulation import Probe
+from gradsnap.observe.plan import Probe
+from gradsnap.observe.records import StepRecord
 from gradsnap.precision import ROUNDOFF
-from gradsnap.sources.builtin.context import Context
 
 # Times the largest that any token showed in any probe.
 WINDOW_MARGIN = 2.0
@@ -29,11 +29,10 @@ _LEAST_REACH = 0.02
 # As many tokens may be replayed as tie to within this many typical errors: about four times as many as flip.
 _LIKELY = 1.5
 _SPARE_TOKENS = 3
-_FREE_PROBES = {"bf16": 4, "fp8": 2}
 # Few tokens flip, so free probes may by chance meet none. The limits cover at least this many.
 _COVERED_FLIPS = 12
 
-Decide = Callable[[Match, Context], Tensor]
+RunProbe = Callable[[Probe], Floats | None]  # its errors, if they are finite
 
 
 class Sway(NamedTuple):
@@ -47,14 +46,6 @@ class Sway(NamedTuple):
         return Sway(*(max(mine, factor * theirs) for mine, theirs in zip(self, other, strict=True)))
 
 
-def closest_pair(scores: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's smallest gap between a chosen expert and another, the first's slot, and the second."""
-    gaps = (scores.gather(1, indices)[:, :, None] - scores[:, None]).abs()
-    gaps = gaps.masked_fill(chosen(scores, indices)[:, None] | gaps.isnan(), torch.inf)
-    gap, at = gaps.flatten(1).min(1)
-    return gap, at[:, None] // scores.shape[1], at[:, None] % scores.shape[1]
-
-
 def unexercised_experts(reader: Reader) -> list[str]:
     used: dict[str, Tensor] = {}
     # A router's last top-k picks its experts. Earlier ones pick groups of them.
@@ -62,7 +53,7 @@ def unexercised_experts(reader: Reader) -> list[str]:
         (parse_key(k).step, parse_key(k).name.rpartition("/")[0]): k for k in reader.manifest.keys("routing")
     }
     for (_, router), key in last_calls.items():
-        scores, indices = reader.tensor(scores_key(key)), reader.tensor(key)[:, SKETCH_WIDTH:].long()
+        scores, indices = reader.tensor(scores_key(key)), reader.tensor(key)[:, ROUTER_SKETCH_WIDTH:].long()
         picked = (chosen(scores, indices) & ~scores.isnan()).any(0)
         used[router] = picked | used.get(router, picked)
     idle = [
@@ -71,55 +62,48 @@ def unexercised_experts(reader: Reader) -> list[str]:
     if not idle:
         return []
     total = sum(map(len, used.values()))
-    return [
-        f"No token reaches {len(idle)} of the {total} experts ({first_few(idle)}). Record more rows with --rows, "
-        "or more varied ones with --data."
-    ]
+    remedy = (
+        "a larger batch"
+        if reader.manifest.command
+        else "more rows with --rows, or more varied ones with --data"
+    )
+    return [f"No token reaches {len(idle)} of the {total} experts ({first_few(idle)}). Record {remedy}."]
 
 
 class RoutingNoise:
-    """Collective, and the same on every rank."""
-
     def __init__(self, reader: Reader, table: NoiseTable) -> None:
         self._table = table
         self._gaps: dict[str, Tensor] = {}
         self._sizes: dict[str, float] = {}  # of the scores that could tie
         for key in reader.manifest.keys("routing"):
-            scores, indices = reader.tensor(scores_key(key)), reader.tensor(key)[:, SKETCH_WIDTH:].long()
+            scores, indices = (
+                reader.tensor(scores_key(key)),
+                reader.tensor(key)[:, ROUTER_SKETCH_WIDTH:].long(),
+            )
             self._gaps[key], slot, _ = closest_pair(scores, indices)
             self._sizes[key] = float(
                 scores.gather(1, indices.gather(1, slot)).nan_to_num(0, 0, 0).abs().max()
             )
         self._seen: dict[tuple[str, str], list[Tensor]] = {}
+        self._flipped: dict[str, Floats | None] = {}
 
-    def measuring(self, noise: str) -> Decide:
-        """Follows the golden everywhere, so that the probe has only the noise of its arithmetic."""
+    def note(self, noise: str, ranks: list[StepRecord]) -> None:
+        """How far a probe that followed the golden's routing moved each token's scores."""
+        for key, sways in (item for rank in ranks for item in rank.sways.items()):
+            self._seen.setdefault((noise.partition("@")[0], key), []).extend(map(torch.from_numpy, sways))
 
-        def decide(match: Match, context: Context) -> Tensor:
-            assert match.golden_scores is not None
-            gap, slot, rival = closest_pair(match.golden_scores, match.golden_indices)
-            moved = match.scores - match.golden_scores
-            error = (moved.gather(1, match.golden_indices.gather(1, slot)) - moved.gather(1, rival))[
-                :, 0
-            ].abs()
-            counts = real_tokens(context, match.scores) & gap.isfinite() & error.isfinite()
-            found = torch.stack([error, match.distance, gap], 1)[counts].cpu()
-            self._seen.setdefault((noise.partition("@")[0], match.key), []).append(found)
-            return torch.where(gap.isfinite()[:, None], match.golden_indices, match.indices)
-
-        return decide
-
-    def extend(
-        self, noise: dict[str, Noise], run: Callable[[Probe, Decide], Floats | None]
-    ) -> dict[str, Noise]:
+    def extend(self, noise: dict[str, Noise], run: RunProbe, is_cheap: bool) -> dict[str, Noise]:
         """`noise` with each dtype's near-ties, and beside it the noise of a run that is not replayed."""
         if not self._gaps:
             return noise
         sways, extended = self._sways(), dict[str, Noise]()
         bases = list(dict.fromkeys(name.partition("@")[0] for name in noise))
         ties = {base: {key: self._near_ties(base, key, sways) for key in self._gaps} for base in bases}
-        needed = ["bf16"] * (bases != ["fp32"]) + ["fp8"] * ("fp8" in bases)
-        free = {name: self._free_errors(name, run) for name in needed}
+        free = {}
+        if bases != ["fp32"]:
+            free["bf16"] = self._free_errors("bf16", 4 if is_cheap else FEW, run)
+        if "fp8" in bases:
+            free["fp8"] = self._free_errors("fp8", FEW, run)
         # Flips grow in number with the rounding unit, so their error grows with its square root.
         ratio = math.sqrt(ROUNDOFF["fp16"] / ROUNDOFF["bf16"])
         free["fp16"] = free["tf32"] = [ratio * errors for errors in free.get("bf16", [])]
@@ -131,9 +115,9 @@ class RoutingNoise:
         return extended
 
     def _sways(self) -> dict[tuple[str, str], Sway]:
-        everyone, sways = collective.gather(self._seen), {}
-        for name in {name for seen in everyone for name in seen}:
-            errors, distances, gaps = torch.cat([rows for seen in everyone for rows in seen.get(name, [])]).T
+        sways = {}
+        for name, seen in self._seen.items():
+            errors, distances, gaps = torch.cat(seen).T
             if len(errors):
                 # A softmax is steepest at a tie, so the closest tenth may be louder than the rest.
                 closest = errors[gaps.argsort(stable=True)[: 1 + len(gaps) // 10]]
@@ -143,7 +127,7 @@ class RoutingNoise:
 
     def _near_ties(self, base: str, key: str, sways: dict[tuple[str, str], Sway]) -> NearTies:
         scaled = ROUNDOFF["fp16"] / ROUNDOFF["bf16"]
-        sources = {"fp32": FP32_MARGIN, "amplified": FP32_MARGIN * (parse_key(key).step > 1)}
+        sources = {"fp32": FP32_MARGIN, "amplified": FP32_MARGIN if parse_key(key).step > 1 else 0.0}
         sources |= {"fp16": 1.0, "bf16": scaled} if base in ("fp16", "tf32") else {}
         sources |= {"bf16": 1.0, base: 1.0} if base in ("bf16", "fp8") else {}
         sway = Sway(0.0, 2 * ROUNDOFF[base] * self._sizes[key], 0.0)  # two scores, each rounded once
@@ -153,28 +137,31 @@ class RoutingNoise:
         likely = int((self._gaps[key] <= _LIKELY * sway.typical).sum())
         return NearTies(float(f"{window:.3g}"), float(f"{reach:.3g}"), likely + _SPARE_TOKENS)
 
-    def _free_errors(self, name: str, run: Callable[[Probe, Decide], Floats | None]) -> list[Floats]:
+    def _free_errors(self, name: str, count: int, run: RunProbe) -> list[Floats]:
         probes = (
-            Probe(name, "bf16-mixed", 900 + index, fused_attention=index % 2 == 0, random_rounding=index > 1)
-            for index in range(_FREE_PROBES[name])
+            Probe(
+                name,
+                "bf16-mixed",
+                900 + index,
+                fused_attention=index % 2 == 0,
+                random_rounding=index > 1,
+                routing="free",
+            )
+            for index in range(count)
         )
-        found = (run(probe, lambda match, context: match.indices) for probe in probes)
-        return [errors for errors in found if errors is not None]
+        return [errors for errors in map(run, probes) if errors is not None]
 
-    def _floor(
-        self, ties: dict[str, NearTies], free: list[Floats], run: Callable[[Probe, Decide], Floats | None]
-    ) -> Floats:
+    def _floor(self, ties: dict[str, NearTies], free: list[Floats], run: RunProbe) -> Floats:
         """What flips add to a dtype's noise: those that free probes met, and those that they might have."""
-
-        def flip(match: Match, context: Context) -> Tensor:
-            assert match.golden_scores is not None
-            gap, slot, rival = closest_pair(match.golden_scores, match.golden_indices)
-            near = gap <= ties[match.key].window
-            return torch.where(near[:, None], match.golden_indices.scatter(1, slot, rival), match.indices)
 
         floor, loud = np.sqrt(np.mean(np.square(free or [self._table.zeros()]), 0)), list(free)
         near = sum(int((self._gaps[key] <= found.window).sum()) for key, found in ties.items())
-        if near and (flipped := run(Probe("fp32", "fp32", 999), flip)) is not None:
+        windows = {key: found.window for key, found in ties.items()}
+        if near and repr(windows) not in self._flipped:  # fp16 and TF32 have the same
+            self._flipped[repr(windows)] = run(
+                Probe("fp32", "fp32", 999, routing="flip", routing_windows=windows)
+            )
+        if (flipped := self._flipped.get(repr(windows))) is not None:
             likely = sum(found.most - _SPARE_TOKENS for found in ties.values()) / 4
             # Half, so that the limit is twice what these flips cost: some of them may cancel.
             floor = np.maximum(floor, flipped * min(1, math.sqrt(max(_COVERED_FLIPS, likely) / near)) / 2)

@@ -10,9 +10,9 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.locating import OUTPUT_HEAD
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.judge.tolerances import NORM_MARGIN, Budget
 from gradsnap.precision import PRECISIONS, ROUNDOFF
-from gradsnap.sources.builtin.registry import TASKS
 
 Finding = tuple[list[Cause], str | None]
 

@@ -1,7 +1,7 @@
 """What a diagnosis may look at: the first phase that failed, and a few facts about the run."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,15 +13,7 @@ from gradsnap.judge.tolerances import Budget
 from gradsnap.judge.verdict import block_usage, structural_result
 from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Stats
-
-
-@dataclass
-class RunFacts:
-    # Numbers that a wrong factor might equal, by what they are: {"the data-parallel size": 2}.
-    numbers: dict[str, float] = field(default_factory=dict)
-    own_loop: bool = False
-    learning_rates: dict[int, set[float]] = field(default_factory=dict)  # that each step was seen to use
-    resumed_at: int | None = None  # the first step after a checkpoint was loaded
+from gradsnap.observe.run import RunFacts
 
 
 @dataclass

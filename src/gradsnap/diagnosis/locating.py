@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradsnap.diagnosis.evidence import Evidence
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import INPUT_SUFFIX, key_of, parse_key
 from gradsnap.judge.verdict import block_usage
 from gradsnap.observe.measure.statistics import ERROR, GOLDEN
 
@@ -38,6 +38,11 @@ def _usage(evidence: Evidence, key: str) -> float | None:
     return max(usage, float(np.nan_to_num(block_usage(stats, evidence.budget.limits(key, stats)).max())) / 2)
 
 
+def _input_usage(evidence: Evidence, kind: str, boundary: str) -> float | None:
+    """Only a command's golden has a boundary's input."""
+    return _usage(evidence, key_of(kind, boundary + INPUT_SUFFIX, evidence.step))
+
+
 def _usages(evidence: Evidence, kind: str) -> dict[str, float]:
     names = evidence.reader.manifest.boundaries
     found = {name: _usage(evidence, key_of(kind, name, evidence.step)) for name in names}
@@ -56,6 +61,8 @@ def first_forward(evidence: Evidence) -> str | None:
         if name not in usages:
             return None
         if usages[name] > 1:
+            if (_input_usage(evidence, "activation", name) or 0.0) > 1:
+                return None  # it came in with the input, from the code between two boundaries
             return _narrow_forward(evidence, name) if usages[name] > _JUMP * before else None
         before = usages[name]
     logits = _usage(evidence, key_of("logits", step=evidence.step)) or 0.0
@@ -75,6 +82,8 @@ def first_backward(evidence: Evidence) -> str | None:
         if name in seen and not seen[name]:
             # What enters the first block has no sketch, so there an inner one must depart.
             inner = _narrow_backward(evidence, name, wrong)
+            if (entering := _input_usage(evidence, "activation_grad", name)) is not None and entering <= 1:
+                continue  # all that it passes back is right
             if index and seen.get(boundaries[index - 1]):
                 usages = _usages(evidence, "activation_grad")
                 return inner or (name if usages[boundaries[index - 1]] > _JUMP * usages[name] else None)

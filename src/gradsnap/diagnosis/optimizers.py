@@ -9,14 +9,14 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.optimizers import CUSTOM, has_schedule, is_elementwise, rate_factor
 from gradsnap.judge.results import TensorResult
-from gradsnap.sources.builtin.optimizers import CUSTOM, has_schedule, is_elementwise, rate_factor
 
 
 def learning_rate(evidence: Evidence) -> list[Cause]:
     """From the rate that the optimizer was seen to step with, if the updates are off in proportion."""
     manifest, step = evidence.reader.manifest, evidence.step
-    settings, seen = manifest.optimizer, evidence.facts.learning_rates.get(step, set())
+    settings, seen = manifest.optimizer, evidence.facts.learning_rates
     if settings is None or settings.name == CUSTOM or len(seen) != 1:
         return []
     rates = [settings.lr * rate_factor(settings, manifest.steps, done) for done in range(manifest.steps + 1)]

@@ -1,58 +1,13 @@
-"""Name what a checkpoint lost, from summaries of the training state before saving and after loading.
+"""Name what a checkpoint lost, from summaries of the training state before saving and after loading."""
 
-A summary is plain and small, and does not depend on the layout: each tensor counts by two sums.
-"""
-
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gradsnap.diagnosis.cause import Cause
-from gradsnap.golden.keys import key_of
 from gradsnap.golden.unexercised import first_few
-from gradsnap.judge.results import Check, TensorResult
+from gradsnap.judge.checkpoint import SAME_STATE, Summary, both_moments, gaps_between, join_ranks
+from gradsnap.observe.records import State
 
-# A checkpoint copies bits. This is room for float64 sums that are taken in another order.
-_SAME = 1e-9
 _ONE_ROUNDING = 2.0**-7
-
-
-class Mark(NamedTuple):
-    """One box of a tensor."""
-
-    box: tuple[tuple[int, ...], tuple[int, ...]]  # its offset and shape in the golden's tensor
-    squares: float
-    mixture: float  # the sum of its values, each weighted by its place in the golden's tensor
-    fits: frozenset[str]  # which of bf16 and fp16 hold every value exactly
-
-
-Marks = dict[str, list[Mark]]
-
-
-@dataclass
-class State:
-    """What one rank holds between two steps. None and empty say that nothing of the kind was seen."""
-
-    weights: Marks = field(default_factory=dict)  # the master copies, by the golden's names
-    moments: Marks = field(default_factory=dict)  # by the optimizer's name for each, a slash and the weight's
-    moments_hidden: bool = False  # the optimizer also has some that could not be placed
-    buffers: Marks = field(default_factory=dict)
-    fp8_scaling: Marks = field(default_factory=dict)
-    untied: set[str] = field(default_factory=set)  # weights that are held in several parameters
-    step_counts: set[float] = field(default_factory=set)  # the optimizer's
-    settings: dict[str, set[str]] = field(default_factory=dict)  # of its groups, such as weight_decay
-    learning_rates: set[float] = field(default_factory=set)  # for the next step
-    schedule_place: int | None = None  # how often the schedule has advanced
-    loss_scale: float | None = None
-    next_batch: int | None = None  # which of the golden's batches comes next
-
-
-class _Whole(NamedTuple):
-    norm: float
-    mixture: float
-    spread: float  # between replicas
-    fits: frozenset[str]
 
 
 def what_was_lost(saved: Sequence[State], loaded: Sequence[State]) -> list[Cause]:
@@ -71,74 +26,9 @@ def what_was_lost(saved: Sequence[State], loaded: Sequence[State]) -> list[Cause
     ]
 
 
-def lost_weights(saved: Sequence[State], loaded: Sequence[State], step: int) -> list[TensorResult]:
-    """A failure for each weight that did not come back for `step`.
-
-    Weights are what training is for, so they are a result. And later steps need not show their loss: master
-    weights that were rounded give the same forward pass.
-    """
-    return _failures("weight", _join(saved, "weights"), _join(loaded, "weights"), step)
-
-
-def lost_state(saved: Sequence[State], loaded: Sequence[State], step: int) -> list[TensorResult]:
-    """The same for moments and FP8 scales, of a checkpoint that is meant to keep them exactly.
-
-    FP8's budget is too wide for the next steps to show that the scales were lost.
-    """
-    return [
-        *_failures("moment", *_both_moments(saved, loaded), step),
-        *_failures("fp8_scaling", _join(saved, "fp8_scaling"), _join(loaded, "fp8_scaling"), step),
-    ]
-
-
-def _failures(
-    kind: str, saved: dict[str, _Whole], loaded: dict[str, _Whole], step: int
-) -> list[TensorResult]:
-    where = "after loading, against what was saved"
-    return [
-        TensorResult(key_of(kind, name, step), "fail", [Check("checkpoint", gap, _SAME, where)])
-        for name, gap in _gaps(saved, loaded).items()
-    ]
-
-
-def _join(ranks: Iterable[State], kind: str) -> dict[str, _Whole]:
-    boxes: dict[str, dict[object, list[Mark]]] = {}
-    for rank in ranks:
-        for name, marks in getattr(rank, kind).items():
-            for mark in marks:
-                boxes.setdefault(name, {}).setdefault(mark.box, []).append(mark)
-    return {
-        name: _Whole(
-            math.sqrt(sum(copies[0].squares for copies in held.values())),
-            sum(copies[0].mixture for copies in held.values()),
-            sum(_spread(copies) for copies in held.values()),
-            frozenset.intersection(*(mark.fits for copies in held.values() for mark in copies)),
-        )
-        for name, held in boxes.items()
-    }
-
-
-def _spread(copies: list[Mark]) -> float:
-    first = copies[0]
-    gaps = [abs(m.mixture - first.mixture) + abs(m.squares**0.5 - first.squares**0.5) for m in copies]
-    return max(gaps) if all(map(math.isfinite, gaps)) else math.inf
-
-
-def _gaps(saved: dict[str, _Whole], loaded: dict[str, _Whole]) -> dict[str, float]:
-    """The tensors that differ, each with roughly its relative error. One that is absent counts as zeros."""
-    found = {}
-    for name, before in saved.items():
-        after = loaded.get(name, _Whole(0.0, 0.0, 0.0, frozenset()))
-        gap = max(abs(after.mixture - before.mixture), abs(after.norm - before.norm), after.spread)
-        # Where replicas differed already, any one of them may have been saved.
-        if math.isfinite(before.norm) and not gap <= before.spread + _SAME * before.norm:
-            found[name] = gap / (before.norm or 1.0) if math.isfinite(gap) else math.inf
-    return found
-
-
 def _weights(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
-    before, after = _join(saved, "weights"), _join(loaded, "weights")
-    if not (lost := list(_gaps(before, after))):
+    before, after = join_ranks(saved, "weights"), join_ranks(loaded, "weights")
+    if not (lost := list(gaps_between(before, after))):
         return
     counted = f"{len(lost)} of {len(before)} ({first_few(lost)})"
     if dtype := _rounded_to(lost, before, after):
@@ -151,7 +41,7 @@ def _weights(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]
         yield Cause("weights", f"weights were lost: {counted} are not the saved ones{_where(lost, after)}")
 
 
-def _rounded_to(names: list[str], before: dict[str, _Whole], after: dict[str, _Whole]) -> str | None:
+def _rounded_to(names: list[str], before: dict[str, Summary], after: dict[str, Summary]) -> str | None:
     def rounded(name: str, dtype: str) -> bool:
         old, new = before[name], after.get(name)
         if new is None or dtype not in new.fits - old.fits:
@@ -163,9 +53,9 @@ def _rounded_to(names: list[str], before: dict[str, _Whole], after: dict[str, _W
     return next((dtype for dtype in ("bf16", "fp16") if all(rounded(n, dtype) for n in names)), None)
 
 
-def _where(names: list[str], after: dict[str, _Whole]) -> str:
-    split = any(after[name].spread > _SAME * after[name].norm for name in names if name in after)
-    return ", and copies of them now disagree" * split
+def _where(names: list[str], after: dict[str, Summary]) -> str:
+    split = any(after[name].spread > SAME_STATE * after[name].norm for name in names if name in after)
+    return ", and copies of them now disagree" if split else ""
 
 
 def _ties(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
@@ -179,22 +69,13 @@ def _ties(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
 
 
 def _tensors(saved: Sequence[State], loaded: Sequence[State], kind: str, text: str) -> Iterator[Cause]:
-    if lost := list(_gaps(_join(saved, kind), _join(loaded, kind))):
+    if lost := list(gaps_between(join_ranks(saved, kind), join_ranks(loaded, kind))):
         yield Cause(kind, f"{text}: other values than the saved ones in {first_few(lost)}")
 
 
-def _both_moments(
-    saved: Sequence[State], loaded: Sequence[State]
-) -> tuple[dict[str, _Whole], dict[str, _Whole]]:
-    before, after = _join(saved, "moments"), _join(loaded, "moments")
-    if any(rank.moments_hidden for rank in loaded):
-        before = {name: whole for name, whole in before.items() if name in after}
-    return before, after
-
-
 def _moments(saved: Sequence[State], loaded: Sequence[State]) -> Iterator[Cause]:
-    before, after = _both_moments(saved, loaded)
-    if not (lost := list(_gaps(before, after))):
+    before, after = both_moments(saved, loaded)
+    if not (lost := list(gaps_between(before, after))):
         return
     if not any(after[name].norm for name in lost if name in after):
         how = "are zero or absent after loading"

@@ -5,9 +5,7 @@ import statistics
 from collections import Counter
 
 from gradsnap.diagnosis.cause import Cause
-
-# A row's tokens without its padding, or for other data a few mixtures of its values.
-Fingerprint = tuple[int, ...] | tuple[float, ...]
+from gradsnap.observe.records import Fingerprint
 
 
 def _same(one: Fingerprint, other: Fingerprint) -> bool:
@@ -27,7 +25,7 @@ def _without(rows: list[Fingerprint], others: list[Fingerprint]) -> list[Fingerp
     return left
 
 
-def explain_rows(
+def explain_samples(
     golden: list[Fingerprint],
     ranks: list[list[Fingerprint]],
     later: list[Fingerprint],
@@ -68,6 +66,6 @@ def explain_rows(
             "lost_rows",
             f"rows were lost: {len(missing)} of the golden's {len(golden)} never reached the model",
         )
-    lost = ", or rows were lost" * (len(distinct) < len(golden) and not later)
+    lost = ", or rows were lost" if len(distinct) < len(golden) and not later else ""
     text = f"another global batch size{lost}: the step has {len(distinct)} rows, and the golden's has {len(golden)}"
     return Cause("batch_size", f"{text}. Keep rows × ranks × accumulation the same")

@@ -7,9 +7,9 @@ from gradsnap.diagnosis import locating
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.task_kinds import TASKS
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.measure.statistics import Floats
-from gradsnap.sources.builtin.registry import TASKS
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 
 _ADVICE = "Divide each one's summed loss by the global count of targets"
 _MOST_LOGITS = 2**27  # to read for one diagnosis

@@ -13,8 +13,9 @@ from typing import Any
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import RESULT_KINDS, SKETCHED_KINDS, key_of, parse_key
 from gradsnap.golden.schema import SchemaError, check_version, decode, read_limited
+from gradsnap.golden.unexercised import unexercised_parameters
 
-FORMAT_VERSION = 2  # it only adds to version 1, whose goldens take the defaults
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 128 * 2**20
 MAX_NESTING = 32
@@ -168,6 +169,7 @@ class CommandEntry:
     text: str
     feedable: bool = False
     random: bool = False  # the model's forward pass, even without dropout
+    interacting_module: str | None = None  # the first in which one sample reaches another
     # For each step:
     learning_rates: list[list[float]] = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)  # since the step before
@@ -299,6 +301,16 @@ def _parse(path: Path, data: bytes) -> Manifest:
     if manifest.digest != digest_of(fields):
         raise SchemaError("it was edited after recording, for its digest no longer matches.")
     _check_consistency(manifest)
+    return _migrated(manifest, fields["format_version"])
+
+
+def _migrated(manifest: Manifest, version: int) -> Manifest:
+    """Each version only adds fields, and an older golden takes their defaults. Its files are not changed."""
+    if version == 1:  # it lists nothing as unexercised, though its tensors show the idle parameters
+        manifest.unexercised = unexercised_parameters(manifest)
+    if version == 2 and manifest.command is not None:  # it marks only the buffers that change
+        for buffer in manifest.buffers.values():
+            buffer.changes = bool(buffer.changes)
     return manifest
 
 

@@ -1,7 +1,11 @@
 """The parameters that a golden cannot check, from its manifest alone. Imports no torch."""
 
+from typing import TYPE_CHECKING
+
 from gradsnap.golden.keys import parse_key
-from gradsnap.golden.manifest import Manifest
+
+if TYPE_CHECKING:
+    from gradsnap.golden.manifest import Manifest
 
 _NAMED = 3
 _ZERO_REMEDY = (
@@ -10,7 +14,7 @@ _ZERO_REMEDY = (
 )
 
 
-def unexercised_parameters(manifest: Manifest) -> list[str]:
+def unexercised_parameters(manifest: "Manifest") -> list[str]:
     """A sentence on trainable parameters with no gradient in any step, and one on those with only zeros."""
     absent, zero = _idle(manifest)
     found = []
@@ -24,13 +28,13 @@ def unexercised_parameters(manifest: Manifest) -> list[str]:
     return found
 
 
-def zero_gradient_warnings(manifest: Manifest) -> list[str]:
+def zero_gradient_warnings(manifest: "Manifest") -> list[str]:
     if zero := _idle(manifest)[1]:
         return [f"A lost gradient would match a zero one, so {_counted(zero)} will be weak. {_ZERO_REMEDY}"]
     return []
 
 
-def _idle(manifest: Manifest) -> tuple[list[str], list[str]]:
+def _idle(manifest: "Manifest") -> tuple[list[str], list[str]]:
     largest: dict[str, float] = {}
     for key in manifest.keys("grad"):
         name = parse_key(key).name
@@ -40,7 +44,7 @@ def _idle(manifest: Manifest) -> tuple[list[str], list[str]]:
 
 
 def _counted(names: list[str]) -> str:
-    return f"{len(names)} parameter{'s' * (len(names) > 1)} ({first_few(names)})"
+    return f"{len(names)} {'parameter' if len(names) == 1 else 'parameters'} ({first_few(names)})"
 
 
 def first_few(names: list[str]) -> str:

@@ -7,8 +7,8 @@ from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest, read_manifest
 from gradsnap.golden.shards import check_files
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.hub.uri import is_uri, parse_uri
-from gradsnap.sources.builtin.registry import TASKS
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, Manifest]:

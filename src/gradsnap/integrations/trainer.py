@@ -15,9 +15,9 @@ from gradsnap.frameworks.deepspeed import engine_of, loss_scale_of
 from gradsnap.judge.results import TensorResult
 from gradsnap.launch import collective
 from gradsnap.launch.meeting import meet_in
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.reports.report import Report
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.splitting import FILLER, split_rows
 
 if TYPE_CHECKING:

@@ -1,68 +1,60 @@
-"""Judge a candidate phase by phase: its weights, then each step's gradients and updates."""
+"""Hold each phase of a run against the golden's tolerances, and add the findings up to a verdict."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import (
-    BACKWARD_KINDS,
     DIAGNOSTIC_KINDS,
     GRADIENT_KINDS,
-    OPTIMIZER_KINDS,
     key_of,
     parse_key,
 )
 from gradsnap.golden.reader import Reader
-from gradsnap.judge.replayed_ties import Routing, excess_replays
 from gradsnap.judge.results import Check, TensorResult
 from gradsnap.judge.rules import Rule
 from gradsnap.judge.tolerances import Budget
 from gradsnap.judge.verdict import (
-    judge,
+    judge_tensor,
     judge_zero_update,
     pooled_scale_error,
     row_sensitivity,
     structural_result,
     zeros_would_pass,
 )
-from gradsnap.observe.measure.full import FullMeasurer, counted_pieces
-from gradsnap.observe.measure.ranks import Measurement, Measurer, measure
-from gradsnap.observe.measure.sketched import measure_against, sketch_heat_map
+from gradsnap.observe.measure.full import FullMeasurer
+from gradsnap.observe.measure.ranks import Measurement
+from gradsnap.observe.measure.sketched import sketch_heat_map
 from gradsnap.observe.measure.statistics import ERROR, GOLDEN, Stats
-from gradsnap.observe.snapshot.pieces import Snapshot, assemble
+from gradsnap.observe.records import StepRecord
+from gradsnap.observe.run import Phase
 from gradsnap.precision import ROUNDOFF, precision_named
 
 _HEAT_MAPS = 3
 
 
-class Phase(NamedTuple):
-    step: int
-    measurement: Measurement
+class Failure(NamedTuple):
+    phase: Phase
     results: dict[str, TensorResult]
 
 
 class Comparison:
-    """The `add_` methods are collective, and leave the same findings on every rank."""
+    """Only a first failure's heat maps are collective. Every rank is left with the same findings."""
 
-    def __init__(
-        self, reader: Reader, rule: Rule, dtype: str, device: str | None, keep: bool = False
-    ) -> None:
+    def __init__(self, reader: Reader, rule: Rule, dtype: str, device: str | None) -> None:
         if reader.manifest.sketched and rule.elementwise is not None:
             raise InputError(
                 f"The golden at {reader.folder} is sketched, so it has no elements for --exact, --rtol or --atol "
                 "to compare. Drop them, or record it again with --from and --no-sketch."
             )
         self.reader, self.rule, self.device = reader, rule, device
-        self.measurer: Measurer = FullMeasurer(reader)
         self.precision = precision_named(dtype)
         self.budget = Budget(reader, self.precision, device) if rule.elementwise is None else None
-        self.kept: dict[str, Tensor] | None = {} if keep else None  # whole tensors, on rank 0
         self.tensors: list[TensorResult] = []
         self.checks: list[Check] = []  # on a step's gradients together
-        self.first_failure: Phase | None = None
+        self.first_failure: Failure | None = None
         self.detectable_scale_error: float | None = None
         self.detectable_row_error: float | None = None  # in the median sketched gradient
         self.refusal: str | None = None  # why a match would not be a pass, such as a dtype that is not true
@@ -73,23 +65,30 @@ class Comparison:
         # For gradients and for updates, once judged: whether zeros in their place would have failed.
         self._earned: dict[str, bool] = {}
 
-    def add_routing(self, routing: Routing | None, step: int) -> None:
-        """Before the step's results. None says that nothing followed the golden's routing. Not collective."""
-        manifest = self.reader.manifest
+    def add_routing(self, ranks: list[StepRecord], step: int) -> None:
+        """Before the step's results. Where nothing followed the golden's routing, the tolerances are wider."""
+        manifest, noise = self.reader.manifest, self.precision.noise
         if not (keys := manifest.keys("routing", step=step)):
             return
-        if routing is None or not routing.keys() >= set(keys):
+        replayed: dict[str, set[int]] = {}  # replicas replay the same tokens, which count once
+        for rank in ranks:
+            # FP8 that did not show had only the near-ties of a finer dtype replayed.
+            if noise != "fp8" or rank.replayed_in <= {"fp8"}:
+                for key, rows in rank.replayed.items():
+                    replayed.setdefault(key, set()).update(rows)
+        if not replayed.keys() >= set(keys):
             if self.budget is not None and not self.routed_freely:
                 self.budget = Budget(self.reader, self.precision, self.device, free_routing=True)
             self.routed_freely = True
-        if routing:
-            self.replayed = (self.replayed or 0) + sum(map(len, routing.values()))
-            if self.budget is None or self.budget.judges(keys[0]):
-                self.checks += excess_replays(routing, manifest.noise.get(self.precision.noise))
+        if replayed:
+            self.replayed = (self.replayed or 0) + sum(map(len, replayed.values()))
+        if noise in manifest.noise and (self.budget is None or self.budget.judges(keys[0])):
+            for key, rows in replayed.items():
+                if len(rows) > (most := manifest.noise[noise].near_ties[key].most):
+                    self.checks.append(Check(key, len(rows), most, "tokens replayed"))
 
-    def add_weights(self, snapshot: Snapshot) -> None:
+    def add_weights(self, measurement: Measurement) -> None:
         """Weights are listed only when they are not the golden's, to within one rounding."""
-        measurement = measure(snapshot, self.measurer)
         # Master weights are sometimes a copy of the rounded ones. fp16 also loses very small values.
         rounding = 1.001 * (0.0 if self.precision.compute == "float32" else ROUNDOFF[self.precision.noise])
         underflow = 2.0**-24 if self.precision.compute == "float16" else 0.0
@@ -106,15 +105,8 @@ class Comparison:
             if result is not None and result.status == "fail":
                 self.tensors.append(result)
 
-    def add_backward(self, snapshot: Snapshot, step: int) -> None:
-        self._add(snapshot, step, BACKWARD_KINDS)
-
-    def add_update(self, snapshot: Snapshot, step: int) -> None:
-        self._add(snapshot, step, OPTIMIZER_KINDS)
-
-    def judge(self, measurement: Measurement, step: int, kinds: tuple[str, ...]) -> Phase:
-        """Take in one phase that has been measured. Not collective."""
-        manifest = self.reader.manifest
+    def add(self, phase: Phase) -> None:
+        manifest, (step, kinds, measurement, _, _) = self.reader.manifest, phase
         unknown = (key for key in measurement.problems if key not in manifest.tensors)
         extra = [key for key in unknown if parse_key(key).kind not in DIAGNOSTIC_KINDS]
         updates = manifest.keys("update", step=step) if "update" in kinds else []
@@ -137,10 +129,10 @@ class Comparison:
             self._earn("updates", still or self._zeros_fail(updates, measurement))
         self.tensors += results.values()
         self.checks += [pooled] if pooled else []
-        phase = Phase(step, measurement, results)
-        if any(result.status == "fail" for result in results.values()) or (pooled and not pooled.passed):
-            self.first_failure = self.first_failure or phase
-        return phase
+        failed = any(result.status == "fail" for result in results.values()) or (pooled and not pooled.passed)
+        if failed and self.first_failure is None:
+            self.first_failure = Failure(phase._replace(snapshot=None), results)
+            self._add_heat_maps(phase, results)
 
     def _result(self, key: str, stats: Stats, stands_still: bool) -> TensorResult:
         entry, (kind, name, _) = self.reader.manifest.tensors[key], parse_key(key)
@@ -151,7 +143,7 @@ class Comparison:
             and (stands_still or (self.budget and not self.budget.noise(key)))
         ):
             return judge_zero_update(key, stats)
-        result = judge(key, stats, entry, self.budget, self.rule)
+        result = judge_tensor(key, stats, entry, self.budget, self.rule)
         buffer = self.reader.manifest.buffers.get(name) if kind == "new_buffer" else None
         if result.status == "fail" and self.splits_rows and buffer and buffer.follows_split:
             self.excused_buffers.append(name)
@@ -173,25 +165,16 @@ class Comparison:
     def _earn(self, what: str, earned: bool) -> None:
         self._earned[what] = self._earned.get(what, False) or earned
 
-    def _add(self, snapshot: Snapshot, step: int, kinds: tuple[str, ...]) -> None:
-        phase = self.judge(measure_against(snapshot, self.reader, self.rule.elementwise), step, kinds)
-        _, measurement, results = phase
-        if self.first_failure is phase:
-            failing = [result for result in results.values() if result.status == "fail"]
-            measured = [r for r in failing if structural_result(r.name, measurement) is None]
-            shaped = [r for r in measured if math.prod(measurement.stats[r.name].shape) > 1]
-            for result in sorted(shaped, key=lambda result: -result.usage)[:_HEAT_MAPS]:
-                stats = measurement.stats[result.name]
-                result.heat_map = (
-                    sketch_heat_map(stats.sketch)
-                    if stats.sketch
-                    else self.measurer.heat_map(snapshot, result.name, stats)
-                )
-        if self.kept is not None:
-            for key in (key for key in results if key in measurement.stats):
-                whole = assemble(counted_pieces(snapshot, key, measurement.stats[key]))
-                if whole is not None:
-                    self.kept[key] = whole.to("cpu", copy=True)
+    def _add_heat_maps(self, phase: Phase, results: dict[str, TensorResult]) -> None:
+        failing = [result for result in results.values() if result.status == "fail"]
+        measured = [r for r in failing if structural_result(r.name, phase.measurement) is None]
+        shaped = [r for r in measured if math.prod(phase.measurement.stats[r.name].shape) > 1]
+        for result in sorted(shaped, key=lambda result: -result.usage)[:_HEAT_MAPS]:
+            stats = phase.measurement.stats[result.name]
+            if stats.sketch:
+                result.heat_map = sketch_heat_map(stats.sketch)
+            elif phase.snapshot is not None:
+                result.heat_map = FullMeasurer(self.reader).heat_map(phase.snapshot, result.name, stats)
 
     def _pooled_check(
         self, measurement: Measurement, results: dict[str, TensorResult], step: int

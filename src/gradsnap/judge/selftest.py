@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.rules import Rule
 from gradsnap.judge.tolerances import Budget
-from gradsnap.judge.verdict import judge
+from gradsnap.judge.verdict import judge_tensor
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.measure.statistics import GOLDEN, Stats, block_starts
 from gradsnap.observe.snapshot.pieces import Snapshot
@@ -83,7 +83,7 @@ def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, St
     for key, faults in planted.items():
 
         def status(stats: Stats, key: str = key) -> str:
-            return judge(key, stats, reader.manifest.tensors[key], budget, Rule()).status
+            return judge_tensor(key, stats, reader.manifest.tensors[key], budget, Rule()).status
 
         whole = faults["zero"]
         result.weak += status(_scaled(whole, 0)) == "weak"

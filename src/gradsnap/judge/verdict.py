@@ -41,7 +41,9 @@ def structural_result(key: str, measurement: Measurement) -> TensorResult | None
     return None
 
 
-def judge(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule) -> TensorResult:
+def judge_tensor(
+    key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule
+) -> TensorResult:
     if budget is None:
         return _judge_elementwise(key, stats, entry, rule)
     if not budget.judges(key):

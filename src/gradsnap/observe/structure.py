@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradsnap.frameworks.walking import unwrap
+
 # Settings that make a training step random, in configs and as module attributes.
 RANDOMNESS = re.compile(
     r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|drop_connect|stochastic_depth|jitter"
@@ -77,6 +79,24 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     lists = [item for item in lists if not item[0].startswith(towers)] or lists
     empty = ("", nn.ModuleList())
     return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()), default=empty)
+
+
+def find_boundaries(modules: dict[str, nn.Module]) -> list[str]:
+    """Of any model's modules, by name: the members of its outermost lists, and the largest parts beside those."""
+    lists = {
+        name
+        for name, m in modules.items()
+        if isinstance(unwrap(m), nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    }
+    around_lists = {name[: dot.start()] for name in lists for dot in re.finditer(r"\.", name)}
+    found: list[str] = []
+    for name in sorted(modules, key=lambda name: name.split(".")):
+        if not name or name in lists or (found and name.startswith(f"{found[-1]}.")):
+            continue
+        is_whole = name.rpartition(".")[0] in lists or name not in around_lists
+        if is_whole and any(True for _ in modules[name].parameters()):
+            found.append(name)
+    return found
 
 
 def separable_blocks(model: nn.Module) -> list[nn.Module]:

@@ -1,5 +1,6 @@
-"""Build a run's report, once, from what its comparison found."""
+"""Build a run's report, once, from its judgement."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,87 +8,126 @@ import numpy as np
 
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.diagnose import diagnose
-from gradsnap.diagnosis.evidence import Evidence, RunFacts
+from gradsnap.diagnosis.evidence import Evidence
+from gradsnap.diagnosis.observed import (
+    causes_at_the_start,
+    causes_in_a_script,
+    only_buffers,
+    without_a_failing_phase,
+)
+from gradsnap.diagnosis.optimizers import sharpness
+from gradsnap.diagnosis.resuming import what_was_lost
 from gradsnap.environment import environment_changes
-from gradsnap.golden.keys import parse_key
-from gradsnap.golden.unexercised import first_few, unexercised_parameters
+from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.dtypes import dtype_name
+from gradsnap.judge.judge import Judgement
+from gradsnap.observe.records import rates_of
 from gradsnap.observe.snapshot.layout import RowLayout
 from gradsnap.reports.report import Report
 
+_NOTHING_LOST = "The checkpoint gave back all that was saved. Verify the second layout by itself."
+_AUXILIARY_SHARES = (
+    "The golden weighs each part's auxiliary loss by its share of the targets, as rescale_loss does. "
+    "Adding it whole for each rank or micro-batch counts it too often."
+)
+
 
 def build_report(
-    comparison: Comparison,
-    facts: RunFacts,
-    layout_of: Callable[[int], RowLayout],
-    notes: Sequence[str] = (),
-    failure_notes: Sequence[str] = (),
-    unexercised: Sequence[str] = (),
-    observed_causes: Sequence[Cause] = (),
+    judgement: Judgement,
+    layout_of: Callable[[int], RowLayout] = lambda step: RowLayout(0),
+    tried_causes: Sequence[Cause] = (),
     **fields: Any,
 ) -> Report:
-    """`fields` are those of the report that no comparison knows, such as its `id`.
+    """`fields` are those of the report that no judgement knows, such as its `id`.
 
-    `observed_causes` were seen to happen, so they take the place of what the errors' patterns suggest.
+    `tried_causes` were found by running the model again.
     """
-    reader, rule = comparison.reader, comparison.rule
-    phase, tensors = comparison.first_failure, comparison.tensors
-    verdict, reason = comparison.verdict()
-    causes: list[Cause] = []
-    notes = [*notes, *_routing_notes(comparison, verdict), *_buffer_notes(comparison)]
-    if phase is not None:
-        tokens = layout_of(phase.step).tokens()
-        evidence = Evidence(
-            reader,
-            phase.measurement,
-            phase.results,
-            comparison.budget,
-            phase.step,
-            facts,
-            comparison.device,
-            tokens,
-        )
-        causes, fields["first_module"] = diagnose(evidence)
-        fields |= {"first_step": phase.step, "token_errors": _token_errors(evidence)}
-    if verdict == "fail":
-        # Wrong weights explain everything after them.
-        causes = list(observed_causes) or _wrong_weights(comparison) or _only_buffers(comparison) or causes
-        causes = causes or [_without_a_failing_phase(comparison, reason)]
-        notes += [comparison.refusal] if comparison.refusal else []
-        if comparison.precision.noise != "fp32" and reason is None:
-            notes = [*notes, "Run the same layout in fp32, which is thousands of times sharper."]
-        notes = [*notes, *failure_notes]
-    if "environment" in fields:
-        fields["environment_changes"] = environment_changes(
-            reader.manifest.environment, fields["environment"]
-        )
-    overrides = [
-        str(override) + ("" if any(override.matches(t.name) for t in tensors) else " (matches no tensor)")
-        for override in rule.overrides
+    comparison, runs = judgement.comparison, judgement.runs
+    manifest, rule, tensors = comparison.reader.manifest, comparison.rule, comparison.tensors
+    fields |= {"golden": runs[0].golden, "dtype": comparison.precision.name, "rule": rule.name}
+    report = Report(**fields)
+    report.device, report.observed_dtype = comparison.device, dtype_name(judgement.observed, report.dtype)
+    kernels = {name for ranks in judgement.records.values() for rank in ranks for name in rank.kernels}
+    report.kernel, report.replayed_ties = "+".join(sorted(kernels)) or None, comparison.replayed
+    if report.environment:
+        report.environment_changes = environment_changes(manifest.environment, report.environment)
+    for override in rule.overrides:
+        matches = any(override.matches(tensor.name) for tensor in tensors)
+        report.overrides.append(str(override) if matches else f"{override} (matches no tensor)")
+    sketches = {key for key, entry in manifest.tensors.items() if entry.bands}
+    report.sketched = sum(tensor.name in sketches and tensor.status != "not_given" for tensor in tensors)
+    report.verdict, report.reason = comparison.verdict()
+    report.notes += [note for run in runs for note in run.notes] + judgement.notes
+    report.notes += _routing_notes(comparison, report.verdict) + _buffer_notes(comparison)
+    report.notes += sharpness(manifest, tensors)
+    explained = dataclasses.replace(report, notes=[*report.notes])
+    if report.verdict == "fail":
+        is_certain = _explain(explained, judgement, layout_of, tried_causes)
+        if judgement.objection and not is_certain:
+            return dataclasses.replace(report, verdict="error", reason=judgement.objection, notes=[])
+    _add_what_was_lost(explained, judgement)
+    unexercised = [
+        *manifest.unexercised,
+        *judgement.unexercised,
+        *(u for run in runs for u in run.unexercised),
     ]
-    # Format version 1 lists nothing, but its manifest still shows the idle parameters.
-    entries = [*unexercised_parameters(reader.manifest), *reader.manifest.unexercised, *unexercised]
-    fields["unexercised"] = list(dict.fromkeys(entries))
-    fields["replayed_ties"] = comparison.replayed
-    sketches = {key for key, entry in reader.manifest.tensors.items() if entry.bands}
-    fields["sketched"] = sum(tensor.name in sketches and tensor.status != "not_given" for tensor in tensors)
-    fields["detectable_row_error"] = comparison.detectable_row_error
-    fields |= {"dtype": comparison.precision.name, "device": comparison.device, "rule": rule.name}
-    return Report(
-        verdict=verdict, reason=reason, diagnosis=causes, detectable_scale_error=comparison.detectable_scale_error,
-        checks=comparison.checks, tensors=tensors, overrides=overrides, notes=list(notes), **fields,
+    return dataclasses.replace(
+        explained, tensors=tensors, checks=comparison.checks, unexercised=list(dict.fromkeys(unexercised)),
+        notes=list(dict.fromkeys(explained.notes)), detectable_scale_error=comparison.detectable_scale_error,
+        detectable_row_error=comparison.detectable_row_error,
     )  # fmt: skip
 
 
-def _wrong_weights(comparison: Comparison) -> list[Cause]:
-    wrong = [
-        t.name for t in comparison.tensors if t.name.startswith("weight/") and t.checks[0].name != "missing"
-    ]
-    if not wrong:
-        return []
-    found = f"the model's weights are not the golden's ({len(wrong)} differ, first {wrong[0]})"
-    advice = "Load them with golden.load_weights, and check before the optimizer steps"
-    return [Cause("weights", f"{found}. {advice}")]
+def _explain(
+    report: Report, judgement: Judgement, layout_of: Callable[[int], RowLayout], tried: Sequence[Cause]
+) -> bool:
+    """Fill in a failure's cause and place. Returns whether that is a fault under any split and any draws."""
+    comparison, run, causes = judgement.comparison, judgement.runs[-1], list[Cause]()
+    if comparison.first_failure is not None:
+        phase, results = comparison.first_failure
+        facts = dataclasses.replace(run.facts, resumed_at=judgement.resumed_at)
+        facts.learning_rates = set(rates_of(phase.ranks))
+        if (scale := max((rank.loss_scale for rank in phase.ranks), default=1.0)) != 1:
+            facts.numbers = facts.numbers | {"the loss scale": scale}
+        evidence = Evidence(
+            comparison.reader, phase.measurement, results, comparison.budget, phase.step, facts,
+            comparison.device, layout_of(phase.step).tokens(),
+        )  # fmt: skip
+        causes, report.first_module = diagnose(evidence)
+        report.first_step, report.token_errors = phase.step, _token_errors(evidence)
+    if seen := causes_in_a_script(judgement):
+        report.first_module = None
+    report.diagnosis = (
+        causes_at_the_start(comparison) or seen or list(tried) or only_buffers(comparison) or causes
+    )
+    report.diagnosis = report.diagnosis or [without_a_failing_phase(comparison, report.reason)]
+    if comparison.refusal:
+        report.notes.append(comparison.refusal)
+    if comparison.precision.noise != "fp32" and report.reason is None:
+        report.notes.append("Run the same layout in fp32, which is thousands of times tighter.")
+    report.notes += run.failure_notes
+    task = comparison.reader.manifest.task
+    if run.facts.own_loop and task.split > 1 and task.auxiliary_weight > 0:
+        report.notes.append(_AUXILIARY_SHARES)
+    return bool(seen) or any(cause.cause == "replicas" for cause in causes)
+
+
+def _add_what_was_lost(report: Report, judgement: Judgement) -> None:
+    """What a checkpoint lost is the cause of a failure after it, and otherwise a note."""
+    if (step := judgement.resumed_at) is None:
+        return
+    lost = what_was_lost(judgement.runs[0].saved, judgement.runs[-1].loaded)
+    # Another loss scale changes no result.
+    causes = [cause for cause in lost if judgement.failed and cause.cause != "loss_scale"]
+    report.notes += [f"No result shows it, but {cause.evidence}." for cause in lost if cause not in causes]
+    if causes:
+        report.diagnosis = [Cause(c.cause, f"on resuming at step {step}, {c.evidence}") for c in causes]
+        report.first_module = None
+    elif judgement.failed and not lost:
+        report.notes.append(_NOTHING_LOST)
+    if any(check.name == "checkpoint" for tensor in judgement.comparison.tensors for check in tensor.checks):
+        report.first_step = step
 
 
 def _routing_notes(comparison: Comparison, verdict: str) -> list[str]:
@@ -99,13 +139,13 @@ def _routing_notes(comparison: Comparison, verdict: str) -> list[str]:
     if not comparison.routed_freely or comparison.budget is None:
         return notes
     remedy = (
-        "`snap verify` replays it, and so does a model with the golden's routers after golden.load_weights."
+        "It is replayed where the model has the golden's routers, uncompiled; in a loop, after load_weights."
     )
     if not comparison.budget.free_routing:
         allowance = "and this golden has no budget for that, so a flipped near-tie may be all that differs"
-        return notes + [f"Expert routing was not replayed, {allowance}. Record it again."] * (
-            verdict == "fail"
-        )
+        if verdict == "fail":
+            notes.append(f"Expert routing was not replayed, {allowance}. Record it again.")
+        return notes
     return [
         *notes,
         f"Expert routing was not replayed, so the budget is that of free routing, which is blunter. {remedy}",
@@ -119,33 +159,6 @@ def _buffer_notes(comparison: Comparison) -> list[str]:
         f"Some buffers differ, as splitting the rows may make them, and count as weak: {first_few(names)}. "
         "To check them, run the batch whole on one rank."
     ]
-
-
-def _only_buffers(comparison: Comparison) -> list[Cause]:
-    wrong = [parse_key(tensor.name) for tensor in comparison.tensors if tensor.status == "fail"]
-    if (
-        not wrong
-        or any(key.kind != "new_buffer" for key in wrong)
-        or not all(c.passed for c in comparison.checks)
-    ):
-        return []
-    names = first_few(list(dict.fromkeys(key.name for key in wrong)))
-    rivals = "Their update may be wrong, or skipped, or repeated by a second or recomputed forward pass"
-    return [Cause("buffers", f"only buffers differ after the step: {names}. {rivals}")]
-
-
-def _without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:
-    if excess := next((check for check in comparison.checks if not check.passed), None):
-        router = parse_key(excess.name).name.rpartition("/")[0]
-        return Cause(
-            "routing",
-            f"{router} chooses other experts than the golden's for {excess.value:g} tokens that nearly tie, "
-            f"and rounding explains at most {excess.limit:g}",
-        )
-    if strictness is None:
-        return Cause("missing", "some of the golden's parameters are missing")
-    unproven = [tensor.name for tensor in comparison.tensors if tensor.status != "pass"]
-    return Cause("strict", f"weak or not given: {', '.join(unproven[:6])}")
 
 
 def _token_errors(evidence: Evidence) -> list[list[float]] | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gradsnap.golden.keys import parse_key
-from gradsnap.reports.report import TensorResult
+from gradsnap.judge.results import TensorResult
 
 T = TypeVar("T")
 

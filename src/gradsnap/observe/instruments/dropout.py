@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +18,9 @@ from torch.utils.module_tracker import ModuleTracker
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import parse_key
+from gradsnap.observe.instruments.instrument import Instrument, with_hooks
 from gradsnap.observe.instruments.projection import factors
+from gradsnap.observe.records import DropoutRecord, Recomputed, StepRecord
 from gradsnap.observe.snapshot.pieces import Snapshot
 
 aten = torch.ops.aten
@@ -27,32 +28,10 @@ _MASKS = (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
 _SKETCH_WIDTH = 64
 # Masks are told apart by their start, so that rows of other lengths still show one stream of numbers.
 _MASK_START, _FEWEST_DROPPED = 1024, 8
-# Kernels may differ between a pass and its recomputation, and TF32 does not show in a dtype.
-_FINEST_ROUNDING = 2.0**-10
 
 
-class Recomputed(NamedTuple):
-    gap: float  # the largest relative distance from what the forward pass saw
-    where: str
-
-
-@dataclass
-class DropoutRecord:
-    drew: bool = False  # whether the step used random numbers
-    rounding: float = _FINEST_ROUNDING  # the spacing of the coarsest dtype that it computed in
-    recomputed: dict[str, Recomputed] = field(default_factory=dict)  # by module, the first to depart first
-    gradients: dict[tuple[str, Any], np.ndarray] = field(default_factory=dict)  # sketches, by name and box
-    data: str | None = None  # a digest of the model's first arguments
-    mask: str | None = None  # of the first mask, where one could be seen
-
-    @property
-    def limit(self) -> float:
-        """On a distance that only rounding makes. Another mask moves a tensor by the root of its rate, or more."""
-        return 4 * self.rounding
-
-
-class DropoutWatch:
-    """Enter it before the step's first forward pass and leave it after its last backward pass. Then `record`.
+class DropoutWatch(Instrument):
+    """Enter it before the step's first forward pass, and leave it after its last backward pass.
 
     Dropout must be on already. While it is entered, torch.compile leaves code uncompiled.
     """
@@ -69,17 +48,16 @@ class DropoutWatch:
         self._generators = generator_states()
         for name, module in dict(named_modules(self._model)).items():
             before, after = functools.partial(self._on_call, name), functools.partial(self._on_return, name)
-            self._stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            self._stack.enter_context(module.register_forward_hook(after, always_call=True))
+            self._stack.callback(with_hooks(module, before, after))
         self._stack.enter_context(_Draws(self))
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
-        self._record.drew |= not all(map(torch.equal, self._generators, generator_states()))
 
-    def record(self, gradients: Snapshot) -> DropoutRecord:
-        """`gradients` are the step's, once they are reduced."""
+    def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
+        """`snapshot` has the step's gradients, once they are reduced."""
+        self._record.drew |= not all(map(torch.equal, self._generators, generator_states()))
         worst, departed = dict[str, Recomputed](), []
         stacked = {key: torch.stack([s.cpu() for s in sketches]) for key, sketches in self._forward.items()}
         # A pipeline finds its shapes with a pass over whatever was in memory.
@@ -91,13 +69,14 @@ class DropoutWatch:
                 gap = min(distance(own, seen) for seen in forward[key])
                 if module not in worst or gap > worst[module].gap:
                     worst[module] = Recomputed(gap, key[1])
-                departed += [module] * (gap > self._record.limit)
+                if gap > self._record.limit:
+                    departed.append(module)
         self._record.recomputed = {name: worst[name] for name in (*departed, *worst)}
-        for name, pieces in gradients.pieces.items():
-            for piece in pieces if parse_key(name).kind == "grad" else ():
+        for name in (key for key in snapshot.pieces if parse_key(key).kind == "grad"):
+            for piece in snapshot.pieces[name]:
                 box = (tuple(map(int, piece.offset)), tuple(piece.values.shape))
                 self._record.gradients[parse_key(name).name, box] = _sketch(piece.unscaled()).cpu().numpy()
-        return self._record
+        record.dropout = self._record
 
     @torch.compiler.disable
     def _on_call(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -1,8 +1,7 @@
 """What a step really ran in, whatever its labels say: its precision and its attention kernel."""
 
 import gc
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.observe.instruments.autograd_graph import graph_nodes
-from gradsnap.precision import ROUNDOFF, Precision
+from gradsnap.observe.instruments.instrument import Instrument
+from gradsnap.observe.records import Observed, StepRecord
+from gradsnap.observe.snapshot.pieces import Snapshot
 
 _NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_COARSENESS = ROUNDOFF | {"fp64": 2.0**-53, "fp8": 2.0**-4}
-_LOW = ("fp8", "bf16", "fp16")
 _PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "BaddbmmBackward", "ConvolutionBackward")
 # Where Megatron and Transformer Engine hang a master weight, or the gradient that is meant for one.
 _MASTER_ATTRIBUTES = ("main_param", "main_grad", "decoupled_grad")
@@ -33,61 +32,42 @@ _KERNEL_NODES = {
 }
 
 
-@dataclass(frozen=True)
-class Observed:
-    """Names of dtypes, such as bf16. An empty set says that nothing showed."""
+class PrecisionAndKernels(Instrument):
+    """Reads both off the autograd graph of each loss."""
 
-    weights: frozenset[str] = frozenset()  # that the optimizer updates
-    compute: frozenset[str] = frozenset()  # of the matrix products
+    def __init__(
+        self,
+        model: nn.Module,
+        kernel: Callable[[Any], str | None],
+        optimizers: Sequence[torch.optim.Optimizer] = (),
+    ) -> None:
+        """`optimizers` may hold master weights."""
+        self._model, self._kernel, self._optimizers = model, kernel, optimizers
+        self._kernels: set[str] = set()
+        self.outputs: list[Any] = []  # the first loss will do, unless the caller has more to show
+        self.fp8 = Fp8Watch()  # for the caller to enter, where it may matter
 
-    def __or__(self, other: "Observed") -> "Observed":
-        return Observed(self.weights | other.weights, self.compute | other.compute)
+    def before_backward(self, loss: Tensor | None) -> None:
+        self.outputs = self.outputs or [loss]
+        if kernel := self._kernel(loss):
+            self._kernels.update(kernel.split("+"))
 
-    def name(self, claimed: Precision) -> str | None:
-        """The lowest precision that showed, as `--dtype` would name it."""
-        if not self.compute:
-            return None
-        lowest = max(self.compute, key=_COARSENESS.__getitem__)
-        if lowest in ("bf16", "fp16") and not self.weights.intersection(_LOW):
-            return f"{lowest}-mixed"
-        return "tf32" if (lowest, claimed.name) == ("fp32", "tf32") else lowest  # its tensors are fp32
-
-    def refusal(self, claimed: Precision) -> str | None:
-        """Why the run is less precise than it claims, if it is."""
-        low = max(self.weights.intersection(_LOW), key=_COARSENESS.__getitem__, default=None)
-        # fp8 names the products alone.
-        if low and claimed.has_master_weights and claimed.name != "fp8":
-            return (
-                f"The dtype is given as {claimed.name}, but weights are trained in {low}, and no fp32 master "
-                f"weights were found. Give the dtype as {low}, or keep the weights in fp32."
-            )
-        # The finest, since the golden's own model may cast a part down.
-        finest = min(self.compute, key=_COARSENESS.__getitem__, default=None)
-        if finest and _COARSENESS[finest] > _COARSENESS[claimed.noise]:
-            return (
-                f"The dtype is given as {claimed.name}, but the matrix products ran in {finest}. "
-                f"Give the dtype as {self.name(claimed)}, or turn off what casts them down."
-            )
-        return None
-
-    def unexercised(self, claimed: Precision) -> list[str]:
-        if claimed.name != "fp8" or "fp8" in self.compute:
-            return []
-        return [
-            "FP8: no FP8 tensor or module was seen. Turn FP8 on in the model, or check it as bf16, which is sharper."
-        ]
+    def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
+        record.precision = observe_precision(self._model, self.outputs, self._optimizers)
+        if self.fp8.seen:
+            record.precision |= Observed(compute=frozenset(["fp8"]))
+        record.kernels, self._kernels, self.outputs = self._kernels, set(), []
 
 
 def observe_precision(
     model: nn.Module,
     outputs: Iterable[Any] = (),
     optimizers: Iterable[torch.optim.Optimizer] = (),
-    autocast: torch.dtype | None = None,
 ) -> Observed:
     """From whatever there is to go by. Not collective: join the ranks' with `|`.
 
     `outputs`, such as the loss, show their autograd graph, even after the backward pass. `optimizers` may
-    hold master weights. `autocast` is the dtype that autocast had in the forward pass, if it was on.
+    hold master weights.
     """
     trained = [parameter for _, parameter in named_parameters(model) if parameter.requires_grad]
     masters = any(type(m).__name__ == "DeepSpeedEngine" for m in model.modules()) or any(
@@ -100,12 +80,14 @@ def observe_precision(
     nodes = set().union(*map(graph_nodes, tensors))
     compute = {node._input_metadata[0].dtype for node in nodes if node.name().startswith(_PRODUCTS)}
     if not compute:  # a wide tensor proves nothing, since autocast and policies cast it down
-        hints = {autocast, *map(_policy_dtype, model.modules()), *(t.dtype for t in (*trained, *tensors))}
+        hints = {*map(_policy_dtype, model.modules()), *(t.dtype for t in (*trained, *tensors))}
         compute = set(filter(_is_low, hints))
-    return Observed(_named(weights), _named(compute) | ({"fp8"} if has_fp8_modules(model) else set()))
+    return Observed(
+        dtype_names(weights), dtype_names(compute) | ({"fp8"} if has_fp8_modules(model) else set())
+    )
 
 
-def _named(dtypes: set[Any]) -> frozenset[str]:
+def dtype_names(dtypes: set[Any]) -> frozenset[str]:
     return frozenset(_NAMES[dtype] for dtype in dtypes if dtype in _NAMES)
 
 

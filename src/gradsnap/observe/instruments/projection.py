@@ -17,11 +17,14 @@ def project(values: Tensor, width: int) -> Tensor:
 
 @functools.cache
 def signs(features: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    # Integer arithmetic, so that every release and device gets the same signs.
+    return signs_at(torch.arange(features, device="cpu"), width).to(device, dtype)
+
+
+def signs_at(places: Tensor, width: int) -> Tensor:
+    """A row of signs for each place. Integer arithmetic, so that every release and device gets the same."""
     prime = 2_147_483_647
-    numbers = torch.arange(1, features * width + 1, device="cpu") * 48_271 % prime
-    drawn = (numbers * numbers % prime * numbers % prime) % 2 * 2 - 1
-    return drawn.view(features, width).to(device, dtype)
+    numbers = (places[:, None] * width + torch.arange(1, width + 1, device="cpu")) * 48_271 % prime
+    return (numbers * numbers % prime * numbers % prime) % 2 * 2 - 1
 
 
 def factors(axis: int, first: int, count: int, device: torch.device) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsnap.diagnosis.resuming import Mark, Marks, State
 from gradsnap.frameworks.adapter import FlatRange, Held
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import named_modules, storage_of
 from gradsnap.observe.instruments.projection import factors
+from gradsnap.observe.monitor import learning_rates
+from gradsnap.observe.records import Mark, Marks, State
 from gradsnap.observe.snapshot.buffers import named_buffers
 from gradsnap.observe.snapshot.parameters import Bound, Parameters
-from gradsnap.sources.builtin.optimizer import learning_rates
 
 _WINDOW_ELEMENTS = 2**23
 _LOW = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,7 +52,7 @@ def _add_numbers(state: State, optimizer: Optimizer) -> None:
     holders = (*optimizer.state.values(), *optimizer.param_groups)
     counters = (held["step"] for held in holders if isinstance(held, dict) and "step" in held)
     state.step_counts |= {float(to_local(c) if isinstance(c, Tensor) else c) for c in counters}
-    state.learning_rates |= learning_rates(optimizer)
+    state.learning_rates |= learning_rates(optimizer.param_groups)
     for group in optimizer.param_groups:
         for name, value in group.items():
             numbers = value if isinstance(value, tuple | list) else [value]

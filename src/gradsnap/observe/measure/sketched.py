@@ -4,9 +4,12 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.observe.measure.full import HEAT_MAP_CELLS, FullMeasurer
@@ -23,8 +26,15 @@ from gradsnap.observe.measure.statistics import (
     Stats,
     spread_over_rows,
 )
-from gradsnap.observe.measure.tiling import Copy, Tiling, tile
+from gradsnap.observe.measure.tiling import Copy, Tiling, tile, tile_boxes
 from gradsnap.observe.snapshot.pieces import Snapshot
+
+
+class Cells(NamedTuple):
+    """One piece's share of a sketch."""
+
+    box: Box
+    values: Floats
 
 
 @dataclass
@@ -34,12 +44,11 @@ class Summed:
     tiling: Tiling
     bands: tuple[int, ...]
     cells: Floats
-    own: list[Floats]  # the sketch of each of this rank's pieces
+    own: dict[Copy, Floats]  # the sketch of each copy that is in this process
     replicated: dict[Box, Floats] = field(default_factory=dict)  # that of each box that has several copies
 
     def own_copies(self, box: Box) -> Iterator[tuple[Copy, Floats]]:
-        rank = collective.rank()
-        return ((copy, self.own[copy.number]) for copy in self.tiling.copies[box] if copy.rank == rank)
+        return ((copy, self.own[copy]) for copy in self.tiling.copies[box] if copy in self.own)
 
 
 def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Tolerances = None) -> Measurement:
@@ -47,48 +56,75 @@ def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Tolerances 
     entries = {key: entry for key, entry in reader.manifest.tensors.items() if entry.bands}
     whole = {key: held for key, held in snapshot.pieces.items() if key not in entries}
     measurement = measure(dataclasses.replace(snapshot, pieces=whole), FullMeasurer(reader), elementwise)
-    if not entries:
-        return measurement
-    pieces = {key: held for key, held in snapshot.pieces.items() if key in entries}
-    tilings = tile(pieces, {key: entries[key].shape for key in entries})
-    sums = add_up(tilings, {key: entries[key].bands or [] for key in tilings})
-    goldens = collective.fail_together(
-        lambda: {
-            key: cells.astype(np.float64)
-            for key, cells in reader.stored_arrays([*sums, *snapshot.sketches]).items()
-        }
-    )
-    with np.errstate(invalid="ignore", over="ignore"):
-        counted, gaps = _take_worst_replicas(sums, goldens)
-        for key, summed in sums.items():
-            stats = stats_of(summed.cells, goldens[key], summed.tiling.shape, summed.bands)
-            stats.uncovered_rows = summed.tiling.uncovered_rows
-            stats.replica_gap = gaps[key] if stats.finite else 0.0
-            stats.parts = [outline(stats, box, copy.rank) for box, copy in counted[key].items()]
-            measurement.stats[key] = stats
-        for key, cells in snapshot.sketches.items():
-            shape, bands = tuple(entries[key].shape), tuple(entries[key].bands or ())
-            measurement.stats[key] = stats_of(cells.double().numpy(), goldens[key], shape, bands)
+    if entries:
+        pieces = {key: held for key, held in snapshot.pieces.items() if key in entries}
+        tilings = tile(pieces, {key: entries[key].shape for key in entries})
+        sums = add_up(tilings, {key: entries[key].bands or [] for key in tilings})
+        measurement.stats |= sketch_stats(sums, snapshot.sketches, reader)
     return measurement
 
 
-@np.errstate(invalid="ignore")
+def sketch_stats(sums: dict[str, Summed], ready: dict[str, Tensor], reader: Reader) -> dict[str, Stats]:
+    """Against the golden's sketches. `ready` are some that needed no adding up. Collective."""
+    stored = collective.fail_together(lambda: reader.stored_arrays([*sums, *ready]))
+    goldens, found = {key: cells.astype(np.float64) for key, cells in stored.items()}, {}
+    with np.errstate(invalid="ignore", over="ignore"):
+        counted, gaps = _take_worst_replicas(sums, goldens)
+        for key, summed in sums.items():
+            stats = found[key] = stats_of(summed.cells, goldens[key], summed.tiling.shape, summed.bands)
+            stats.uncovered_rows = summed.tiling.uncovered_rows
+            stats.replica_gap = gaps[key] if stats.finite else 0.0
+            stats.parts = [outline(stats, box, copy.rank) for box, copy in counted[key].items()]
+        for key, cells in ready.items():
+            entry = reader.manifest.tensors[key]
+            found[key] = stats_of(
+                cells.double().numpy(), goldens[key], tuple(entry.shape), tuple(entry.bands or ())
+            )
+    return found
+
+
 def add_up(tilings: dict[str, Tiling], bands: dict[str, list[int]]) -> dict[str, Summed]:
-    """Collective."""
+    """Sketch this rank's pieces, and add all ranks'. Collective."""
     items = [Item(key, tuple(bands[key]), piece) for key, tiling in tilings.items() for piece in tiling.own]
-    sketches, sums = iter(collective.fail_together(lambda: sketch_pieces(items))), {}
+    sketches, rank = iter(collective.fail_together(lambda: sketch_pieces(items))), collective.rank()
+    own = {key: {Copy(rank, n): next(sketches) for n in range(len(t.own))} for key, t in tilings.items()}
+    return _add_copies(tilings, bands, own)
+
+
+def add_cells(
+    ranks: list[dict[str, list[Cells]]], shapes: dict[str, list[int]], bands: dict[str, list[int]]
+) -> dict[str, Summed]:
+    """Add what ranks have sketched each by itself, and sent here."""
+    tilings = tile_boxes(
+        [{key: [c.box for c in held] for key, held in rank.items()} for rank in ranks], shapes
+    )
+    own: dict[str, dict[Copy, Floats]] = {key: {} for key in tilings}
+    for key, tiling in tilings.items():
+        if any(tiles != [box] for box, tiles in tiling.tiles.items()):
+            raise CouldNotRun(
+                f"The ranks hold parts of {key} that do not line up, so their sketches do not add. Record without "
+                "--sketch."
+            )
+        for rank, held in enumerate(ranks):
+            own[key] |= {Copy(rank, n): cells.values for n, cells in enumerate(held.get(key, []))}
+    return _add_copies(tilings, bands, own)
+
+
+@np.errstate(invalid="ignore")
+def _add_copies(
+    tilings: dict[str, Tiling], bands: dict[str, list[int]], own: dict[str, dict[Copy, Floats]]
+) -> dict[str, Summed]:
+    sums = {}
     for key, tiling in tilings.items():
         widths = tuple(bands[key])
         cells = empty_cells(widths, (0,) * len(widths), tiling.shape)
-        summed = sums[key] = Summed(tiling, widths, cells, [next(sketches) for _ in tiling.own])
+        summed = sums[key] = Summed(tiling, widths, cells, own[key])
         for box, (first, *others) in tiling.copies.items():
-            is_mine = first.rank == collective.rank()
-            if is_mine:
-                cells[cells_under(widths, *box)] += summed.own[first.number]
+            is_here = first in summed.own
+            if is_here:
+                cells[cells_under(widths, *box)] += summed.own[first]
             if others:
-                summed.replicated[box] = (
-                    summed.own[first.number].copy() if is_mine else empty_cells(widths, *box)
-                )
+                summed.replicated[box] = summed.own[first].copy() if is_here else empty_cells(widths, *box)
     collective.reduce_in_place([a for s in sums.values() for a in (s.cells, *s.replicated.values())])
     return sums
 

@@ -22,24 +22,32 @@ class Tiling:
 
     shape: tuple[int, ...]
     uncovered_rows: int
+    tiles: dict[Box, list[Box]]  # that each piece's box is cut into
     copies: dict[Box, list[Copy]] = field(default_factory=dict)
     own: list[Piece] = field(default_factory=list)
 
 
 def tile(pieces: dict[str, list[Piece]], shapes: dict[str, list[int]]) -> dict[str, Tiling]:
     """Collective. A tensor that is not in `shapes` reaches as far as its pieces do."""
-    outlines = {key: [box_of(piece) for piece in held] for key, held in pieces.items()}
-    everyone, tilings = collective.gather(outlines), {}
+    everyone = collective.gather({key: [box_of(piece) for piece in held] for key, held in pieces.items()})
+    tilings = tile_boxes(everyone, shapes)
+    for key, held in pieces.items():
+        tiles = tilings[key].tiles
+        tilings[key].own = [piece.within(*box) for piece in held for box in tiles[box_of(piece)]]
+    return tilings
+
+
+def tile_boxes(everyone: list[dict[str, list[Box]]], shapes: dict[str, list[int]]) -> dict[str, Tiling]:
+    """From the boxes that each rank holds of each tensor."""
+    tilings = {}
     for key in dict.fromkeys(key for held in everyone for key in held):
         ranks = [held.get(key, []) for held in everyone]
         boxes = tuple(dict.fromkeys(box for held in ranks for box in held))
         shape = tuple(shapes.get(key) or extent(boxes))
-        uncovered, tiles = _tiles(shape, boxes)
-        tiling = tilings[key] = Tiling(shape, uncovered)
+        tiling = tilings[key] = Tiling(shape, *_tiles(shape, boxes))
         for rank, held in enumerate(ranks):
-            for number, part in enumerate(part for box in held for part in tiles[box]):
+            for number, part in enumerate(part for box in held for part in tiling.tiles[box]):
                 tiling.copies.setdefault(part, []).append(Copy(rank, number))
-        tiling.own = [piece.within(*box) for piece in pieces.get(key, []) for box in tiles[box_of(piece)]]
     return tilings
 
 

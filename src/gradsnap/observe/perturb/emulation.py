@@ -7,7 +7,6 @@ accumulates in fp32 are widened, and their results rounded.
 import contextlib
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,41 +15,21 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from gradsnap.frameworks.dtensor import to_local
-from gradsnap.observe.perturb.discontinuities import FlippedKinks, may_use_winograd
-from gradsnap.observe.structure import cast_running_statistics
-from gradsnap.sources.builtin.blockwise import BlockByBlock
-from gradsnap.sources.builtin.context import Context
-from gradsnap.sources.builtin.step import Loop
-from gradsnap.sources.builtin.tasks.placeholders import stand_in
-from gradsnap.sources.builtin.tasks.task import Task
+from gradsnap.observe.perturb.discontinuities import may_use_winograd
+from gradsnap.observe.plan import Probe
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
 # On a CPU these sum over tokens in the low dtype itself.
 TOKEN_SUMS = {aten.native_layer_norm_backward, aten.embedding_dense_backward}
-_LOW = (torch.bfloat16, torch.float16)
+LOW = (torch.bfloat16, torch.float16)
 # What a tensor core's truncating sum loses of an fp32 attention result, for each key.
 _LOSS_PER_KEY = 2.0**-28
 # The relative error of an fp32 convolution by Winograd's algorithm, as NNPACK's measures.
 _WINOGRAD_ERROR = 2e-6
 
 
-@dataclass(frozen=True)
-class Probe:
-    noise: str  # what it measures
-    dtype: str
-    seed: int
-    fused_attention: bool = False
-    random_rounding: bool = False
-    jitter: float = 0.0  # the relative noise put on fp32 weights
-    flip_kinks: bool = False
-    kink_roundoff: float = 0.0  # of a lower precision, whose near-ties are flipped too
-    first_flipped_step: int = 1
-    truncate_attention: bool = False
-
-
-class _WideAccumulation(TorchDispatchMode):
+class WideAccumulation(TorchDispatchMode):
     def __init__(self, probe: Probe, on_tensor_cores: bool = False) -> None:
         super().__init__()
         self.random, self._on_tensor_cores = random.Random(probe.seed), on_tensor_cores
@@ -61,7 +40,7 @@ class _WideAccumulation(TorchDispatchMode):
             return NotImplemented
         kwargs, family = kwargs or {}, func.overloadpacket
         accumulates = family in PRODUCTS or family in TOKEN_SUMS
-        if not accumulates or args[0].dtype not in _LOW or "out" in kwargs:
+        if not accumulates or args[0].dtype not in LOW or "out" in kwargs:
             return func(*args, **kwargs)
         dtype, device = args[0].dtype, args[0].device
         if family in TOKEN_SUMS and self._like_cpu:
@@ -79,7 +58,7 @@ class _WideAccumulation(TorchDispatchMode):
         return tree_map_only(Tensor, lambda a: a.mul_(nudge).to(dtype), result)
 
 
-class _FreshRoundings(_WideAccumulation):
+class FreshRoundings(WideAccumulation):
     """For an optimizer that computes in a low dtype, as Muon does, whatever the step's precision.
 
     The truth holds one draw of its roundings. Nearly equal gradients would repeat that draw, and another
@@ -94,9 +73,9 @@ class _FreshRoundings(_WideAccumulation):
         if DTensor in types:
             return NotImplemented
         dtype: Any = (kwargs or {}).get("dtype")
-        narrows = func.overloadpacket is aten._to_copy and dtype in _LOW and args[0].dtype == torch.float32
+        narrows = func.overloadpacket is aten._to_copy and dtype in LOW and args[0].dtype == torch.float32
         if narrows and args[0].device.type == self._generator.device.type:
-            args = (_round_at_random(args[0].contiguous(), dtype, self._generator), *args[1:])
+            args = (round_at_random(args[0].contiguous(), dtype, self._generator), *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -140,7 +119,7 @@ class TruncatedAttention(TorchDispatchMode):
         return result
 
 
-class _RoughConvolutions(TorchDispatchMode):
+class RoughConvolutions(TorchDispatchMode):
     """Adds the error of Winograd's algorithm, wherever a library may choose it."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -154,7 +133,7 @@ class _RoughConvolutions(TorchDispatchMode):
         return result
 
 
-def _round_at_random(weights: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def round_at_random(weights: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Stochastic rounding: another draw of the error that rounding the weights leaves."""
     dropped_bits = 16 if dtype == torch.bfloat16 else 13
     bits = torch.empty_like(weights, dtype=torch.int32).random_(2**dropped_bits, generator=generator)
@@ -185,7 +164,7 @@ class _ThroughFp8(torch.autograd.Function):
         return gradient, None, None
 
 
-def _emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
+def emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
     """Hook each matrix product, by module, so that it reaches kernels outside torch's dispatcher.
 
     Returns the ids of the weights to quantize.
@@ -206,88 +185,3 @@ def _emulate_fp8(part: nn.Module, headroom: float) -> set[int]:
             module.register_forward_pre_hook(lambda module, args: through(args, False))
             module.register_forward_hook(lambda module, args, output: through(output, True))
     return quantized
-
-
-class Emulation:
-    """Makes a replay with fp32 master weights behave like `probe`, from each step's start to its gradients."""
-
-    def __init__(self, probe: Probe, model: nn.Module, task: Task, context: Context) -> None:
-        self._probe, self._model, self._dtype = probe, model, context.compute_dtype
-        self._generator = torch.Generator(context.device).manual_seed(probe.seed + 1000 * context.dp_rank)
-        self._headroom = random.Random(probe.seed).uniform(0.5, 1.0)
-        self._quantized = (
-            _emulate_fp8(task.fp8_part(model), self._headroom) if probe.noise == "fp8" else set()
-        )
-        self._needs_masters = context.reader.manifest.optimizer is not None
-        self.kinks, self._step = FlippedKinks(probe.kink_roundoff), 0
-        self._masters: list[tuple[nn.Parameter, Tensor]] = []
-        self._modes = context.cleanup.enter_context(contextlib.ExitStack())
-        self._blocks = context.shared(BlockByBlock)
-        self._blocks.perturb = self._perturb_fetched
-        context.needs.autocast = False
-        context.hooks.before_step.append(self._begin)
-        context.hooks.after_backward.append(self._end)
-        if probe.noise == "optimizer":
-            roundings = _FreshRoundings(probe, self._generator)
-            context.shared(Loop).around_update = lambda: roundings
-        # Batch norm wants its statistics to match. transformers keeps its own buffers in fp32.
-        for module in model.modules() if context.task.from_case else ():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self._dtype) if buffer.is_floating_point() else buffer)
-        cast_running_statistics(model, self._dtype)
-        # Far from 0, a rotary angle's own fp32 rounding outweighs all the rest, and is in the golden too.
-        if probe.jitter and context.reader.manifest.task.position_offset:
-            for name, buffer in model.named_buffers():
-                if name.endswith("inv_freq"):
-                    buffer.copy_(self._perturb(buffer, False))
-
-    def _begin(self) -> None:
-        self._step += 1
-        for parameter in self._model.parameters():
-            if id(parameter) in self._blocks.stand_ins:
-                parameter.data = stand_in(parameter.shape, self._dtype, parameter.device)
-                continue
-            master = to_local(parameter)
-            sharded = isinstance(parameter, DTensor)  # then FSDP's policy does the cast
-            if self._needs_masters:
-                self._masters.append((parameter, master.clone() if sharded else master))
-            noisy = self._perturb(master, id(parameter) in self._quantized)
-            if sharded:
-                master.copy_(noisy)
-            else:
-                parameter.data = noisy.to(self._dtype)
-        if self._dtype in _LOW:
-            is_large = bool(self._blocks.stand_ins)
-            wide = _WideAccumulation(self._probe, is_large and self._dtype == torch.bfloat16)
-            self._blocks.rewound = [self._modes.enter_context(wide).random]
-        elif self._probe.flip_kinks and self._step >= self._probe.first_flipped_step:
-            self._modes.enter_context(self.kinks)
-        elif self._probe.truncate_attention:
-            self._modes.enter_context(_RoughConvolutions())
-            if self._generator.device.type == "cpu":
-                self._modes.enter_context(TruncatedAttention())
-
-    def _perturb_fetched(self, parameter: nn.Parameter, number: int, weights: Tensor) -> Tensor:
-        self._generator.manual_seed(self._probe.seed + 1000 * (number + 1))
-        return self._perturb(weights, id(parameter) in self._quantized)
-
-    def _perturb(self, weights: Tensor, in_fp8: bool) -> Tensor:
-        if in_fp8:
-            return quantize(weights, torch.float8_e4m3fn, self._headroom)
-        if jitter := self._probe.jitter:
-            noise = torch.empty_like(weights).uniform_(-jitter, jitter, generator=self._generator)
-            return noise.mul_(weights).add_(weights)
-        # Real runs round to nearest, so most probes do. The rest stand in for other dtypes' draws.
-        if self._dtype in _LOW and self._probe.random_rounding:
-            return _round_at_random(weights, self._dtype, self._generator)
-        return weights
-
-    def _end(self) -> None:
-        self._modes.close()
-        while self._masters:
-            parameter, master = self._masters.pop()
-            if isinstance(parameter, DTensor):
-                to_local(parameter).copy_(master)
-            else:
-                gradient, parameter.grad, parameter.data = parameter.grad, None, master
-                parameter.grad = None if gradient is None else gradient.float()

@@ -6,9 +6,7 @@ from torch import Tensor, nn
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.frameworks.walking import join, named_modules, storage_of
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.reader import Reader
-from gradsnap.observe.snapshot.mapping import Mapping, source_names
-from gradsnap.observe.snapshot.pieces import Piece, Problem, Snapshot
+from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 
 def as_real(buffer: Tensor) -> Tensor:
@@ -31,28 +29,15 @@ def add_buffers(snapshot: Snapshot, buffers: dict[str, Tensor], kind: str, step:
             snapshot.add(key_of(kind, name, step), Piece(box.values, box.offset))
 
 
-def add_new_buffers(
-    snapshot: Snapshot, model: nn.Module, reader: Reader, mapping: Mapping, step: int
-) -> None:
-    """The buffers that the golden's step changed. Of its other persistent ones, only NaN and infinity count."""
-    manifest = reader.manifest
-    own = {source_names(mapping, name)[0]: buffer for name, buffer in named_buffers(model).items()}
-    for name in (name for name, entry in manifest.buffers.items() if entry.persistent):
-        key, buffer = key_of("new_buffer", name, step), own.get(name)
-        entry = manifest.tensors.get(key)
-        if entry is None:
-            # One that changes and has no result went infinite in the golden too.
-            watched = not manifest.buffers[name].changes
-            spoilt = buffer is not None and watched and not to_local(buffer).isfinite().all()
-            if spoilt and reader.tensor(key_of("buffer", name)).isfinite().all():
-                snapshot.problems[key] = Problem("non_finite", "it holds NaN or infinity")
-        elif buffer is None:
-            snapshot.not_given.add(key)  # it may go by another name, or be on another pipeline stage
-        elif list(buffer.shape) != entry.shape:
-            detail = f"shape {list(buffer.shape)}, and the golden's is {entry.shape}"
-            snapshot.problems[key] = Problem("shape", detail)
-        else:
-            add_buffers(snapshot, {name: buffer}, "new_buffer", step)
+def is_same(now: Tensor, before: Tensor | None, rounding: float = 0.0) -> bool:
+    """Whether a buffer still has its values. It may have been cast or moved since."""
+    if before is None or now.shape != before.shape:
+        return False
+    before = before.to(now)
+    same = (now == before) | (now.isnan() & before.isnan())
+    if rounding and now.is_floating_point():
+        same |= torch.isclose(now.float(), before.float(), rtol=rounding, atol=rounding * 2**-14)
+    return bool(same.all())
 
 
 class SavedBuffers:
@@ -63,13 +48,8 @@ class SavedBuffers:
         self._saved = {name: to_local(buffer).clone() for name, buffer in named_buffers(model, True).items()}
 
     def changed(self) -> dict[str, Tensor]:
-        def same(now: Tensor, before: Tensor | None) -> bool:
-            if before is None or now.shape != before.shape:
-                return False
-            return bool(((now == before) | (now.isnan() & before.isnan())).all())
-
         buffers = named_buffers(self._model, True).items()
-        return {name: buffer for name, buffer in buffers if not same(to_local(buffer), self._saved.get(name))}
+        return {name: now for name, now in buffers if not is_same(to_local(now), self._saved.get(name))}
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -116,28 +116,6 @@ class Parameters:
     def _shape_of(self, name: str) -> tuple[int, ...]:
         return self.manifest.parameter_shape(self._canonical[name])
 
-    def add_weights(self, snapshot: Snapshot) -> None:
-        self.add(snapshot, "weight", 1, [bound.storage.weight() for bound in self.bound], 1.0)
-
-    def add_gradients(self, snapshot: Snapshot, step: int, divisor: float = 1.0) -> None:
-        """Collective, for a gradient may still be a partial sum."""
-        found = collective.fail_together(
-            lambda: [(b.storage, b.storage.gradient_tensor()) for b in self.bound]
-        )
-        settled = [(storage, None if g is None else storage.settle(g)) for storage, g in found]
-        held = (None if gradient is None else storage.locate(gradient) for storage, gradient in settled)
-        collective.fail_together(lambda: self.add(snapshot, "grad", step, held, divisor))
-
-    def copy_weights(self) -> list[Held]:
-        weights = (bound.storage.weight() for bound in self.bound)
-        return [held._replace(values=held.values.clone()) for held in weights]
-
-    def add_updates(self, snapshot: Snapshot, step: int, before: list[Held]) -> None:
-        """`before`, from `copy_weights`, is turned into the updates in place."""
-        for bound, copy in zip(self.bound, before, strict=True):
-            copy.values.neg_().add_(bound.storage.weight().values)
-        self.add(snapshot, "update", step, before, 1.0)
-
     def add(
         self, snapshot: Snapshot, kind: str, step: int, tensors: Iterable[Held | None], divisor: float
     ) -> None:

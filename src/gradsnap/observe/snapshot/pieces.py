@@ -95,12 +95,15 @@ def assemble(pieces: list[Piece]) -> Tensor | None:
     if collective.world_size() > 1:
         local = [Piece(piece.values.cpu().clone(), piece.offset) for piece in local]
     found = [piece for held in collective.gather_to_first(local) for piece in held]
-    if not found:
-        return None
-    if len(found) == 1 and not any(found[0].offset):
-        return found[0].values
-    shape = [max(piece.box[axis].stop for piece in found) for axis in range(len(found[0].offset))]
-    whole = found[0].values.new_zeros(shape)
-    for piece in found:
+    return joined(found) if found else None
+
+
+def joined(pieces: list[Piece]) -> Tensor:
+    """The tensor that they are boxes of."""
+    if len(pieces) == 1 and not any(pieces[0].offset):
+        return pieces[0].values
+    shape = [max(piece.box[axis].stop for piece in pieces) for axis in range(len(pieces[0].offset))]
+    whole = pieces[0].values.new_zeros(shape)
+    for piece in pieces:
         whole[piece.box] = piece.values
     return whole

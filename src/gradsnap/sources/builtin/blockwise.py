@@ -164,9 +164,9 @@ class BlockByBlock:
             for source, state in zip(self.rewound, states, strict=True):
                 stack.callback(source.setstate, source.getstate())
                 source.setstate(state)
-            stack.enter_context(self._context.forward_pass(batch or {}))
             stack.callback(setattr, self, "recomputing", False)
             self.recomputing = True
+            stack.enter_context(self._context.forward_pass(batch or {}))
             yield
 
     def _fetch(self, number: int, bound: Bound) -> Tensor:

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 
 from gradsnap.environment import NO_GPU, describe_environment
-from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES, TASKS
+from gradsnap.golden.task_kinds import TASKS
+from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES
 
-_CODE = [entry.code for table in (BACKENDS, STRATEGIES, TASKS) for entry in table.values()]
+_CODE = [entry.code for table in (BACKENDS, STRATEGIES) for entry in table.values()]
+_CODE += [f"{__package__}.tasks.{kind.code}" for kind in TASKS.values()]
 # Imported at once, so that ranks fork with them loaded. One that needs more than torch defines `features`.
 _MODULES = [importlib.import_module(name) for name in dict.fromkeys(c.partition(":")[0] for c in _CODE if c)]
 

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.observe.snapshot.loading import load_weights
 from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.precision import Precision
 from gradsnap.sources.builtin.matrix import RunSpec
 from gradsnap.sources.builtin.mesh import Place
-from gradsnap.sources.builtin.registry import TASKS, plugged_over_notes
+from gradsnap.sources.builtin.registry import plugged_over_notes
 
 Batch = dict[str, Any]
 T = TypeVar("T")

@@ -8,9 +8,10 @@ import torch
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.precision import Precision
 from gradsnap.sources.builtin.matrix import RunSpec
-from gradsnap.sources.builtin.registry import TASKS, backend_named
+from gradsnap.sources.builtin.registry import backend_named
 from gradsnap.sources.builtin.tasks.task import Task
 
 _USABLE = 0.9

@@ -31,10 +31,10 @@ def leak_causes(replay: Replay, comparison: Comparison) -> list[Cause]:
     # In FP8 a whole tensor shares one scale, so every token moves every other.
     if failure is None or context.run.layout == "padded" or context.precision.noise == "fp8":
         return []
-    outputs = (failure.results.get(key_of(kind, step=failure.step)) for kind in ("logits", "loss"))
+    outputs = (failure.results.get(key_of(kind, step=failure.phase.step)) for kind in ("logits", "loss"))
     if not any(result and result.status == "fail" for result in outputs):
         return []
-    batches = replay.task.microbatches(failure.step, context)
+    batches = replay.task.microbatches(failure.phase.step, context)
     if not any(collective.gather(any(_later_documents(batch).any() for batch in batches))):
         return []
     before, after = _watch(replay, batches), _watch(replay, [*map(_with_other_first_document, batches)])

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsnap.errors import InputError, require_choice
+from gradsnap.golden.optimizers import check_name
 from gradsnap.plugins import entry_point_names, is_reference
 from gradsnap.precision import PRECISIONS
-from gradsnap.sources.builtin.optimizers import check_name
 from gradsnap.sources.builtin.registry import (
     BACKEND_NAMES,
     FP8_RECIPE,

@@ -17,10 +17,11 @@ from gradsnap.frameworks.fsdp1 import is_flattened
 from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.golden.optimizers import OPTIMIZERS, rate_factor
 from gradsnap.launch import collective
+from gradsnap.observe.monitor import learning_rates
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.sources.builtin.muon import MuonWithAdamW
-from gradsnap.sources.builtin.optimizers import OPTIMIZERS, rate_factor
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
@@ -70,14 +71,10 @@ def _watches() -> weakref.WeakSet[RateWatch]:
 
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for watch in watches:
-            watch.seen |= learning_rates(optimizer)
+            watch.seen |= learning_rates(optimizer.param_groups)
 
     register_optimizer_step_pre_hook(note)
     return watches
-
-
-def learning_rates(optimizer: torch.optim.Optimizer) -> set[float]:
-    return {float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None}
 
 
 def gradient_norm(snapshot: Snapshot) -> float:

@@ -1,4 +1,4 @@
-"""Every built-in strategy, backend, layout and task, with its options and what it supports. Imports no torch.
+"""Every built-in strategy, backend and layout, with its options and what it supports. Imports no torch.
 
 `code` is `package.module:NAME`, as a plug-in's is, and one function loads both.
 """
@@ -41,15 +41,6 @@ class Backend:
     added_later: bool = False
 
 
-@dataclass(frozen=True)
-class TaskKind:
-    code: str
-    from_case: bool = False  # the user gives its code each time, where other kinds store a config
-    tokens: bool = False  # it has an output for each token, so layouts and sequence splits apply
-    causal: bool = False
-    stored: tuple[str, ...] = ()  # what each step must hold, besides its loss and gradients
-
-
 FP8_RECIPE = Option(
     "fp8_recipe", ("delayed", "current", "block", "mxfp8", "nvfp4"), "How FP8 is scaled", "recipes"
 )
@@ -64,9 +55,6 @@ _is_hybrid = lambda run: "hybrid" in run.mfsdp_sharding  # noqa: E731
 _CP_COMM = Option("cp_comm", ("p2p", "all_gather", "a2a"), "For cp with Transformer Engine", "cp")
 _PP_SCHEDULE = Option("pp_schedule", ("gpipe", "1f1b"), "The pipeline's schedule")
 _HF, _TE = "gradsnap.sources.builtin.backends.huggingface", ("fused", "flash", "unfused")
-_TOKENS = ("logits", "batch/input_ids", "batch/attention_mask", "batch/labels")
-_LABELS, _CLASSIFIERS = ("logits", "batch/labels"), "gradsnap.sources.builtin.tasks.classification"
-_MASKED_LABELS = (*_LABELS, "batch/attention_mask")
 _ALONE = ("dp_shard", "dp_replicate", "tp", "cp", "pp", "ep")
 
 STRATEGIES = {
@@ -100,28 +88,6 @@ LAYOUTS = {
     "padded": "gradsnap.sources.builtin.tasks.layouts:padded",
     "packed": "gradsnap.sources.builtin.tasks.layouts:packed",
 }
-TASKS = {
-    "causal_lm": TaskKind(
-        "gradsnap.sources.builtin.tasks.causal_lm:CausalLM", tokens=True, causal=True, stored=_TOKENS
-    ),
-    "masked_lm": TaskKind("gradsnap.sources.builtin.tasks.masked_lm:MaskedLM", tokens=True, stored=_TOKENS),
-    "seq2seq": TaskKind("gradsnap.sources.builtin.tasks.seq2seq:Seq2Seq", stored=_LABELS),
-    "speech_seq2seq": TaskKind("gradsnap.sources.builtin.tasks.seq2seq:SpeechSeq2Seq", stored=_LABELS),
-    "image_seq2seq": TaskKind("gradsnap.sources.builtin.tasks.seq2seq:ImageSeq2Seq", stored=_LABELS),
-    "sequence_classification": TaskKind(f"{_CLASSIFIERS}:SequenceClassification", stored=_LABELS),
-    "token_classification": TaskKind(f"{_CLASSIFIERS}:TokenClassification", stored=_MASKED_LABELS),
-    "image_classification": TaskKind(f"{_CLASSIFIERS}:ImageClassification", stored=_LABELS),
-    "image_text": TaskKind(
-        "gradsnap.sources.builtin.tasks.image_text:ImageText", causal=True, stored=_MASKED_LABELS
-    ),
-    "audio_text": TaskKind(
-        "gradsnap.sources.builtin.tasks.image_text:AudioText", causal=True, stored=_MASKED_LABELS
-    ),
-    "ctc": TaskKind("gradsnap.sources.builtin.tasks.ctc:CTC", stored=_LABELS),
-    "case": TaskKind("gradsnap.sources.builtin.tasks.user_case:UserCase", from_case=True),
-    "command": TaskKind("gradsnap.sources.builtin.tasks.command:Command", from_case=True),
-}
-
 _DECLARED = [entry.options for entry in STRATEGIES.values()] + [entry.options for entry in BACKENDS.values()]
 OPTIONS = {option.name: option for options in ((FP8_RECIPE,), *_DECLARED) for option in options}
 BACKEND_NAMES = [

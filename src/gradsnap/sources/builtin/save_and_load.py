@@ -1,26 +1,13 @@
 """The two halves of a run that resumes: one saves after a step, and the other loads in new ranks."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.resuming import State, lost_state, lost_weights, what_was_lost
 from gradsnap.errors import CouldNotRun
-from gradsnap.golden.keys import parse_key
-from gradsnap.judge.comparison import Comparison
 from gradsnap.launch import collective
 from gradsnap.observe.instruments.state import summarize
+from gradsnap.observe.records import State
 from gradsnap.sources.builtin.checkpoints import Training
 from gradsnap.sources.builtin.step import Loop, Replay
-
-
-@dataclass
-class Saved:
-    """What the first half leaves besides its checkpoint. It serves to judge, and nothing is restored from it."""
-
-    format: str
-    states: list[State]
-    split_rows: bool
 
 
 def _training(replay: Replay) -> Training:
@@ -38,7 +25,8 @@ def _states(replay: Replay) -> list[State]:
     return collective.gather(state)
 
 
-def save(replay: Replay, folder: Path, comparison: Comparison) -> Saved:
+def save(replay: Replay, folder: Path) -> list[State]:
+    """Returns each rank's state. That serves to judge, and nothing is restored from it."""
     checkpointer, states = replay.context.shared(Loop).checkpointer, _states(replay)
     progress = {
         "loss_scale": replay.loss_scale,
@@ -46,16 +34,16 @@ def save(replay: Replay, folder: Path, comparison: Comparison) -> Saved:
         "schedule": replay.schedule and replay.schedule.last_epoch,
     }
     checkpointer.save(_training(replay), folder, progress, replay.context.run.async_save)
-    return Saved(checkpointer.format, states, comparison.splits_rows)
+    return states
 
 
-def load(replay: Replay, folder: Path, saved: Saved, comparison: Comparison) -> list[Cause]:
-    """Returns what was lost. Lost weights, moments and FP8 scales fail by themselves. The rest must show."""
+def load(replay: Replay, folder: Path, saved_with: str) -> list[State]:
+    """Returns each rank's state afterwards."""
     context, loop = replay.context, replay.context.shared(Loop)
     assert context.resumes is not None and context.run.resume_after is not None
-    if loop.checkpointer.format != saved.format:
+    if loop.checkpointer.format != saved_with:
         raise CouldNotRun(
-            f"{context.resumes.strategy} saves with {saved.format}, and {context.run.strategy} loads with "
+            f"{context.resumes.strategy} saves with {saved_with}, and {context.run.strategy} loads with "
             f"{loop.checkpointer.format}. Choose two strategies that share a format."
         )
     replay.start()
@@ -65,19 +53,4 @@ def load(replay: Replay, folder: Path, saved: Saved, comparison: Comparison) -> 
         replay.schedule.load_state_dict(replay.schedule.state_dict() | {"last_epoch": progress["schedule"]})
     for hook in loop.after_loading:
         hook(replay)
-    states = _states(replay)
-    for lost in (lost_weights, lost_state):
-        comparison.tensors += lost(saved.states, states, context.run.resume_after + 1)
-    comparison.splits_rows = saved.split_rows
-    return what_was_lost(saved.states, states)
-
-
-def unexercised(comparison: Comparison) -> list[str]:
-    """Of the second half. A lost state of the optimizer shows only in updates."""
-    manifest = comparison.reader.manifest
-    updates = [tensor for tensor in comparison.tensors if parse_key(tensor.name).kind == "update"]
-    if any(tensor.status != "weak" and manifest.tensors[tensor.name].norm for tensor in updates):
-        return []
-    return [
-        "The optimizer's state after loading: every later update is weak or zero. Use a higher precision."
-    ]
+    return _states(replay)

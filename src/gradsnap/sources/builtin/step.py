@@ -1,7 +1,6 @@
-"""One rank's training steps, each giving snapshots. The recorder and the verifier both run this."""
+"""One rank's training steps, under the monitor. The recorder, its probes and the verifier all run this."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -14,13 +13,34 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.frameworks.walking import named_modules
+from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.golden.optimizers import CUSTOM, has_schedule, is_elementwise
 from gradsnap.launch import collective
-from gradsnap.observe.instruments.activations import Tracer
-from gradsnap.observe.instruments.precision import Fp8Watch, Observed, attention_kernel, observe_precision
-from gradsnap.observe.instruments.routing import RoutingReplay
-from gradsnap.observe.snapshot.buffers import SavedBuffers, add_new_buffers
+from gradsnap.observe.instruments.activations import Activations
+from gradsnap.observe.instruments.buffers import Buffers
+from gradsnap.observe.instruments.instrument import Instrument, with_hooks
+from gradsnap.observe.instruments.module_sums import (
+    ModuleSketches,
+    add_module_sums,
+    held_boundaries,
+    inner_modules,
+)
+from gradsnap.observe.instruments.precision import (
+    PrecisionAndKernels,
+    attention_kernel,
+)
+from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
+from gradsnap.observe.instruments.samples import Samples
+from gradsnap.observe.measure.sketched import measure_against
+from gradsnap.observe.monitor import Monitor
+from gradsnap.observe.plan import Plan
+from gradsnap.observe.records import StepRecord
+from gradsnap.observe.run import Run, measured
+from gradsnap.observe.samples import SampleIndex
+from gradsnap.observe.snapshot.buffers import SavedBuffers
+from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.outputs import Outputs
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Snapshot
@@ -28,15 +48,9 @@ from gradsnap.sources.builtin.assembly import build_model
 from gradsnap.sources.builtin.blockwise import BlockByBlock
 from gradsnap.sources.builtin.checkpoints import Checkpointer
 from gradsnap.sources.builtin.context import Batch, Context
+from gradsnap.sources.builtin.indexing import index_of
 from gradsnap.sources.builtin.numerics import make_attention_repeatable
-from gradsnap.sources.builtin.optimizer import (
-    clip_factor,
-    gradient_norm,
-    learning_rates,
-    make_optimizer,
-    make_schedule,
-)
-from gradsnap.sources.builtin.optimizers import CUSTOM, has_schedule, is_elementwise
+from gradsnap.sources.builtin.optimizer import clip_factor, gradient_norm, make_optimizer, make_schedule
 from gradsnap.sources.builtin.own_optimizer import build_own, case_optimizer, cut_matrix, refuse_muon
 from gradsnap.sources.builtin.tasks.language_model import TokenLoss
 from gradsnap.sources.builtin.tasks.task import Task
@@ -70,7 +84,8 @@ class Loop:
 class Replay:
     """Every method is collective."""
 
-    def __init__(self, task: Task, context: Context) -> None:
+    def __init__(self, task: Task, context: Context, plan: Plan) -> None:
+        self._plan = plan
         self.task, self.context, self.manifest = task, context, context.reader.manifest
         task.require_run(context)
         self._loop = context.shared(Loop)
@@ -88,35 +103,59 @@ class Replay:
             bool(loop.before_training or loop.around_microbatch or loop.schedule)
             or loop.backward is not Loop.backward
         )
-        self.routing = RoutingReplay(self.model, context.reader, context.precision.noise)
         self.loss_scale = INITIAL_LOSS_SCALE if context.compute_dtype == torch.float16 else 1.0
-        self.kernels: set[str] = set()
-        self.microbatch_count = 0
         self.seconds = 0.0
         self.padded_tokens = 0
-        self._tracer = Tracer(self.model, context, task.layout(1))
         self.optimizer: torch.optim.Optimizer | None = None
         self.schedule: LRScheduler | None = None
         self.next_batch = 1
-        self.learning_rates: dict[int, set[float]] = {}  # by step
         self._started = False
-        self._first_loss: Tensor | None = None
-        self._observed = Observed()
-        self._fp8 = Fp8Watch()
+        self._layout = task.layout(1)  # of the step that is running
+        self._indexes: dict[int, tuple[Batch, SampleIndex]] = {}  # by the id of each micro-batch
+        self._buffers = Buffers(self.model, context.reader, context.mapping)
+        self.monitor = Monitor(self._instruments())
+        context.hooks.around_forward.append(self._watched_forward)
+
+    def _instruments(self) -> Iterator[Instrument]:
+        context, model, plan = self.context, self.model, self._plan
+        yield Samples()
+        yield (precision := PrecisionAndKernels(model, lambda loss: self._loop.kernel(loss)))
         # Transformer Engine's modules say for themselves, and are spared the watch's cost.
-        if context.precision.name == "fp8" and not any("fp8" in vars(m) for m in self.model.modules()):
-            context.hooks.around_forward.append(lambda: self._fp8)
+        if context.precision.name == "fp8" and not any("fp8" in vars(m) for m in model.modules()):
+            context.hooks.around_forward.append(lambda: precision.fp8)
+        outermost = dict(reversed(list(named_modules(model))))
+        yield Activations(outermost, held_boundaries(self.manifest, outermost))
+        # Under a mapping, a module of the same name may lay its features out in another way.
+        if not context.run.compile and context.mapping == Mapping():
+            yield ModuleSketches(outermost, inner_modules(self.manifest, outermost), (), with_hooks)
+        if plan.golden is None:
+            yield RoutingRecorder(model, with_hooks)
+        else:
+            yield RoutingReplay(model, context.reader, with_hooks, context.precision.noise, plan.probe)
+            yield self._buffers
 
-    def observed(self) -> Observed:
-        """The precision that the steps so far ran in, on any rank."""
-        own = self._observed | Observed(compute=frozenset(["fp8"] * self._fp8.seen))
-        return functools.reduce(Observed.__or__, collective.gather(own))
+    def _watched_forward(self) -> AbstractContextManager[Any]:
+        batch = self.context.batch
+        if batch is None or self.blocks.recomputing:
+            return contextlib.nullcontext()
+        if id(batch) not in self._indexes:
+            self._indexes[id(batch)] = batch, index_of(batch, self._layout, self.context)
+        return self.monitor.forward(self._indexes[id(batch)][1])
 
-    def weights(self) -> Snapshot:
-        snapshot = Snapshot()
-        self.parameters().add_weights(snapshot)
-        self.blocks.leave_out_weights(snapshot)
-        return snapshot
+    def run(self, steps: range) -> Run:
+        """Its phases are made as they are taken."""
+        context, reader = self.context, self.context.reader
+        phases = (
+            measured(snapshot, reader, step, kinds, ranks, self._plan.elementwise)
+            for step, kinds, snapshot, ranks in self.phases(steps)
+        )
+        run = Run(context.run.golden, phases, context.run.device, context.precision.name)
+        run.notes, run.failure_notes = context.notes, context.failure_notes
+        if steps.start == 1 and self._plan.probe is None:
+            weights = self.monitor.weights(self.parameters())
+            self.blocks.leave_out_weights(weights)
+            run.weights = measure_against(weights, reader)
+        return run
 
     def start(self) -> None:
         """All that precedes the first step, or the loading of a checkpoint."""
@@ -148,30 +187,34 @@ class Replay:
             raise refuse_muon(what)
         self.context.failure_notes.append(f"The optimizer may need whole matrices, and {what}.")
 
-    def phases(self, steps: range | None = None) -> Iterator[tuple[int, bool, Snapshot]]:
-        """The step, whether it is the optimizer's phase, and a snapshot that is good until the next."""
+    def phases(self, steps: range) -> Iterator[tuple[int, tuple[str, ...], Snapshot, list[StepRecord]]]:
+        """Each one's step and kinds of result, a snapshot that is good until the next, and the ranks' records."""
         if not self._started:
             self.start()
-        for step in steps or range(1, self.manifest.steps + 1):
-            self.routing.step = step
+        self._buffers.note_start()
+        for step in steps:
             # A pass that is thrown away must not count in a running mean.
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
-            snapshot = self._backward(step)
+            snapshot, ranks = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
             while before and self.loss_scale > 1 and _overflowed(snapshot, bool(self.blocks.stand_ins)):
                 before.restore()
                 self.loss_scale /= 4
-                snapshot = self._backward(step)
+                snapshot, ranks = self._backward(step)
             self.next_batch += 1
-            yield step, False, snapshot
+            yield step, BACKWARD_KINDS, snapshot, ranks
             if self.optimizer is not None:
-                yield step, True, self._update(step, self.optimizer, snapshot)
+                update = self._update(step, self.optimizer, snapshot)
+                ranks[collective.rank()] = self.monitor.record  # which now has its learning rates
+                yield step, OPTIMIZER_KINDS, update, ranks
 
     def parameters(self) -> Parameters:
         return Parameters(self.model, self.manifest, self.context.mapping)
 
-    def _backward(self, step: int) -> Snapshot:
-        context, hooks = self.context, self.context.hooks
+    def _backward(self, step: int) -> tuple[Snapshot, list[StepRecord]]:
+        context, hooks, monitor = self.context, self.context.hooks, self.monitor
+        monitor.begin_step(step)
+        self._layout, self._indexes = self.task.layout(step), {}
         batches = self.task.microbatches(self.next_batch, context)
         # The strategy averages over these ranks, and the loss wants their sum.
         output_divisor = self.loss_scale * context.dp_size * context.sizes["cp"]
@@ -180,10 +223,7 @@ class Replay:
 
         def finish(batch: Batch, loss: Tensor, logits: Tensor | None) -> Tensor:
             results[id(batch)] = (batch, loss.detach(), None if logits is None else logits.detach())
-            if kernel := self._loop.kernel(loss):
-                self.kernels.update(kernel.split("+"))
-            if len(results) == 1:
-                self._first_loss = loss
+            monitor.backward(loss)
             make_attention_repeatable(loss)
             self.blocks.require_fetched(loss)
             return loss * factor
@@ -197,16 +237,15 @@ class Replay:
                 schedule(
                     batches, lambda logits, batch: finish(batch, total(logits, batch["targets"]), logits)
                 )
-        for number, batch in enumerate([] if schedule else batches, 1):
-            with self._around_microbatch(number == len(batches)):
-                with self.phase("forward"), context.forward_pass(batch):
-                    loss, logits = self.task.forward(self.model, batch, context)
-                with self.phase("backward"):
-                    self._loop.backward(finish(batch, loss, logits), self.loss_scale)
+        else:
+            for number, batch in enumerate(batches, 1):
+                with self._around_microbatch(number == len(batches)):
+                    with self.phase("forward"), context.forward_pass(batch):
+                        loss, logits = self.task.forward(self.model, batch, context)
+                    with self.phase("backward"):
+                        self._loop.backward(finish(batch, loss, logits), self.loss_scale)
         _call(hooks.after_backward)
         self.seconds = self._now() - started
-        self._observed |= observe_precision(self.model, [self._first_loss])
-        self._first_loss, self.microbatch_count = None, len(batches)
         self.padded_tokens = sum(batch["positions"][..., 0].numel() for batch in batches)
 
         snapshot = Snapshot()
@@ -219,38 +258,46 @@ class Replay:
                     outputs.add("input_grad", name, gradient, batch["positions"], output_divisor)
         if context.shared(TokenLoss).fused:
             snapshot.not_given.add(key_of("logits", step=step))
-        self._tracer.drain(outputs, output_divisor)
-        self._add_loss(snapshot, step, [float(loss) for _, loss, _ in results.values()])
-        self.parameters().add_gradients(snapshot, step, self.loss_scale)
+        parameters = self.parameters()
+        collective.fail_together(lambda: monitor.gradients(parameters, snapshot, self.loss_scale))
         self.blocks.add_gradients(snapshot, self.loss_scale)
-        if self.manifest.reference:  # it has none until the truth is recorded
-            add_new_buffers(snapshot, self.model, context.reader, context.mapping, step)
-        return snapshot
+        monitor.findings(snapshot, output_divisor)
+        monitor.record.loss = sum(float(loss) for _, loss, _ in results.values())
+        monitor.record.backwards, monitor.record.loss_scale = len(batches), self.loss_scale
+        return snapshot, self._join_ranks(snapshot, step)
 
-    def _add_loss(self, snapshot: Snapshot, step: int, sums: list[float]) -> None:
-        """Each tensor-parallel rank gives its own total, so that they are all checked."""
-        replica = self.context.coordinate("tp")
-        everyone = collective.gather((replica, sum(sums)))
-        total = sum(value for other, value in everyone if other == replica)
+    def _join_ranks(self, snapshot: Snapshot, step: int) -> list[StepRecord]:
+        """Add the results that no one rank holds. Returns every rank's record."""
+        replica, layout = self.context.coordinate("tp"), self._layout
+        everyone = collective.gather((replica, self.monitor.record))
+        # Each tensor-parallel rank gives its own total, so that they are all checked.
+        total = sum(record.loss or 0.0 for other, record in everyone if other == replica)
         snapshot.add_scalar(key_of("loss", step=step), total / self.manifest.task.num_targets[step - 1])
+        ranks = [record for _, record in everyone]
+        if any(rank.module_sums for rank in ranks):
+            count = int((layout.stored_rows(layout.positions([*range(layout.rows)])) >= 0).sum())
+            add_module_sums(snapshot, ranks, self.manifest, step, count, self._plan.golden is None)
+        for rank in (*ranks, self.monitor.record):
+            rank.module_sums = []
+        return ranks
 
     def _update(self, step: int, optimizer: torch.optim.Optimizer, gradients: Snapshot) -> Snapshot:
         assert self.manifest.optimizer is not None
-        hooks, parameters, snapshot = self.context.hooks, self.parameters(), Snapshot()
+        hooks, parameters = self.context.hooks, self.parameters()
         with self.phase("optimizer"):
             norm = gradient_norm(gradients)
             factor = clip_factor(norm, self.manifest.optimizer) / self.loss_scale
-            for bound in [] if self._loop.update else parameters.bound:
-                if (gradient := bound.storage.gradient_tensor()) is not None:
-                    to_local(gradient).mul_(factor)
-            before = parameters.copy_weights()
-            self.learning_rates[step] = learning_rates(optimizer)
+            if self._loop.update is None:
+                for bound in parameters.bound:
+                    if (gradient := bound.storage.gradient_tensor()) is not None:
+                        to_local(gradient).mul_(factor)
+            before = self.monitor.before_update(parameters, optimizer.param_groups)
             with self._loop.around_update():
                 (self._loop.update or optimizer.step)()
             if self.schedule:
                 self.schedule.step()
             _call(hooks.after_optimizer)
-        parameters.add_updates(snapshot, step, before)
+        snapshot = self.monitor.update(parameters, before)
         snapshot.add_scalar(key_of("grad_norm", step=step), norm)
         return snapshot
 

@@ -3,48 +3,50 @@
 import contextlib
 import functools
 import os
+import pickle
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.evidence import RunFacts
-from gradsnap.diagnosis.optimizers import sharpness
 from gradsnap.environment import describe_environment
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.golden.reader import Reader
-from gradsnap.judge.comparison import Comparison
-from gradsnap.judge.replayed_ties import joined
+from gradsnap.judge.judge import judge
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.splits import excused, objection_to_run
 from gradsnap.launch import collective
+from gradsnap.observe.instruments.dropout import DropoutWatch
+from gradsnap.observe.plan import Plan
+from gradsnap.observe.records import State
+from gradsnap.observe.run import Phase, Run, RunFacts, whole_results
 from gradsnap.observe.snapshot.files import save_candidate
-from gradsnap.precision import precision_named
 from gradsnap.reports.building import build_report
+from gradsnap.reports.dropout_report import dropout_report
 from gradsnap.reports.report import Performance, Report
-from gradsnap.sources.builtin import save_and_load as resuming
 from gradsnap.sources.builtin.context import Context
-from gradsnap.sources.builtin.dropout_run import run_with_dropout
+from gradsnap.sources.builtin.dropout_settings import (
+    find_settings,
+    not_turned_on,
+    recorded_dropout,
+    turned_on,
+)
 from gradsnap.sources.builtin.leaks import leak_causes
 from gradsnap.sources.builtin.matrix import RunSpec, second_half
 from gradsnap.sources.builtin.memory import release_model
-from gradsnap.sources.builtin.numerics import numerics
-from gradsnap.sources.builtin.step import Replay
+from gradsnap.sources.builtin.save_and_load import load, save
+from gradsnap.sources.builtin.source import OwnStep, current_device
+from gradsnap.sources.builtin.step import Loop, Replay
 from gradsnap.sources.builtin.tasks.opening import open_reader
 from gradsnap.sources.builtin.tasks.task import open_task
 
 T = TypeVar("T")
-_KEPT = "candidate.pt"
-
-
-def current_device(device_type: str) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
+_FIRST_HALF = "first-half.pickle"
 
 
 @functools.lru_cache(maxsize=2)
@@ -65,146 +67,128 @@ class Asked:
     save: Path | None
 
 
-class _Run:
-    """What outlives a replay's model, and makes the report once that is freed."""
-
-    def __init__(self, asked: Asked, resumes: bool = False) -> None:
-        self._asked, self._resumes = asked, asked.run if resumes else None
-        self._run = run = second_half(asked.run) if resumes else asked.run
-        self.reader = collective.fail_together(
-            lambda: _open(asked.folder, asked.digest, run.trust_remote_code)
-        )
-        self.comparison = Comparison(
-            self.reader, asked.rule, run.dtype, run.device, keep=asked.save is not None
-        )
-        self.fields = dict(asked.fields)
-
-    def carry_out(self, work: Callable[[Replay], T]) -> T:
-        run = self._run
-        device, precision = current_device(run.device), precision_named(run.dtype)
-        context = Context(run, precision, self.reader, device)
-        context.resumes = self._resumes
-        self.facts, self.notes, self.failure_notes = _facts(context), context.notes, context.failure_notes
-        _reset_peak_memory(device)
-        try:
-            with numerics(precision, device, deterministic=self._asked.rule.exact), context.cleanup:
-                torch.manual_seed(0)
-                self._task = open_task(self.reader, run.case, run.trust_remote_code)
-                return work(Replay(self._task, context))
-        finally:
-            del context
-            # On CUDA, wrappers also hold streams and buffers.
-            release_model(self.reader.manifest, however_small=device.type == "cuda")
-
-    def compare(self, replay: Replay, first: int = 1, last: int | None = None) -> None:
-        if self._asked.save is not None and replay.blocks.stand_ins and self.reader.manifest.sketched:
+@contextlib.contextmanager
+def _replaying(asked: Asked, dropout: bool = False, resumes: bool = False) -> Iterator[Replay]:
+    spec = asked.run
+    reader = _open(asked.folder, asked.digest, spec.trust_remote_code)
+    plan = Plan(
+        reader.manifest.steps, str(asked.folder), None, asked.rule.elementwise, dropout, resumes=resumes
+    )
+    _reset_peak_memory(current_device(spec.device))
+    torch.manual_seed(0)
+    source = OwnStep(open_task(reader, spec.case, spec.trust_remote_code), spec)
+    with source.replay(plan, spec, deterministic=asked.rule.exact) as replay:
+        if asked.save is not None and replay.blocks.stand_ins and reader.manifest.sketched:
             raise CouldNotRun("Block by block, only sketches of the gradients are kept. Drop --save.")
-        if first == 1:
-            self.comparison.add_weights(replay.weights())
-        steps = range(first, (last or self.reader.manifest.steps) + 1)
-        self.fields |= _replay(replay, steps, self.comparison, self.facts)
-        self._objection = objection_to_run(self._task, replay.context)
-
-    def report(self) -> Report:
-        run, comparison, layout = self._run, self.comparison, self._task.layout
-        if (save := self._asked.save) is not None:
-            collective.on_first(
-                lambda: save_candidate(save, comparison.kept or {}, layout, run.dtype, run.device)
-            )
-            self.notes.append(f"The candidate is saved as {save}.")
-        fields: dict[str, Any] = self.fields | {"environment": describe_environment(run.device)}
-        report = build_report(comparison, self.facts, layout, self.notes, self.failure_notes, **fields)
-        return excused(report, self._objection)
+        yield replay
 
 
-def verify_run(*asked: Any) -> Report:
-    """`asked` are the fields of `Asked`, here and below."""
-    run = _Run(Asked(*asked))
-    run.carry_out(run.compare)
-    run.notes += sharpness(run.reader.manifest, run.comparison.tensors)
-    return run.report()
+def _frees_its_model(job: Callable[..., T]) -> Callable[..., T]:
+    """The job is given what was `Asked`, which is sent as its fields, and then its other arguments."""
+
+    @functools.wraps(job)
+    def freeing(fields: tuple[Any, ...], *arguments: Any) -> T:
+        asked = Asked(*fields)
+        trusted = asked.run.trust_remote_code
+        reader = collective.fail_together(lambda: _open(asked.folder, asked.digest, trusted))
+        try:
+            return job(asked, *arguments)
+        finally:
+            # On CUDA, wrappers also hold streams and buffers.
+            release_model(reader.manifest, however_small=asked.run.device == "cuda")
+
+    return freeing
 
 
-def dropout_run(*asked: Any) -> Report:
-    request = Asked(*asked)
-    fields = request.fields | {"environment": describe_environment(request.run.device), "rule": "measured"}
-    return _Run(request).carry_out(lambda replay: run_with_dropout(replay, fields))
+@_frees_its_model
+def verify_run(asked: Asked) -> Report:
+    with _replaying(asked) as replay:
+        return _report(asked, replay, range(1, replay.manifest.steps + 1), [], {})
 
 
-def run_and_save(checkpoint: Path, *asked: Any) -> tuple[Report, resuming.Saved | None]:
-    """Saves only if the steps so far pass."""
-    request = Asked(*asked)
-    run = _Run(request)
-
-    def work(replay: Replay) -> resuming.Saved | None:
-        run.compare(replay, last=request.run.resume_after)
-        passed = run.comparison.verdict()[0] == "pass"
-        return resuming.save(replay, checkpoint, run.comparison) if passed else None
-
-    saved = run.carry_out(work)
-    if saved and request.save:  # the second half saves the candidate, with these steps in it
-        collective.on_first(lambda: torch.save(run.comparison.kept, checkpoint / _KEPT))
-        request.save = None
-    return run.report(), saved
-
-
-def load_and_run(checkpoint: Path, saved: resuming.Saved, *asked: Any) -> Report:
-    request = Asked(*asked)
-    run, first = _Run(request, resumes=True), (request.run.resume_after or 0) + 1
-
-    def work(replay: Replay) -> list[Cause]:
-        lost = resuming.load(replay, checkpoint, saved, run.comparison)
-        run.facts.resumed_at = first
-        run.compare(replay, first)
-        return lost
-
-    if run.comparison.kept is not None and collective.rank() == 0:
-        run.comparison.kept |= torch.load(checkpoint / _KEPT)
-    lost = run.carry_out(work)
-    # A step that overflows is repeated here, so another loss scale explains nothing.
-    explains = run.comparison.verdict() == ("fail", None)
-    causes = [cause for cause in lost if explains and cause.cause != "loss_scale"]
-    run.notes += [f"No result shows it, but {cause.evidence}." for cause in lost if cause not in causes]
-    run.notes += sharpness(run.reader.manifest, run.comparison.tensors)
-    if not lost:
-        run.failure_notes.append(
-            "The checkpoint gave back all that was saved. Verify the second layout by itself."
-        )
-    if causes:
-        run.fields["observed_causes"] = [
-            Cause(c.cause, f"on resuming at step {first}, {c.evidence}") for c in causes
-        ]
-    run.fields["unexercised"] += resuming.unexercised(run.comparison)
-    report = run.report()
-    report.first_module = None if causes else report.first_module
-    if any(check.name == "checkpoint" for tensor in report.tensors for check in tensor.checks):
-        report.first_step = first
-    return report
+@_frees_its_model
+def dropout_run(asked: Asked) -> Report:
+    """The first step's backward pass, with dropout on."""
+    with _replaying(asked, dropout=True) as replay:
+        context, paths = replay.context, recorded_dropout(replay.task)
+        settings = find_settings(replay.model, paths)
+        replay.start()
+        # Tensor-parallel ranks, which are neighbours, repeat each other's work and need the same masks.
+        torch.manual_seed(1 + collective.rank() // context.sizes["tp"])
+        with turned_on(settings.values()), DropoutWatch(replay.model) as watch:
+            replay.monitor.instruments.append(watch)
+            *_, ranks = next(replay.phases(range(1, 2)))
+        unexercised = not_turned_on(paths, collective.gather(list(settings)))
+    fields = asked.fields | {"environment": describe_environment(asked.run.device), "rule": "measured"}
+    return dropout_report(ranks, unexercised, notes=context.notes, **fields)
 
 
-def _replay(replay: Replay, steps: range, comparison: Comparison, facts: RunFacts) -> dict[str, Any]:
-    facts.learning_rates = replay.learning_rates
-    for step, is_update, snapshot in replay.phases(steps):
-        if replay.loss_scale > 1 and comparison.first_failure is None:
-            facts.numbers["the loss scale"] = replay.loss_scale
-        if not is_update and comparison.reader.manifest.keys("routing", step=step):
-            tallies = collective.gather(replay.routing.tally(step, comparison.precision.noise))
-            comparison.add_routing(joined(tallies), step)
-        comparison.splits_rows |= replay.microbatch_count * replay.context.run.nproc > 1
-        with replay.phase("compare"):
-            (comparison.add_update if is_update else comparison.add_backward)(snapshot, step)
-    kernel = "+".join(sorted(set().union(*collective.gather(replay.kernels)))) or None
-    context, observed, claimed = replay.context, replay.observed(), comparison.precision
-    if context.task.from_case and context.run.backend == "eager" and kernel not in (None, "eager"):
-        context.notes.append(f"A case's model chooses its own kernels. This one ran {kernel}, not eager.")
-    comparison.refusal = observed.refusal(claimed)
-    return {
-        "kernel": kernel,
-        "observed_dtype": observed.name(claimed),
-        "unexercised": observed.unexercised(claimed),
-        "performance": _performance(replay, steps[-1]),
-        "observed_causes": leak_causes(replay, comparison),
+@_frees_its_model
+def run_and_save(asked: Asked, checkpoint: Path) -> Report | None:
+    """Returns a report only if the steps so far do not pass. Then nothing is saved."""
+    with _replaying(asked) as replay:
+        runs, kept = list[Run](), dict[str, Tensor]()
+        report = _report(asked, replay, range(1, (asked.run.resume_after or 0) + 1), runs, kept)
+        if not report.passed:
+            report.notes.append("Nothing was saved: the steps before the checkpoint do not pass.")
+            return report
+        runs[0].saved = save(replay, checkpoint)
+        first_half = pickle.dumps((runs[0], kept, replay.context.shared(Loop).checkpointer.format))
+        collective.on_first(lambda: (checkpoint / _FIRST_HALF).write_bytes(first_half))
+    return None
+
+
+@_frees_its_model
+def load_and_run(asked: Asked, checkpoint: Path) -> Report:
+    first, kept, saved_with = pickle.loads((checkpoint / _FIRST_HALF).read_bytes())
+    after, second = asked.run.resume_after or 0, second_half(asked.run)
+    ranks = "1 new rank" if second.nproc == 1 else f"{second.nproc} new ranks"
+    first.notes.insert(
+        0, f"Saved after step {after} with {saved_with}, and resumed in {ranks} under {second.strategy}."
+    )
+    with _replaying(asked, resumes=True) as replay:
+        loaded = load(replay, checkpoint, saved_with)
+        return _report(asked, replay, range(after + 1, replay.manifest.steps + 1), [first], kept, loaded)
+
+
+def _report(
+    asked: Asked,
+    replay: Replay,
+    steps: range,
+    runs: list[Run],
+    kept: dict[str, Tensor],
+    loaded: Sequence[State] = (),
+) -> Report:
+    """Make these steps, add them to `runs`, and judge all. For `--save`, their results are added to `kept`."""
+    context, run, made = replay.context, replay.run(steps), list[Phase]()
+
+    def noted(phases: Iterable[Phase]) -> Iterator[Phase]:
+        for phase in phases:
+            if asked.run.resume_after:
+                made.append(phase._replace(snapshot=None))
+            if asked.save is not None:
+                kept.update(whole_results(phase, replay.manifest))
+            yield phase
+
+    run.phases, run.facts, run.loaded = noted(run.phases), _facts(context), list(loaded)
+    runs.append(run)
+    judgement = judge(context.reader, runs, asked.rule)
+    run.phases = made
+    performance, leaks = _performance(replay, steps[-1]), leak_causes(replay, judgement.comparison)
+    if (path := asked.save) is not None:
+        layout, spec = replay.task.layout, context.run
+        collective.on_first(lambda: save_candidate(path, kept, layout, spec.dtype, spec.device))
+        context.notes.append(f"The candidate is saved as {path}.")
+    fields = asked.fields | {
+        "environment": describe_environment(context.run.device),
+        "performance": performance,
     }
+    report = build_report(judgement, replay.task.layout, leaks, **fields)
+    if context.task.from_case and context.run.backend == "eager" and report.kernel not in (None, "eager"):
+        report.notes.insert(
+            0, f"A case's model chooses its own kernels. This one ran {report.kernel}, not eager."
+        )
+    return report
 
 
 def _facts(context: Context) -> RunFacts:

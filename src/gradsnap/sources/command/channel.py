@@ -10,41 +10,17 @@ import os
 import pickle
 import time
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+from gradsnap.observe.plan import Plan, Probe
 
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
 LOWERED_MARK = "low-precision-turned-off"  # a file there
 MANIFEST = "manifest.pickle"  # another
 FIRST_STEP = "first-step"  # and one that a resuming command waits for
-# This probe rounds as the truth did, so that each near-tie that it flips is across from the golden's.
-KINK_SEED = 99
 # The supervisor touches the plan as it waits. Past this age, it is gone.
 _ABANDONED_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Plan:
-    steps: int
-    golden: str | None = None  # the folder to compare with. Without one, this launch is the truth
-    full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
-    probe: str | None = None  # the noise that this launch measures
-    seed: int = 0  # of the probe
-    redraws: bool = False  # the model's own random numbers
-    sketch: bool = False  # the truth's large tensors
-    gradient_norms: dict[str, float] | None = None  # of the stand-ins, for a sketched truth
-    feed: bool = False
-    saves: bool = False  # a checkpoint, which is kept, and which a launch that `resumes` loads
-    resumes: bool = False
-    dropout: bool = False  # it stays on, and the step is judged by itself
-    mapping: str | None = None
-    elementwise: tuple[float, float] | None = None
-    working_folder: str = "."  # the supervisor's, where `mapping` starts from
-
-    def write(self, folder: Path) -> None:
-        (folder / "events").mkdir()
-        (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
 
 
 def loss_scale_file(step: int) -> str:
@@ -52,8 +28,14 @@ def loss_scale_file(step: int) -> str:
     return f"loss-scale-after-{step}"
 
 
+def write_plan(plan: Plan, folder: Path) -> None:
+    (folder / "events").mkdir()
+    (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
+
+
 def read_plan(folder: Path) -> Plan:
-    return Plan(**json.loads((folder / "plan.json").read_text()))
+    fields = json.loads((folder / "plan.json").read_text())
+    return Plan(**fields | {"probe": fields["probe"] and Probe(**fields["probe"])})
 
 
 class Event(NamedTuple):

@@ -1,56 +1,49 @@
 """Hand over from a command that saves to one that loads, and work out what the checkpoint lost."""
 
-import dataclasses
 import os
-from dataclasses import dataclass
 
-from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.resuming import State, lost_weights, what_was_lost
-from gradsnap.diagnosis.samples import explain_rows
+from gradsnap.diagnosis.resuming import what_was_lost
+from gradsnap.diagnosis.samples import explain_samples
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import first_few
-from gradsnap.judge.results import TensorResult
+from gradsnap.judge.checkpoint import lost_weights
+from gradsnap.observe.calls import stored_fingerprints
+from gradsnap.observe.plan import Plan
+from gradsnap.observe.records import Observed, State, rates_of
+from gradsnap.observe.run import Run
 from gradsnap.sources.command.channel import loss_scale_file
-from gradsnap.sources.command.records import Step, learning_rates
-from gradsnap.sources.command.samples import rows_of
+from gradsnap.sources.command.runs import run_of
 from gradsnap.sources.command.supervisor import Launch
 
 _MUST_SAVE = "The first command must save a checkpoint before the golden's last step, {}."
 
 
-@dataclass
-class Resumed:
-    first: Launch
-    second: Launch
-    after: int  # the last step whose results the checkpoint holds
+def resumed_runs(first: Launch, second: Launch, plan: Plan, reader: Reader, golden: str) -> list[Run]:
+    """The first command's steps up to the checkpoint, and the second's after it."""
+    after = _hand_over(first, second, plan.steps)
+    runs = [run_of(first, plan, reader, golden, after), run_of(second, plan, reader, golden)]
+    saved, loaded, step = _states(first, after), _states(second, 0), after + 1
+    runs[0].saved, runs[1].loaded = saved, loaded
+    runs[1].precision = (runs[0].precision or Observed()) | (runs[1].precision or Observed())
+    runs[1].notes += _notes(first, after)
+    # Some of what was loaded shows only in the next step, so it is held to the golden's.
+    if second.steps_made() >= step and (recorded := reader.manifest.command):
+        ranks, scale = [rank.record for rank in second.records(step)], first.folder / loss_scale_file(after)
+        saved[0].loss_scale = float(scale.read_text()) if scale.exists() else None
+        saved[0].learning_rates, saved[0].next_batch = set(recorded.learning_rates[step - 1]), step
+        loaded[0].loss_scale, loaded[0].learning_rates = ranks[0].loss_scale, set(rates_of(ranks))
+        own, batches = [rank.fingerprints for rank in ranks], (step, *range(1, plan.steps + 1))
+        matching = (n for n in batches if not explain_samples(stored_fingerprints(reader, n), own, []))
+        loaded[0].next_batch = next(matching, None)
+    return runs
 
-    def lost_weights(self) -> list[TensorResult]:
-        return lost_weights(_states(self.first, self.after), _states(self.second, 0), self.after + 1)
 
-    def causes(self, reader: Reader) -> list[Cause]:
-        """Some of what was loaded shows only in the next step, so it is held to the golden's."""
-        saved, loaded, step = _states(self.first, self.after), _states(self.second, 0), self.after + 1
-        ranks: list[Step] = self.second.records(step)
-        if self.second.steps_made() >= step and (recorded := reader.manifest.command):
-            scale = self.first.folder / loss_scale_file(self.after)
-            saved[0].loss_scale = float(scale.read_text()) if scale.exists() else None
-            saved[0].learning_rates, saved[0].next_batch = set(recorded.learning_rates[step - 1]), step
-            loaded[0].loss_scale, loaded[0].learning_rates = ranks[0].loss_scale, set(learning_rates(ranks))
-            rows = [rank.passes.rows for rank in ranks]
-            batches = (step, *range(1, reader.manifest.steps + 1))
-            loaded[0].next_batch = next(
-                (n for n in batches if not explain_rows(rows_of(reader, n), rows, [])), None
-            )
-        return what_was_lost(saved, loaded)
-
-    def notes(self) -> list[str]:
-        notes = [f"The second command went on after step {self.after}."]
-        if written := _shown(list(self.first.written)):
-            notes.append(
-                f"Only the second command saw what the first wrote, and none of it was kept: {written}."
-            )
-        return notes
+def _notes(first: Launch, after: int) -> list[str]:
+    notes = [f"The second command went on after step {after}."]
+    if written := _shown(list(first.written)):
+        notes.append(f"Only the second command saw what the first wrote, and none of it was kept: {written}.")
+    return notes
 
 
 def _shown(paths: list[str]) -> str:
@@ -58,11 +51,12 @@ def _shown(paths: list[str]) -> str:
 
 
 def _states(launch: Launch, step: int) -> list[State]:
-    return [dataclasses.replace(record.state) for record in launch.records(step)]
+    """Step 0's are those that were loaded."""
+    return [(message.record if step else message).state for message in launch.records(step)]
 
 
-def resume(first: Launch, second: Launch, last_step: int) -> Resumed:
-    """Tell the second command's ranks which step is theirs, once they have loaded, and wait for them."""
+def _hand_over(first: Launch, second: Launch, last_step: int) -> int:
+    """Tell the second command's ranks which step they have loaded, and wait for them. Returns that step."""
     second.wait(for_start=True)
     if second.problem is not None:
         raise CouldNotRun(
@@ -84,4 +78,4 @@ def resume(first: Launch, second: Launch, last_step: int) -> Resumed:
         )
     second.start_at(after + 1)
     second.wait()
-    return Resumed(first, second, after)
+    return after

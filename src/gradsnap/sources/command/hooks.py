@@ -5,7 +5,6 @@ Every process that imports torch gets these, so they load little and do nothing 
 
 import contextlib
 import functools
-import importlib
 import os
 import threading
 import traceback
@@ -19,7 +18,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsnap.errors import CouldNotRun, InputError
-from gradsnap.sources.command.channel import Plan, send, wait_to_be_stopped
+from gradsnap.observe.plan import Plan
+from gradsnap.sources.command.channel import send, wait_to_be_stopped
 from gradsnap.sources.command.conditions import Conditions, share_gpus, shift_seeds, skipped_step
 from gradsnap.sources.command.engines import deepspeed, megatron
 from gradsnap.sources.command.engines.engine import Update
@@ -64,8 +64,7 @@ class _Hooks:
     def _outermost(self) -> Iterator[None]:
         self._inside = True
         try:
-            with self.watcher.arithmetic():
-                yield
+            yield
         finally:
             self._inside = False
 
@@ -103,33 +102,36 @@ class _Hooks:
         return self.watcher is not None and not self._in_engine
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._inside or not self._trains():
+        if torch.compiler.is_compiling():
+            return call(module, *args, **kwargs)
+        if self._inside:
+            return self.watcher.inner_call(call, module, args, kwargs)
+        if not self._trains():
             return call(module, *args, **kwargs)
         training = torch.is_grad_enabled()
         with self._ours():
             self.conditions.before_forward()
             if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
-                kind = importlib.import_module("gradsnap.sources.command.watcher").Watcher
-                optimized = self.engine_tensors() or [
-                    t for each in self.optimizers.values() for t in _tensors_of(each)
-                ]
-                self.watcher = kind(
-                    self.plan,
-                    self.folder,
-                    self.conditions,
-                    optimized,
-                    self.optimizers.values,
-                    module,
-                    place(),
-                )
+                self._start_watching(module)
             if training and self.watcher is not None:
-                args, kwargs = self.watcher.before_forward(module, args, kwargs)
+                args, kwargs, samples = self.watcher.take_arguments(module, args, kwargs)
         if self.watcher is None:
             return call(module, *args, **kwargs)
         with self._outermost():
-            output = call(module, *args, **kwargs)
-        self.watcher.after_forward(output)
-        return output
+            if training:
+                return self.watcher.forward(call, module, args, kwargs, samples)
+            with self.watcher.arithmetic():
+                return call(module, *args, **kwargs)
+
+    def _start_watching(self, called: nn.Module) -> None:
+        from gradsnap.sources.command.watcher import Watcher
+
+        optimized = self.engine_tensors() or [
+            t for each in self.optimizers.values() for t in _tensors_of(each)
+        ]
+        self.watcher = Watcher(
+            self.plan, self.folder, self.conditions, optimized, self.optimizers.values, called, place()
+        )
 
     def _trains(self) -> bool:
         """Not in a loader's worker or thread, which may run modules as transforms."""
@@ -146,7 +148,7 @@ class _Hooks:
             self.watcher.before_backward(
                 tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
             )
-        with self._outermost():
+        with self._outermost(), self.watcher.training_pass():
             run(tensors, grad_tensors, *args, **kwargs)
 
     def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -194,7 +196,7 @@ class _Hooks:
         def watched() -> Any:
             """Lightning runs the forward pass, the backward pass and clipping in here."""
             if not pending and self.watcher is not None:  # as L-BFGS does. That is part of its update
-                with self._engine_running(), self._outermost():
+                with self._engine_running(), self._outermost(), self.watcher.arithmetic():
                     return closure()
             loss = closure()
             if pending:

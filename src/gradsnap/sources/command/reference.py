@@ -13,30 +13,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsnap.calibrate.results import write_result, write_routers
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest, TensorEntry
 from gradsnap.golden.writer import Writer
+from gradsnap.judge.dtypes import dtype_name
+from gradsnap.observe.calls import Call, fingerprints
+from gradsnap.observe.instruments.module_sums import add_module_sums
 from gradsnap.observe.measure.ranks import RankSums
-from gradsnap.sources.builtin.recording.reference import write_result
-from gradsnap.sources.command.records import Start, Step, even_tokens, learning_rates, mean_loss
-from gradsnap.sources.command.samples import Call, fingerprints
+from gradsnap.observe.measure.sketched import add_cells
+from gradsnap.observe.records import Observed, StepRecord, even_tokens, rates_of
+from gradsnap.observe.samples import KnownSamples
+from gradsnap.observe.snapshot.pieces import Snapshot, assemble, joined
+from gradsnap.sources.command.messages import Start, Step
+from gradsnap.sources.command.runs import DROPOUT, mean_loss
 from gradsnap.sources.command.sinks import Stored
-from gradsnap.sources.command.sketches import added, bands_of
+from gradsnap.sources.command.sketches import bands_of
 from gradsnap.sources.command.supervisor import Launch
 
 _MOST_THREADS = 8  # each holds a shard in memory
-DROPOUT = "dropout, which was turned off. Add --dropout, for a run with it on"
+# Past these, for one step, routing is not stored: a router's tokens, and all the numbers of a full or sketched golden.
+_MOST_ROUTED_TOKENS, _MOST_ROUTING, _MOST_SKETCHED_ROUTING = 2**15, 2**24, 2**18
 
 
-class Truth:
+class ReferenceResults:
     """Its manifest lists no tensors until `write` has run."""
 
     def __init__(self, launch: Launch, text: str) -> None:
         starts: list[Start] = launch.records(0)
         self.steps: list[list[Step]] = [launch.records(step) for step in range(1, launch.steps_made() + 1)]
+        self.records = [[rank.record for rank in ranks] for ranks in self.steps]
         self.manifest, self._weights = (
-            _describe(starts, self.steps, text),
+            _describe(starts, self.records, text),
             [start.weights for start in starts],
         )
         self._model, self._norm_errors = copy.copy(self.manifest), [0.0]  # this one keeps the weights' shapes
@@ -71,6 +80,9 @@ class Truth:
                 entry.gradient = "recorded"
             elif entry.gradient == "recorded":
                 entry.gradient = "none"
+        finished = dict.fromkeys(name for rank in self.records[0] for name in rank.module_order)
+        known = {name for name in manifest.boundaries if key_of("activation", name) in manifest.tensors}
+        manifest.boundaries = [name for name in finished if name in known]
 
     def _write_weights(self, writer: Writer) -> None:
         for name in self.manifest.parameters:
@@ -82,7 +94,9 @@ class Truth:
         if not (bands := bands_of(key, self._model)):
             return _whole(ranks, key)
         kind, name, _ = parse_key(key)
-        cells = torch.from_numpy(added(_held(ranks, key), bands, self._model.parameter_shape(name)))
+        held = [{key: [stored.cells for stored in _held([rank], key)]} for rank in ranks]
+        summed = add_cells(held, {key: list(self._model.parameter_shape(name))}, {key: bands})[key]
+        cells = torch.from_numpy(summed.cells)
         return cells if kind == "weight" else cells.float()
 
     def _describe_sketch(self, key: str, entry: TensorEntry | None) -> None:
@@ -138,7 +152,7 @@ class Truth:
 
     def _backward(self, step: int, writer: Writer) -> None:
         ranks, rough, exact = self.steps[step - 1], list[float](), list[float]()
-        if (loss := mean_loss(ranks)) is not None:
+        if (loss := mean_loss(self.records[step - 1])) is not None:
             write_result(writer, key_of("loss", step=step), torch.tensor(loss))
         backward = [rank.backward for rank in ranks]
         for key in (key_of("grad", name, step) for name in self._reached(step)):
@@ -146,7 +160,22 @@ class Truth:
             self._describe_sketch(key, write_result(writer, key, values))
             for norms, norm in zip((rough, exact), self._norms(backward, key, values), strict=True):
                 norms.append(norm)
-        self._norm_errors.append(abs(math.hypot(*rough) / (math.hypot(*exact) or 1) - 1) * any(exact))
+        if any(exact):
+            self._norm_errors.append(abs(math.hypot(*rough) / math.hypot(*exact) - 1))
+        self._write_modules(step, writer)
+
+    def _write_modules(self, step: int, writer: Writer) -> None:
+        """The sketches of their inputs and outputs, and the routers' choices."""
+        records, snapshot = self.records[step - 1], Snapshot()
+        token_count = KnownSamples(_calls_in_order(self.steps[step - 1])).token_count
+        add_module_sums(snapshot, records, self._model, step, token_count, is_reference=True)
+        for key, pieces in snapshot.pieces.items():
+            write_result(writer, key, assemble(pieces))
+        routers = [rows for rank in records for rows in rank.routers.values()]
+        most = _MOST_SKETCHED_ROUTING if self._model.sketched else _MOST_ROUTING
+        tokens = max(map(len, routers), default=0) * len(records)
+        if tokens <= _MOST_ROUTED_TOKENS and sum(rows.size for rows in routers) <= most:
+            write_routers(writer, records, step)
 
     def _update(self, step: int, writer: Writer) -> None:
         update = [rank.update for rank in self.steps[step - 1]]
@@ -158,25 +187,28 @@ class Truth:
                 self._describe_sketch(key, write_result(writer, key, self._stored(update, key)))
 
 
-def _describe(starts: list[Start], steps: list[list[Step]], text: str) -> Manifest:
+def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> Manifest:
     models = [start.model for start in starts if start.model is not None]
     manifest, last = models[0], steps[-1]
     for other in models[1:]:  # pipeline stages hold different parameters
         manifest.parameters |= other.parameters
         manifest.buffers |= other.buffers
+        manifest.boundaries += other.boundaries
         for key, entry in other.tensors.items():
             if manifest.tensors.setdefault(key, entry).shape != entry.shape:
                 raise InputError(f"The reference's ranks hold {key} in different shapes. Record on one rank.")
     manifest.environment = starts[0].environment
     manifest.command = CommandEntry(
         text,
-        learning_rates=list(map(learning_rates, steps)),
+        learning_rates=list(map(rates_of, steps)),
         scheduler_steps=[ranks[0].scheduler_steps for ranks in steps],
         even_tokens=list(map(even_tokens, steps)),
     )
-    manifest.reference = {"dtype": last[0].dtype, "device": starts[0].device, "nproc": len(starts)}
+    dtype = dtype_name(functools.reduce(Observed.__or__, (rank.precision for rank in last)))
+    manifest.reference = {"dtype": dtype, "device": starts[0].device, "nproc": len(starts)}
     manifest.reference["date"] = time.strftime("%Y-%m-%d", time.gmtime())
-    manifest.unexercised += [DROPOUT] * any(rank.had_dropout for rank in last)
+    if any(rank.had_dropout for rank in last):
+        manifest.unexercised.append(DROPOUT)
     if {rank.clipping_acted for ranks in steps for rank in ranks} - {None} == {False}:
         manifest.unexercised.append(
             "clipping, for no step's norm reached its limit. Lower the limit in both commands"
@@ -191,10 +223,8 @@ def _describe(starts: list[Start], steps: list[list[Step]], text: str) -> Manife
 
 def _calls_in_order(ranks: list[Step]) -> list[Call]:
     """Micro-batch after micro-batch, and within one, rank after rank."""
-    most = max(len(rank.passes.calls) for rank in ranks)
-    return [
-        call for number in range(most) for rank in ranks for call in rank.passes.calls[number : number + 1]
-    ]
+    most = max(len(rank.calls) for rank in ranks)
+    return [call for number in range(most) for rank in ranks for call in rank.calls[number : number + 1]]
 
 
 def _held(ranks: list[RankSums], key: str) -> list[Any]:
@@ -203,11 +233,4 @@ def _held(ranks: list[RankSums], key: str) -> list[Any]:
 
 def _whole(ranks: list[RankSums], key: str) -> Tensor:
     pieces = list(map(Stored.take, _held(ranks, key)))
-    if len(pieces) < 2:
-        return pieces[0].values if pieces else torch.empty(0)
-    whole = pieces[0].values.new_zeros(
-        [max(axis.stop for axis in axes) for axes in zip(*(p.box for p in pieces), strict=True)]
-    )
-    for piece in pieces:
-        whole[piece.box] = piece.values
-    return whole
+    return joined(pieces) if pieces else torch.empty(0)

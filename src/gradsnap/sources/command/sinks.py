@@ -1,4 +1,4 @@
-"""What becomes of a watched rank's snapshots: the truth's are stored, and any other's are measured."""
+"""What becomes of a watched rank's snapshots: the reference's are stored, and any other's are measured."""
 
 import contextlib
 import hashlib
@@ -19,21 +19,21 @@ from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
 from gradsnap.golden.reader import Reader
-from gradsnap.observe.instruments.dropout import DropoutWatch
 from gradsnap.observe.measure.full import FullMeasurer
 from gradsnap.observe.measure.ranks import RankSums
+from gradsnap.observe.measure.sketched import Cells
+from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.buffers import named_buffers
 from gradsnap.observe.snapshot.loading import overwrite
 from gradsnap.observe.snapshot.pieces import Piece, Problem, Snapshot
-from gradsnap.sources.command.channel import MANIFEST, Plan, wait_for
-from gradsnap.sources.command.records import no_sums
-from gradsnap.sources.command.sketches import Cells, bands_of, cells_of, put_stand_ins, with_norms
+from gradsnap.sources.command.channel import MANIFEST, wait_for
+from gradsnap.sources.command.sketches import bands_of, cells_of, put_placeholders
 
 _WRITING_THREADS = 4
 
 
 class Stored(NamedTuple):
-    """A piece of the truth, in a file."""
+    """A piece of the reference, in a file."""
 
     path: Path
     offset: tuple[int, ...]
@@ -44,6 +44,14 @@ class Stored(NamedTuple):
         return Piece(values, self.offset)
 
 
+class StoredCells(NamedTuple):
+    """A sketched piece of the reference."""
+
+    cells: Cells
+    norm: float  # of the piece itself
+    rough_norm: float  # the same, summed in fp32
+
+
 def require_room(folder: Path, needed: float, what: str) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise InputError(
@@ -52,7 +60,7 @@ def require_room(folder: Path, needed: float, what: str) -> None:
         )
 
 
-class TruthSink:
+class ReferenceSink:
     def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
         self.manifest, self._folder = Manifest(TaskEntry("command", []), sketched=plan.sketch), folder
         self._norms = plan.gradient_norms or {}
@@ -62,7 +70,9 @@ class TruthSink:
             trains = id(storage.parameter) in optimized and storage.parameter.requires_grad
             self.manifest.parameters[name] = ParameterEntry("recorded" if trains else "frozen", aliases)
             self.manifest.tensors[key_of("weight", name)] = TensorEntry("", 0, "float32", shape, 1, [])
-        self.manifest.buffers = dict.fromkeys(named_buffers(model, persistent_only=True), BufferEntry(True))
+        self.manifest.buffers = {
+            name: BufferEntry(True, False) for name in named_buffers(model, persistent_only=True)
+        }
         trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")
         results = 2 * plan.steps * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
         if not plan.sketch:
@@ -91,11 +101,14 @@ class TruthSink:
         return {key: pieces for key, pieces in gradients.pieces.items() if key in self._norms}
 
     def replace(self, gradients: dict[str, list[Piece]]) -> None:
-        put_stand_ins(gradients, self._norms, self.manifest)
+        put_placeholders(gradients, self._norms, self.manifest)
 
-    def _store(self, key: str, piece: Piece) -> Stored | Cells:
+    def _store(self, key: str, piece: Piece) -> Stored | StoredCells:
         if bands := bands_of(key, self.manifest):
-            return with_norms(cells_of(key, piece, bands), piece)
+            whole = piece.unscaled()
+            return StoredCells(
+                cells_of(key, piece, bands), float(whole.norm(dtype=torch.float64)), float(whole.norm())
+            )
         values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
         stored = Stored(self._folder / "pieces" / f"{uuid.uuid4().hex}.npy", piece.offset)
         self._writes.append(self._pool.submit(np.save, stored.path, values.to("cpu", copy=True).numpy()))
@@ -134,7 +147,7 @@ class MeasuringSink:
 
     def replace(self, gradients: dict[str, list[Piece]]) -> None:
         if self.manifest.sketched:
-            put_stand_ins(gradients, self.manifest.command.gradient_norms, self.manifest)
+            put_placeholders(gradients, self.manifest.command.gradient_norms, self.manifest)
         else:
             overwrite(gradients, self.reader)
 
@@ -142,24 +155,9 @@ class MeasuringSink:
         pass
 
 
-class DropoutSink(MeasuringSink):
-    """With dropout on, nothing is compared with the golden."""
-
-    def __init__(self, plan: Plan, folder: Path, model: nn.Module) -> None:
-        super().__init__(plan, folder)
-        self._watching = contextlib.ExitStack()
-        self._watch = self._watching.enter_context(DropoutWatch(model))
-        self.record = self._watch.record(Snapshot())
-
-    def take(self, snapshot: Snapshot) -> RankSums:
-        self.record = self._watch.record(snapshot)
-        return no_sums()
-
-    def finish(self) -> None:
-        self._watching.close()
-
-
-def open_sink(plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> TruthSink | MeasuringSink:
+def open_sink(
+    plan: Plan, folder: Path, model: nn.Module, optimized: set[int]
+) -> ReferenceSink | MeasuringSink:
     if plan.golden is None:
-        return TruthSink(plan, folder, model, optimized)
-    return DropoutSink(plan, folder, model) if plan.dropout else MeasuringSink(plan, folder)
+        return ReferenceSink(plan, folder, model, optimized)
+    return MeasuringSink(plan, folder)

@@ -16,7 +16,8 @@ from typing import Any
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
-from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, Plan, read_events
+from gradsnap.observe.plan import Plan
+from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, read_events, write_plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.remote import offline_variables
 from gradsnap.sources.command.sandbox.scratch import scratch_folder
@@ -189,7 +190,7 @@ def launch(
         with contextlib.ExitStack() as stack:
             sandbox = after.sandbox if after else stack.enter_context(open_sandbox())
             folder = stack.enter_context(scratch_folder(parent))
-            plan.write(folder)
+            write_plan(plan, folder)
             running = Launch(command, plan, folder, timeout, sandbox)
             stack.callback(running.stop)
             yield running

@@ -1,58 +1,63 @@
-"""One rank's first steps, as snapshots.
+"""Follow one rank of a script through its first steps.
 
 Once a step's gradients have been measured, the golden's take their place. So clipping and the optimizer are
 judged on equal input, and each step starts from the golden's state. Otherwise Adam would turn the rounding
-of near-zero gradients into updates of either sign, and every later step would be blunt.
+of near-zero gradients into updates of either sign, and every later step would be loose.
 """
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from gradsnap.diagnosis.resuming import State
 from gradsnap.environment import describe_environment
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
+from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import key_of
-from gradsnap.observe.instruments.autograd_graph import graph_nodes
-from gradsnap.observe.instruments.dropout import generator_states
+from gradsnap.observe.calls import call_of, map_tensors, split_arguments, stored_calls
+from gradsnap.observe.instruments.buffers import Buffers
+from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
+from gradsnap.observe.instruments.instrument import CallTable, Instrument
+from gradsnap.observe.instruments.losses import Losses
+from gradsnap.observe.instruments.module_sums import ModuleSketches, held_boundaries, inner_modules
+from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
+from gradsnap.observe.instruments.samples import Samples
 from gradsnap.observe.instruments.state import summarize
 from gradsnap.observe.measure.ranks import RankSums
-from gradsnap.observe.perturb.probes import Probe
+from gradsnap.observe.monitor import Monitor
+from gradsnap.observe.perturb.scripts import ScriptProbe
+from gradsnap.observe.plan import Plan
+from gradsnap.observe.records import State, StepRecord
+from gradsnap.observe.samples import KnownSamples, SampleIndex
 from gradsnap.observe.snapshot.buffers import add_buffers, named_buffers
-from gradsnap.observe.snapshot.parameters import Bound, Parameters
+from gradsnap.observe.snapshot.mapping import Mapping
+from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
-from gradsnap.observe.structure import disable_dropout
+from gradsnap.observe.structure import disable_dropout, find_boundaries
 from gradsnap.sources.command.binding import Binding
-from gradsnap.sources.command.channel import (
-    FIRST_STEP,
-    Plan,
-    loss_scale_file,
-    send,
-    wait_for,
-    wait_to_be_stopped,
-)
+from gradsnap.sources.command.channel import FIRST_STEP, loss_scale_file, send, wait_for, wait_to_be_stopped
 from gradsnap.sources.command.conditions import Conditions, skipped_step
 from gradsnap.sources.command.discovery import Trained, find_trained
 from gradsnap.sources.command.engines.engine import Update
+from gradsnap.sources.command.feeding import Feeder
+from gradsnap.sources.command.interaction import interacting_module
+from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.precision import precision_of_step
-from gradsnap.sources.command.records import Passes, Start, Step
-from gradsnap.sources.command.samples import Feeder, call_of, fingerprints, map_tensors, stored_calls
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
-from gradsnap.sources.command.sinks import DropoutSink, MeasuringSink, TruthSink, open_sink
+from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink, open_sink
 
 
 class Watcher:
-    """Made at the first forward pass of training. No method is collective, except to finish a DTensor's sum."""
+    """Calls the monitor for a script, from the first forward pass of its training. Never collective."""
 
     def __init__(
         self,
@@ -65,49 +70,69 @@ class Watcher:
         place: tuple[int, int],
     ) -> None:
         self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
-        self._device, self._optimizers, self._probe = optimized[0].device, optimizers, Probe(plan)
-        self._entry: nn.Module | None = None  # the module that is given the rows
-        self.step, self.optimizer_steps, self.record, self._passes = 1, 0, Step(), Passes()
-        self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
-        self._stepped: set[int] = set()
-        self._norms: list[float] = []
+        self._device, self._optimizers, self._probe = optimized[0].device, optimizers, ScriptProbe(plan)
+        self._entry: nn.Module | None = None  # the module that is given the samples
+        self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
+        self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
+        self._in_training_pass = False
         self._before: tuple[Parameters, list[Held], Update] | None = None
-        self._generators: list[Tensor] = []  # as the truth's forward pass found them
         self._undo: list[Callable[[], object]] = []
-        self._start(find_trained(optimized, called))
+        self.optimizer_steps = 0
+        self._begin_step(self._start(find_trained(optimized, called)))
         atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
 
-    def _start(self, trained: Trained) -> None:
+    @property
+    def step(self) -> int:
+        return self._monitor.step
+
+    @property
+    def record(self) -> StepRecord:
+        return self._monitor.record
+
+    def _start(self, trained: Trained) -> int:
+        """Returns the number of the first step."""
         mark_run_changed()
-        plan, model = self._plan, trained.model
+        plan, model, device = self._plan, trained.model, self._device.type
         settings = _dropout_settings(model)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
-        self._sink = open_sink(plan, self._folder, model, trained.optimized)
-        self._binding = Binding(trained, self._sink.manifest, plan)
-        weights = self._binding.weights()
-        if isinstance(self._sink, TruthSink):
+        self._sink = sink = open_sink(plan, self._folder, model, trained.optimized)
+        self._binding = Binding(trained, sink.manifest, plan)
+        self._monitor = Monitor([self._losses, self._samples])
+        weights = self._monitor.weights(self._binding.parameters)
+        if isinstance(sink, ReferenceSink):
             add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
-        sums, device = self._sink.take(weights), self._device.type
-        if isinstance(self._sink, MeasuringSink):
-            if not plan.resumes:
-                self._binding.load(self._sink.reader, weights)
-                self._probe.disturb_weights(_all_pieces(weights))
-            self._binding.note_steady_buffers()
-        described = self._sink.manifest if isinstance(self._sink, TruthSink) else None
-        environment = describe_environment(device)
+        start = Start(sink.take(weights), device, describe_environment(device), None)
+        if isinstance(sink, ReferenceSink):
+            start.model = sink.manifest
+        elif plan.resumes:
+            start.state = self._state()
+        else:
+            self._binding.load(sink.reader, weights)
+            self._probe.disturb_weights(_all_pieces(weights))
+        self._monitor.instruments += self._instruments(model)
         if plan.full_precision:
-            environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and no change of the user's
-        send(
-            self._folder,
-            0,
-            *self._place,
-            Start(sums, device, environment, described, self._state() if plan.resumes else None),
-        )
-        if plan.resumes:
-            self.step = int(wait_for(self._folder, FIRST_STEP).read_text())
-        self._feeder = self._new_feeder()
+            start.environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and not the user's
+        send(self._folder, 0, *self._place, start)
+        return int(wait_for(self._folder, FIRST_STEP).read_text()) if plan.resumes else 1
+
+    def _instruments(self, model: nn.Module) -> Iterator[Instrument]:
+        sink, mapping = self._sink, self._binding.parameters.mapping
+        if self._plan.dropout:
+            yield DropoutWatch(model).__enter__()  # until the process is stopped
+            return
+        modules = dict(reversed(list(named_modules(model))))
+        if isinstance(sink, ReferenceSink):
+            sink.manifest.boundaries = find_boundaries(modules)
+            yield RoutingRecorder(model, self._calls)
+        else:
+            yield RoutingReplay(model, sink.reader, self._calls, probe=self._plan.probe)
+            yield (buffers := Buffers(model, sink.reader, mapping))
+            buffers.note_start()
+        # Under a mapping, a module of the same name may lay its features out in another way.
+        inner = inner_modules(sink.manifest, modules) if mapping == Mapping() else []
+        yield ModuleSketches(modules, inner, held_boundaries(sink.manifest, modules), self._calls)
 
     def _state(self) -> State:
         """Less the optimizer's settings: a script may set those at any time between two steps."""
@@ -118,52 +143,60 @@ class Watcher:
         if self._plan.saves and self._place[0] == 0:
             (self._folder / loss_scale_file(self.step - 1)).write_text(str(scale))
 
-    def _new_feeder(self) -> Feeder | None:
-        if not self._plan.feed or not isinstance(self._sink, MeasuringSink):
-            return None
-        # The reference's own feeding goes backwards, so that labels left outside the model do not fit by luck.
-        return Feeder(
-            stored_calls(self._sink.reader, self.step), *self._place, backwards=bool(self._plan.probe)
-        )
+    def _begin_step(self, step: int) -> None:
+        self._monitor.begin_step(step)
+        self._message, self._norms = Step(self.record), list[float]()
+        self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
+        self._stepped: set[int] = set()
+        calls = stored_calls(self._sink.reader, step) if isinstance(self._sink, MeasuringSink) else None
+        self._known, self._feeder = KnownSamples(calls), None
+        if self._plan.feed and calls is not None:
+            # The reference's own feeding goes backwards, so that labels left outside the model do not fit by luck.
+            self._feeder = Feeder(calls, *self._place, backwards=bool(self._plan.probe))
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         return self._probe.arithmetic()
 
-    def before_forward(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Any]:
+    def take_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, SampleIndex]:
+        """Of an outermost call in training: those to call it with, and the samples that they hold."""
         if self._entry is None and any(parameter.requires_grad for parameter in module.parameters()):
             self._entry = module
-        if isinstance(self._sink, TruthSink):
-            self._generators = generator_states()
         arguments = dict(enumerate(args)) | kwargs
         if module is not self._entry or not (call := call_of(arguments)):
-            return args, kwargs
+            return args, kwargs, SampleIndex()
         if self._feeder is not None:
             arguments = self._feeder.feed(arguments, call)
-            args, kwargs = (
-                tuple(arguments[at] for at in range(len(args))),
-                {name: arguments[name] for name in kwargs},
-            )
-            call = call_of(arguments)
-        self._passes.rows += fingerprints(call)
-        self._passes.forwards += 1
-        self._passes.argument = next(iter(call))
-        if isinstance(self._sink, TruthSink):
-            self._passes.calls.append(
-                {path: values.detach().to("cpu", copy=True) for path, values in call.items()}
-            )
-        return args, kwargs
+        if self._plan.tries_interaction:
+            self._last_arguments = arguments
+        return *split_arguments(arguments), self._known.index(call_of(arguments))
 
-    def after_forward(self, output: Any) -> None:
+    def forward(
+        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, samples: SampleIndex
+    ) -> Any:
+        """Make an outermost call in training."""
+        generators = generator_states() if isinstance(self._sink, ReferenceSink) else []
+        with self._monitor.forward(samples), self.training_pass():
+            output = self.inner_call(call, module, args, kwargs)
         found: dict[str, Tensor] = {}
         map_tensors(output, found.setdefault)
-        self._passes.model_gave_loss |= any(
-            not values.ndim and values.requires_grad for values in found.values()
-        )
-        if before := self._generators:
-            self._generators = []
-            self._passes.model_drew |= not all(map(torch.equal, before, generator_states()))
+        self.record.model_gave_loss |= any(not v.ndim and v.requires_grad for v in found.values())
+        if generators:
+            self.record.model_drew |= not all(map(torch.equal, generators, generator_states()))
+        return output
+
+    @contextlib.contextmanager
+    def training_pass(self) -> Iterator[None]:
+        self._in_training_pass = True
+        try:
+            with self.arithmetic():
+                yield
+        finally:
+            self._in_training_pass = False
+
+    def inner_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._in_training_pass:
+            return self._calls.call(call, module, args, kwargs)
+        return call(module, *args, **kwargs)
 
     def before_backward(self, loss: Tensor | None) -> None:
         """A script that clips between micro-batches gets its own gradients back, clipped as it had them."""
@@ -171,43 +204,32 @@ class Watcher:
             undo()
         if self._read - self._stepped:
             self._read, self._norms = set(self._stepped), []
-        self._undo, passes = [], self._passes
-        passes.backwards += 1
-        if (
-            not self._conditions.loss_is_known
-            or type(loss) is not Tensor
-            or loss.numel() != 1
-            or passes.loss is None
-        ):
-            passes.loss = None
-            return
-        passes.loss += float(loss) / self._conditions.loss_scale
-        entropies = [node for node in graph_nodes(loss) if node.name().startswith("NllLoss")]
-        if len(entropies) == 1:  # its gradient at a target is that target's weight
-            entropies[0].register_hook(
-                lambda inputs, _: passes.token_weights.append(_token_weight(inputs[0]))
-            )
+        self._undo = []
+        self._losses.scale = self._conditions.loss_scale if self._conditions.loss_is_known else None
+        self._monitor.backward(loss)
 
     def on_zero_grad(self) -> None:
         self._undo = []
-        if self._passes.backwards:  # their losses may have left no gradient
-            self._passes.loss = None
+        self._losses.forget()
 
     def read_gradients(
         self, tensors: Iterable[Tensor], divisor: float = 1.0, clip: Callable[[], object] | None = None
     ) -> bool:
         """Take those that this step has not, and put the golden's in. Returns whether there were any."""
         found = self._binding.of(tensors)
-        if found.keys() & self._stepped and (clip is None or self._passes.backwards):
+        if found.keys() & self._stepped and (clip is None or self._losses.has_pending):
             self._end_step()  # some optimizer steps less often than the others
         found = self._binding.training(found)
         fresh = self._binding.some([bound for number, bound in found.items() if number not in self._read])
         self._read |= found.keys()
         snapshot = Snapshot()
-        fresh.add(snapshot, "grad", self.step, map(_settled_gradient, fresh.bound), divisor)
+        self._monitor.gradients(fresh, snapshot, divisor, writable=True)
         if divisor != 1 and not all(piece.values.isfinite().all() for piece in _all_pieces(snapshot)):
             raise skipped_step(self.step)
-        _merge(self.record.backward, self._sink.take(snapshot))
+        if self._plan.dropout:  # nothing is compared with the golden
+            self._monitor.findings(snapshot)
+            return bool(fresh.bound)
+        _merge(self._message.backward, self._sink.take(snapshot))
         known = self._sink.replaceable(snapshot)
         pieces = [piece for held in known.values() for piece in held]
         if clip is not None and pieces:
@@ -228,55 +250,46 @@ class Watcher:
         self._stepped |= found.keys()
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
-        self._before = stepping, stepping.copy_weights(), update
-        self.record.learning_rates |= {float(g["lr"]) for g in update.groups if g.get("lr") is not None}
+        self._before = stepping, self._monitor.before_update(stepping, update.groups), update
 
     def after_step(self) -> None:
         if self._before is None:
             return
-        (stepping, before, update), self._before, snapshot = self._before, None, Snapshot()
+        (stepping, before, update), self._before, found = self._before, None, Snapshot()
         self._probe.disturb_updates(stepping, before, update.groups)
-        stepping.add_updates(snapshot, self.step, before)
-        _merge(self.record.update, self._sink.take(snapshot))
-        _merge(self.record.backward, self._sink.take(self._binding.new_buffers(self.step)))
-        self.record.passes.extend(self._passes)
-        self._passes = Passes()
+        _merge(self._message.update, self._sink.take(self._monitor.update(stepping, before)))
+        self._monitor.findings(found, self.record.loss_scale)
+        if isinstance(self._sink, ReferenceSink):
+            add_buffers(
+                found, named_buffers(self._binding.model, persistent_only=True), "new_buffer", self.step
+            )
+            self._message.calls += self._samples.calls
+        _merge(self._message.backward, self._sink.take(found))
         self.optimizer_steps += 1
         if self._stepped >= self._binding.numbers:
             self._end_step()
 
     def _end_step(self, stop: bool = True) -> None:
-        record, snapshot = self.record, Snapshot()
+        record, model, snapshot = self.record, self._binding.model, Snapshot()
         if self._feeder is not None:
             self._feeder.finish()
         if self._norms:
             snapshot.add_scalar(key_of("grad_norm", step=self.step), math.hypot(*self._norms))
         else:
             snapshot.not_given.add(key_of("grad_norm", step=self.step))
-        _merge(record.update, self._sink.take(snapshot))
-        record.dtype, record.asked_for = precision_of_step(
-            self._binding.model, self._device, self._binding.updated_dtypes(), self._conditions
-        )
-        record.had_dropout, record.has_kinks = self._conditions.had_dropout, self._probe.kinks.met_one
-        self._sink.finish()
+        _merge(self._message.update, self._sink.take(snapshot))
+        updated = self._binding.updated_dtypes()
+        record.precision, record.asked_for = precision_of_step(model, self._device, updated, self._conditions)
+        record.had_dropout, record.met_ties = self._conditions.had_dropout, self._probe.ties.met_one
         record.state = self._state() if self._plan.saves else None
-        record.dropout = self._sink.record if isinstance(self._sink, DropoutSink) else None
-        send(self._folder, self.step, *self._place, record)
-        if self.step == self._plan.steps and stop:
+        self._sink.finish()
+        is_last = self.step == self._plan.steps
+        if is_last and self._entry is not None and self._last_arguments:
+            record.interacting_module = interacting_module(model, self._entry, self._last_arguments)
+        send(self._folder, self.step, *self._place, self._message)
+        if is_last and stop:
             wait_to_be_stopped(self._folder)
-        self.step, self.record, self._read, self._stepped, self._norms = (
-            self.step + 1,
-            Step(),
-            set(),
-            set(),
-            [],
-        )
-        self._feeder = self._new_feeder()
-
-
-def _token_weight(gradient: Tensor) -> float:
-    with _disable_current_modes():  # or a probe would take this minimum for a kink of the model's
-        return -float(to_local(gradient).min())
+        self._begin_step(self.step + 1)
 
 
 def _dropout_settings(model: nn.Module) -> list[float]:
@@ -285,16 +298,6 @@ def _dropout_settings(model: nn.Module) -> list[float]:
 
 def _all_pieces(snapshot: Snapshot) -> list[Piece]:
     return [piece for pieces in snapshot.pieces.values() for piece in pieces]
-
-
-def _settled_gradient(bound: Bound) -> Held | None:
-    storage = bound.storage
-    if (gradient := storage.gradient_tensor()) is None:
-        return None
-    settled = storage.settle(gradient)
-    if settled is not gradient and storage.parameter.grad is gradient:
-        storage.parameter.grad = settled  # so that writing to it reaches the optimizer
-    return storage.locate(settled)
 
 
 def _merge(sums: RankSums, later: RankSums) -> None:

@@ -13,17 +13,17 @@ from gradsnap.errors import InputError
 from gradsnap.frameworks.walking import named_parameters
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry
+from gradsnap.golden.optimizers import settle
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.observe.snapshot.buffers import as_real
 from gradsnap.sources.builtin.data.files import holds_only_text
-from gradsnap.sources.builtin.optimizers import settle
 from gradsnap.sources.builtin.own_optimizer import case_optimizer
 from gradsnap.sources.builtin.recording import deferring
 from gradsnap.sources.builtin.recording.request import Request
 from gradsnap.sources.builtin.recording.storing import InputStore
-from gradsnap.sources.builtin.registry import TASKS
 from gradsnap.sources.builtin.tasks.huggingface import adapters
 from gradsnap.sources.builtin.tasks.huggingface import source as hf_source
 from gradsnap.sources.builtin.tasks.opening import open_reader

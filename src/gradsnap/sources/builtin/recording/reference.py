@@ -1,30 +1,24 @@
 """Run the trusted step, and stream its results into the golden."""
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradsnap.calibrate.results import write_result, write_routers, write_sketch
 from gradsnap.errors import InputError
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, key_of, parse_key
-from gradsnap.golden.manifest import Manifest, TensorEntry
+from gradsnap.golden.keys import BACKWARD_KINDS, DIAGNOSTIC_KINDS, RESULT_KINDS, parse_key
+from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.writer import Writer
 from gradsnap.launch import collective
-from gradsnap.observe.instruments.routing import RoutingRecorder
 from gradsnap.observe.snapshot.buffers import SavedBuffers, add_buffers
 from gradsnap.observe.snapshot.pieces import Snapshot, assemble
-from gradsnap.sources.builtin.blockwise import BlockByBlock
-from gradsnap.sources.builtin.context import Context
-from gradsnap.sources.builtin.numerics import numerics
-from gradsnap.sources.builtin.recording.sketches import Sketched, sketch_results, stacked_sketches, unstacked
+from gradsnap.sources.builtin.recording.sketches import sketch_results, unstacked
 from gradsnap.sources.builtin.step import Replay
-from gradsnap.sources.builtin.tasks.task import Task
 
-_SLICE_ELEMENTS = 2**24
 _SOFTMAX = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
 
 
@@ -39,38 +33,31 @@ class _WideSoftmax(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def write_truth(task: Task, context: Context, writer: Writer) -> str | None:
+def write_results(replay: Replay, writer: Writer) -> str | None:
     """Collective, though only rank 0's writer writes. Returns the attention kernel that ran."""
-    with numerics(context.precision, context.device, deterministic=True), context.cleanup:
-        torch.manual_seed(0)
-        if context.weight_dtype == torch.float64:
-            context.hooks.around_forward.append(_WideSoftmax)
-        if writer.manifest.sketched:
-            context.shared(BlockByBlock).sketch = stacked_sketches
-        replay = Replay(task, context)
-        routing, buffers = RoutingRecorder(replay.model, context), SavedBuffers(replay.model)
-        for entry in writer.manifest.buffers.values():
-            entry.changes = False if entry.persistent else None
-        for step, is_update, snapshot in replay.phases():
-            if not is_update:
-                _add_changed_buffers(snapshot, buffers, writer.manifest, step)
-            keys = _keys(snapshot, writer, step)
-            sketches = sketch_results(snapshot) if writer.manifest.sketched else {}
-            for key, stack in snapshot.sketches.items():
-                shape = writer.manifest.parameter_shape(parse_key(key).name)
-                sketches[key] = unstacked(key, stack.numpy(), list(shape))
-            for key in keys:
-                if key in sketches:
-                    collective.fail_together(functools.partial(write_sketch, writer, key, sketches[key]))
-                    continue
+    manifest, buffers, kernels = writer.manifest, SavedBuffers(replay.model), set[str]()
+    if replay.context.weight_dtype == torch.float64:
+        replay.context.hooks.around_forward.append(_WideSoftmax)
+    for entry in manifest.buffers.values():
+        entry.changes = False if entry.persistent else None
+    for step, kinds, snapshot, ranks in replay.phases(range(1, manifest.steps + 1)):
+        if kinds == BACKWARD_KINDS:
+            _add_changed_buffers(snapshot, buffers, manifest, step)
+        keys = _keys(snapshot, writer, step)
+        sketches = sketch_results(snapshot) if manifest.sketched else {}
+        for key, stack in snapshot.sketches.items():
+            sketches[key] = unstacked(key, stack.numpy(), list(manifest.parameter_shape(parse_key(key).name)))
+        for key in keys:
+            if key in sketches:
+                collective.fail_together(functools.partial(write_sketch, writer, key, sketches[key]))
+            else:
                 whole = assemble(snapshot.pieces.get(key, []))
                 collective.fail_together(functools.partial(write_result, writer, key, whole))
-            everyone = collective.gather_to_first(routing.drain())
-            for kind, name in everyone[0] if everyone else ():
-                rows = torch.cat([seen[kind, name] for seen in everyone])
-                writer.add("results", key_of(kind, name, step), rows)
+        if kinds == BACKWARD_KINDS and collective.rank() == 0:
+            write_routers(writer, ranks, step)
+        kernels.update(*(rank.kernels for rank in ranks))
     collective.fail_together(writer.flush)
-    return "+".join(sorted(replay.kernels)) or None
+    return "+".join(sorted(kernels)) or None
 
 
 def _add_changed_buffers(snapshot: Snapshot, start: SavedBuffers, manifest: Manifest, step: int) -> None:
@@ -103,48 +90,3 @@ def _keys(snapshot: Snapshot, writer: Writer, step: int) -> list[str]:
     return sorted(
         keys, key=lambda key: (RESULT_KINDS.index(parse_key(key).kind), order.get(parse_key(key).name, 0))
     )
-
-
-def write_result(writer: Writer, key: str, values: Tensor | None) -> TensorEntry | None:
-    if values is None:
-        return None
-    squares = _dot(values, values)
-    if not math.isfinite(squares):
-        if parse_key(key).kind in DIAGNOSTIC_KINDS:
-            return None
-        raise InputError(
-            f"The result is not finite: {key} holds NaN or infinity. Check the model and the data."
-        )
-    if parse_key(key).kind == "loss":
-        writer.manifest.losses.append(_short(float(values)))
-    entry = writer.add("results", key, values)
-    entry.norm, entry.largest = _short(math.sqrt(squares)), _short(float(values.abs().max()))
-    entry.rolled = []
-    for axis in range(values.ndim if squares else 0):
-        scale_error = _dot(values.roll(1, axis), values) / squares - 1
-        # A tensor that is constant along an axis is still right when rolled.
-        if scale_error < -1e-6:
-            entry.rolled.append([_short(math.sqrt(-2 * scale_error), 3), _short(scale_error, 3)])
-    return entry
-
-
-def write_sketch(writer: Writer, key: str, sketch: Sketched) -> None:
-    if collective.rank():
-        return
-    cells = torch.from_numpy(sketch.cells)
-    entry = write_result(writer, key, cells.float())
-    assert entry is not None
-    entry.shape, entry.bands, entry.rolled = sketch.shape, sketch.bands, []
-    for rolled in map(torch.from_numpy, sketch.rolled if entry.norm else []):
-        change, squares = rolled - cells, _dot(cells, cells)
-        if (error := math.sqrt(_dot(change, change) / squares)) > 1e-3:
-            entry.rolled.append([_short(error, 3), _short(_dot(change, cells) / squares, 3)])
-
-
-def _dot(one: Tensor, other: Tensor) -> float:
-    pairs = zip(one.reshape(-1).split(_SLICE_ELEMENTS), other.reshape(-1).split(_SLICE_ELEMENTS), strict=True)
-    return float(sum(torch.dot(left.double(), right.double()) for left, right in pairs))
-
-
-def _short(value: float, digits: int = 7) -> float:
-    return float(f"{value:.{digits}g}")

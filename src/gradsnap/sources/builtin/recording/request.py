@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradsnap.errors import InputError, require_choice
+from gradsnap.golden.optimizers import check_settings
 from gradsnap.sources.builtin.matrix import flag, split_list
-from gradsnap.sources.builtin.optimizers import check_settings
 
 
 @dataclass(frozen=True)

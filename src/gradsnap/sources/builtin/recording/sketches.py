@@ -1,23 +1,16 @@
 """Sketch the trusted step's large results, which no rank then has to hold whole."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from gradsnap.calibrate.results import Sketched
 from gradsnap.golden.keys import SKETCHED_KINDS, parse_key
 from gradsnap.observe.measure.sketched import add_up
 from gradsnap.observe.measure.sketching import choose_bands
 from gradsnap.observe.measure.statistics import Floats
 from gradsnap.observe.measure.tiling import tile
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
-
-
-class Sketched(NamedTuple):
-    shape: list[int]
-    bands: list[int]
-    cells: Floats
-    rolled: list[Floats]  # the sketch of the tensor rolled by one along each axis
 
 
 def sketch_results(snapshot: Snapshot) -> dict[str, Sketched]:

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradsnap.sources.builtin.data.rows import Row
+from gradsnap.observe.calls import IGNORE
+from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.tasks.language_model import LanguageModel
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import InputError
+from gradsnap.observe.calls import IGNORE
 from gradsnap.sources.builtin.tasks import images, media
 from gradsnap.sources.builtin.tasks.labelled import Labelled, TokenLabelled
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
 from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsnap.sources.builtin.data.rows import Row
+from gradsnap.observe.calls import IGNORE
+from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.tasks import images, media, sounds
 from gradsnap.sources.builtin.tasks.labelled import TokenLabelled
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
 from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
 

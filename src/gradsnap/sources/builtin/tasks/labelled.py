@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.observe.structure import evaluating, lists_in_running_order
 from gradsnap.sources.builtin.context import Batch, Context
@@ -20,7 +21,6 @@ from gradsnap.sources.builtin.tasks.huggingface import shrink, source
 from gradsnap.sources.builtin.tasks.huggingface.config import settings
 from gradsnap.sources.builtin.tasks.huggingface.empty_model import classes_of
 from gradsnap.sources.builtin.tasks.huggingface.model_task import ModelTask
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.objective import OwnLoss
 from gradsnap.sources.builtin.tasks.splitting import FILLER
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions

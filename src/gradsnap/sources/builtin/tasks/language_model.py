@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.launch import collective
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.observe.structure import find_blocks, find_prologue, name_of
 from gradsnap.plugins import load_plugin
 from gradsnap.sources.builtin.context import Batch, Context
-from gradsnap.sources.builtin.data.rows import Row
-from gradsnap.sources.builtin.registry import LAYOUTS, TASKS
+from gradsnap.sources.builtin.data.examples import Row
+from gradsnap.sources.builtin.registry import LAYOUTS
 from gradsnap.sources.builtin.tasks import config_lengths as reach
 from gradsnap.sources.builtin.tasks.case import CaseSource
 from gradsnap.sources.builtin.tasks.huggingface import shrink, source
 from gradsnap.sources.builtin.tasks.huggingface.model_task import ModelTask
-from gradsnap.sources.builtin.tasks.layouts import IGNORE, Shapes
+from gradsnap.sources.builtin.tasks.layouts import Shapes
 from gradsnap.sources.builtin.tasks.objective import OwnLoss, short_row
 from gradsnap.sources.builtin.tasks.positions import (
     number_positions,

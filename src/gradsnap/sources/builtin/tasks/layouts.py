@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.observe.calls import IGNORE
 from gradsnap.sources.builtin.context import Batch, Context
 from gradsnap.sources.builtin.tasks.splitting import pack, round_up
 
-IGNORE = -100
 _PADDING = {"attention_mask": 0, "targets": IGNORE, "positions": -1}
 
 

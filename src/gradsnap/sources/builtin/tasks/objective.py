@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.structure import evaluating
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 
 _SAME = 1e-5  # both come from the same logits, in fp32
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from gradsnap.golden.keys import key_of
+from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
-from gradsnap.sources.builtin.data.rows import Row
+from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.tasks import media
 from gradsnap.sources.builtin.tasks.image_text import IMAGE, SOUND, WithMedium
 from gradsnap.sources.builtin.tasks.labelled import TokenLabelled
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
 from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.golden.unexercised import first_few
 from gradsnap.observe.snapshot.layout import RowLayout
 from gradsnap.observe.structure import disable_dropout, dropout_in_model, find_blocks
 from gradsnap.plugins import load_plugin
 from gradsnap.sources.builtin.context import Batch, Context
-from gradsnap.sources.builtin.registry import TASKS
 from gradsnap.sources.builtin.tasks.case import CaseSource
 from gradsnap.sources.builtin.tasks.layouts import Shapes
 from gradsnap.sources.builtin.tasks.splitting import rows_of_rank, split_rows
@@ -143,7 +143,7 @@ class Task(ABC):
 
 
 def task_class(kind: str) -> type[Task]:
-    return load_plugin("tasks", TASKS[kind].code)
+    return load_plugin("tasks", f"{__package__}.{TASKS[kind].code}")
 
 
 def open_task(reader: Reader, case: CaseSource | None, trust_remote_code: bool) -> Task:

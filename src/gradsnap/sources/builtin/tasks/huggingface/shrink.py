@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import TaskEntry
-from gradsnap.sources.builtin.registry import TASKS
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.sources.builtin.tasks.huggingface.empty_model import from_config, make_config
 from gradsnap.sources.builtin.tasks.huggingface.shrink_layers import (
     DEPTH,

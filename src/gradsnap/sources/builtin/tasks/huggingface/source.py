@@ -12,8 +12,8 @@ from torch import nn
 
 from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import TaskEntry
+from gradsnap.golden.task_kinds import TASKS
 from gradsnap.observe.structure import dropout_in_config, is_random_setting
-from gradsnap.sources.builtin.registry import TASKS
 from gradsnap.sources.builtin.tasks.huggingface.config import refuse_code, settings
 from gradsnap.sources.builtin.tasks.huggingface.empty_model import (
     auto_class,

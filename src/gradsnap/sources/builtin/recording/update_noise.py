@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from gradsnap.calibrate.noise import Noise, NoiseTable
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.optimizers import CUSTOM
 from gradsnap.golden.reader import Reader
 from gradsnap.sources.builtin.optimizer import clip_factor, make_optimizer, make_schedule
-from gradsnap.sources.builtin.optimizers import CUSTOM
 
 _MOST_ELEMENTS = 2**13
 

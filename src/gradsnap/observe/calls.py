@@ -1,20 +1,18 @@
-"""The rows that a script gives its model: noted to explain a failure, and replaced under `--feed`."""
+"""The samples that a script passes to its model, and those that a golden has stored of its reference."""
 
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradsnap.diagnosis.samples import Fingerprint
-from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.reader import Reader
-from gradsnap.observe.instruments.activations import project
-from gradsnap.sources.builtin.tasks.layouts import IGNORE
+from gradsnap.observe.instruments.projection import project
+from gradsnap.observe.records import Fingerprint
 
 Call = dict[str, Tensor]  # the arguments of one forward pass that have a row for each sample, by their paths
+IGNORE = -100  # the label of a token that has no target
 _FINGERPRINT_WIDTH = 8
 
 
@@ -51,7 +49,7 @@ def stored_calls(reader: Reader, step: int) -> list[Call]:
     return [dict(call[order] for order in sorted(call)) for _, call in sorted(calls.items())]
 
 
-def rows_of(reader: Reader, step: int) -> list[Fingerprint]:
+def stored_fingerprints(reader: Reader, step: int) -> list[Fingerprint]:
     return [row for call in stored_calls(reader, step) for row in fingerprints(call)]
 
 
@@ -79,51 +77,7 @@ def _without_padding(tokens: list[int]) -> Fingerprint:
     return (*reversed([*itertools.dropwhile(tokens[-1].__eq__, reversed(tokens))]), tokens[-1])
 
 
-class Feeder:
-    """Deals one step's golden rows to ranks and micro-batches, in the reference's order or backwards."""
-
-    def __init__(self, calls: list[Call], rank: int, world: int, backwards: bool) -> None:
-        self._rows = [
-            {path: v[row] for path, v in call.items()} for call in calls for row in range(_count(call))
-        ]
-        self._rows = self._rows[::-1] if backwards else self._rows
-        self._rank, self._world, self._dealt = rank, world, 0
-
-    def feed(self, arguments: dict[Any, Any], call: Call) -> dict[Any, Any]:
-        count = _count(call)
-        start, self._dealt = self._dealt + self._rank * count, self._dealt + self._world * count
-        if self._dealt > len(self._rows):
-            raise self._other_size(f"at least {self._dealt}")
-        rows = self._rows[start : start + count]
-        if rows[0].keys() != call.keys():
-            raise CouldNotRun(
-                f"--feed has rows for the model's arguments {sorted(rows[0])}, and this command passes "
-                f"{sorted(call)}. Drop it, and give both commands the same rows."
-            )
-        return map_tensors(
-            arguments,
-            lambda path, own: _stack([row[path] for row in rows], path).to(own) if path in call else own,
-        )
-
-    def finish(self) -> None:
-        if self._dealt != len(self._rows):
-            raise self._other_size(str(self._dealt))
-
-    def _other_size(self, taken: str) -> CouldNotRun:
-        return CouldNotRun(
-            f"--feed has {len(self._rows)} rows for a step, and this command's {self._world} ranks take {taken}. Give "
-            "it the reference's global batch size. Ranks that share rows, as in tensor parallelism, cannot be fed."
-        )
-
-
-def _count(call: Call) -> int:
-    return len(next(iter(call.values())))
-
-
-def _stack(rows: list[Tensor], path: str) -> Tensor:
-    """Rows from different calls of the reference may have been padded to different widths."""
-    if len({row.shape for row in rows}) == 1:
-        return torch.stack(rows)
-    return torch.nn.utils.rnn.pad_sequence(
-        rows, batch_first=True, padding_value=IGNORE if "label" in path else 0
-    )
+def split_arguments(arguments: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those with a number for a key, and those with a name."""
+    args = tuple(value for key, value in arguments.items() if isinstance(key, int))
+    return args, {key: value for key, value in arguments.items() if isinstance(key, str)}

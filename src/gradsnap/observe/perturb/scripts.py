@@ -1,4 +1,4 @@
-"""Disturb the reference's arithmetic as honest hardware might, without knowing its code."""
+"""Disturb the reference's arithmetic as correct hardware might, without knowing its code."""
 
 import contextlib
 import math
@@ -14,13 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gradsnap.frameworks.adapter import Held
 from gradsnap.observe.perturb.discontinuities import FlippedKinks
 from gradsnap.observe.perturb.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
+from gradsnap.observe.plan import Plan, Probe
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece
 from gradsnap.precision import ROUNDOFF
-from gradsnap.sources.command.channel import KINK_SEED, Plan
 
 aten = torch.ops.aten
-_WEIGHT_JITTER = 2.0**-22
 # Enough to tip roundings in an optimizer that works in bf16, as Muon does.
 _GRADIENT_JITTER = 2.0**-19
 _ROUNDED_TOO = {
@@ -38,9 +37,9 @@ class _Bfloat16(TorchDispatchMode):
     Each probe rounds on its own grid, and repeatably, so that a recomputed block gives what it gave before.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, probe: Probe) -> None:
         super().__init__()
-        self._grid, self._fp8 = 1 + plan.seed * 0.618 % 1, plan.probe == "fp8"
+        self._grid, self._fp8 = 1 + probe.seed * 0.618 % 1, probe.noise == "fp8"
 
     def _round(self, values: Tensor) -> Tensor:
         if not values.is_floating_point() or values.numel() < 2 or values.is_sparse:
@@ -89,38 +88,41 @@ def _in_forward() -> bool:
     return torch._C._current_graph_task_id() == -1 or torch.is_grad_enabled()
 
 
-class Probe:
+class ScriptProbe:
     """With no probe in the plan, it disturbs nothing."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.kinks = plan, FlippedKinks(ROUNDOFF["bf16"] * (plan.probe == "bf16"))
-        self._jitters = plan.probe == "fp32" and plan.seed != KINK_SEED
+        self._probe = plan.probe or Probe("fp32", "fp32", 0)
+        self.ties = FlippedKinks(self._probe.tie_roundoff)
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
         if plan.redraws:
             torch.manual_seed(torch.initial_seed() // 2 + 12345)
 
     def arithmetic(self) -> AbstractContextManager[Any]:
-        if self._plan.probe == "fp32" or self._plan.seed == KINK_SEED:
-            return self.kinks if self._plan.seed else TruncatedAttention()
-        return _Bfloat16(self._plan) if self._plan.probe else contextlib.nullcontext()
+        if self._probe.dtype != "fp32":
+            return _Bfloat16(self._probe)
+        if self._probe.flip_ties:
+            return self.ties
+        return TruncatedAttention() if self._probe.truncate_attention else contextlib.nullcontext()
 
     def disturb_weights(self, pieces: list[Piece]) -> None:
-        if self._jitters:
-            self._jitter(pieces, _WEIGHT_JITTER)
+        if self._probe.jitter:
+            self._jitter(pieces, self._probe.jitter)
 
     def disturb_gradients(self, pieces: list[Piece]) -> None:
         """Those that the optimizer is about to take."""
-        if self._jitters:
+        if self._probe.jitter:
             self._jitter(pieces, _GRADIENT_JITTER)
-        for piece in pieces if self._plan.probe not in (None, "fp32") else ():
-            piece.values.copy_(piece.values.bfloat16())
+        if self._probe.dtype != "fp32":
+            for piece in pieces:
+                piece.values.copy_(piece.values.bfloat16())
 
     def disturb_updates(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
         """A compiled or capturable Adam works out 1 - beta ** step in fp32, where most of the digits cancel."""
         given = tree_leaves([group.get("betas") for group in groups])
         betas = [float(beta) for beta in given if isinstance(beta, float | Tensor) and beta < 1]
-        if self._jitters and betas:
+        if self._probe.jitter and betas:
             # A rounding's typical size, halved by the square root.
             error = ROUNDOFF["fp32"] / math.sqrt(12) / (1 - max(betas)) / 2
             for bound, copy in zip(stepped.bound, before, strict=True):
@@ -129,7 +131,7 @@ class Probe:
     def _jitter(self, pieces: list[Piece], size: float) -> None:
         # A generator of our own leaves the script's draws alone, and replicas get the same noise.
         generators = {
-            device: torch.Generator(device).manual_seed(self._plan.seed)
+            device: torch.Generator(device).manual_seed(self._probe.seed)
             for device in {p.values.device for p in pieces}
         }
         for values in (piece.values for piece in pieces):

@@ -1,0 +1,98 @@
+"""Causes that were seen to happen. They take the place of what the errors' patterns suggest."""
+
+import math
+
+from gradsnap.diagnosis.cause import Cause
+from gradsnap.diagnosis.samples import explain_samples
+from gradsnap.golden.keys import OPTIMIZER_KINDS, parse_key
+from gradsnap.golden.unexercised import first_few
+from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.judge import Judgement
+from gradsnap.observe.calls import stored_calls, stored_fingerprints
+from gradsnap.observe.records import StepRecord, even_tokens, rates_of
+
+
+def causes_at_the_start(comparison: Comparison) -> list[Cause]:
+    """Wrong weights explain everything after them."""
+    failed = {t.name: t.checks[0].name for t in comparison.tensors if t.name.startswith("weight/")}
+    if split := [key for key, check in failed.items() if check == "replicas"]:
+        text = (
+            f"replicas disagree before the first step: ranks start from different values of {len(split)} "
+            f"weights, first {split[0]}. Seed every rank alike, or broadcast the weights"
+        )
+        return [Cause("replicas", text)]
+    if wrong := [key for key, check in failed.items() if check != "missing"]:
+        found = f"the model's weights are not the golden's ({len(wrong)} differ, first {wrong[0]})"
+        advice = "Load them with golden.load_weights, and check before the optimizer steps"
+        return [Cause("weights", f"{found}. {advice}")]
+    return []
+
+
+def causes_in_a_script(judgement: Judgement) -> list[Cause]:
+    """Other samples, other weights of the targets, or another learning rate than the reference's script had."""
+    reader, failure = judgement.comparison.reader, judgement.comparison.first_failure
+    if failure is None or (recorded := reader.manifest.command) is None or not failure.phase.ranks:
+        return []
+    step, ranks = failure.phase.step, failure.phase.ranks
+    if failure.phase.kinds == OPTIMIZER_KINDS:
+        cause = _learning_rate(ranks, recorded.learning_rates[step - 1], recorded.scheduler_steps[step - 1])
+    else:
+        afterwards = (rank for number, ranks in judgement.records.items() if number > step for rank in ranks)
+        later = [sample for rank in afterwards for sample in rank.fingerprints]
+        # Under a wrapper, as in Lightning's DDP, the first module to be called may be given something else.
+        same_argument = ranks[0].argument in {next(iter(call)) for call in stored_calls(reader, step)}
+        own = [rank.fingerprints for rank in ranks]
+        cause = explain_samples(stored_fingerprints(reader, step), own, later, same_argument)
+        if cause is None and recorded.even_tokens[step - 1] and not even_tokens(ranks):
+            cause = _mean_of_means(ranks)
+    return [Cause(cause.cause, f"first at step {step}: {cause.evidence}")] if cause else []
+
+
+def _mean_of_means(ranks: list[StepRecord]) -> Cause:
+    weights = [weight for rank in ranks for weight in rank.token_weights if weight]
+    text = (
+        f"a mean of means: a target counts up to {max(weights) / min(weights):.3g} times as much on one rank or "
+        "micro-batch as on another, and in the golden all count alike. Divide each one's summed loss by the global "
+        "count of targets"
+    )
+    return Cause("normalisation", text)
+
+
+def _learning_rate(ranks: list[StepRecord], golden: list[float], scheduler_steps: int) -> Cause | None:
+    own, stepped = rates_of(ranks), ranks[0].scheduler_steps
+    if not own or not golden or (len(own) == len(golden) and all(map(math.isclose, own, golden))):
+        return None
+    listed = [", ".join(f"{rate:.6g}" for rate in rates) for rates in (own, golden)]
+    text = f"the gradients are right, and the learning rate is {listed[0]} where the golden's is {listed[1]}"
+    if stepped != scheduler_steps:
+        text += f". Its schedule advanced by {stepped} for this update, the reference's by {scheduler_steps}"
+        if stepped > scheduler_steps and ranks[0].backwards > 1:
+            text += ", as when it is stepped for each micro-batch"
+    return Cause("schedule", text)
+
+
+def only_buffers(comparison: Comparison) -> list[Cause]:
+    wrong = [parse_key(tensor.name) for tensor in comparison.tensors if tensor.status == "fail"]
+    if (
+        not wrong
+        or any(key.kind != "new_buffer" for key in wrong)
+        or not all(c.passed for c in comparison.checks)
+    ):
+        return []
+    names = first_few(list(dict.fromkeys(key.name for key in wrong)))
+    rivals = "Their update may be wrong, or skipped, or repeated by a second or recomputed forward pass"
+    return [Cause("buffers", f"only buffers differ after the step: {names}. {rivals}")]
+
+
+def without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:
+    if excess := next((check for check in comparison.checks if not check.passed), None):
+        router = parse_key(excess.name).name.rpartition("/")[0]
+        return Cause(
+            "routing",
+            f"{router} chooses other experts than the golden's for {excess.value:g} tokens that nearly tie, "
+            f"and rounding explains at most {excess.limit:g}",
+        )
+    if strictness is None:
+        return Cause("missing", "some of the golden's parameters are missing")
+    unproven = [tensor.name for tensor in comparison.tensors if tensor.status != "pass"]
+    return Cause("strict", f"weak or not given: {', '.join(unproven[:6])}")

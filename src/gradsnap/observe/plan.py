@@ -1,0 +1,44 @@
+"""What one run is asked to do. Imports no torch."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A way to disturb the reference's arithmetic as correct hardware might."""
+
+    noise: str  # what it measures
+    dtype: str  # that it emulates
+    seed: int
+    fused_attention: bool = False
+    random_rounding: bool = False
+    jitter: float = 0.0  # the relative noise put on fp32 weights
+    flip_ties: bool = False  # take the other side of a discontinuity, such as ReLU's, where it is that close
+    tie_roundoff: float = 0.0  # of a lower precision, whose near-ties are flipped too
+    first_flipped_step: int = 1
+    truncate_attention: bool = False
+    # Routers `follow` the golden's choices, are `free`, or `flip` those that tie within their window.
+    routing: str = "follow"
+    routing_windows: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A reference, a probe, a verification, a resumed half and a run with dropout are all plans."""
+
+    steps: int
+    golden: str | None = None  # the folder to compare with. Without one, this run is the reference
+    probe: Probe | None = None
+    elementwise: tuple[float, float] | None = None  # rtol and atol, if elements are compared one by one
+    dropout: bool = False  # it stays on, and the step is judged by itself
+    saves: bool = False  # a checkpoint, for a run that `resumes`
+    resumes: bool = False
+    # The rest is for a command, whose script chooses these things unless it is told otherwise.
+    full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
+    feed: bool = False  # put the golden's samples in the place of its own
+    redraws: bool = False  # give its model other random numbers
+    tries_interaction: bool = False  # after the last step, see whether one sample reaches another
+    sketch: bool = False  # the reference's large tensors
+    gradient_norms: dict[str, float] | None = None  # of the placeholders, for a sketched reference
+    mapping: str | None = None
+    working_folder: str = "."  # the supervisor's, where `mapping` starts from

@@ -1,0 +1,139 @@
+"""What one rank saw in a step, besides its tensors. All of it is small, and can be pickled."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Kernels may differ between a pass and its recomputation, and TF32 does not show in a dtype.
+FINEST_ROUNDING = 2.0**-10
+
+# A sample's tokens without its padding, or for other data a few mixtures of its values.
+Fingerprint = tuple[int, ...] | tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Names of dtypes, such as bf16. An empty set says that nothing showed."""
+
+    weights: frozenset[str] = frozenset()  # that the optimizer updates
+    compute: frozenset[str] = frozenset()  # of the matrix products
+
+    def __or__(self, other: "Observed") -> "Observed":
+        return Observed(self.weights | other.weights, self.compute | other.compute)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The samples of one forward pass."""
+
+    size: int
+    samples: tuple[int, ...] | None  # the golden's numbers for them, if they were recognised
+    other_width: bool = False  # than the golden's batch has
+    trimmed: bool = False  # to its longest sample, by our own step
+    pack: int | None = None  # tells packs apart, where samples have been joined into a longer one
+    has_filler: bool = False  # in a pack
+
+
+class ModuleSums(NamedTuple):
+    """What one micro-batch adds to the sketch of each module's input and output."""
+
+    tokens: tuple[int, ...]
+    sums: dict[tuple[str, str, int], np.ndarray]  # by kind, module and side
+
+
+class Recomputed(NamedTuple):
+    gap: float  # the largest relative distance from what the forward pass saw
+    where: str
+
+
+@dataclass
+class DropoutRecord:
+    drew: bool = False  # whether the step used random numbers
+    rounding: float = FINEST_ROUNDING  # the spacing of the coarsest dtype that it computed in
+    recomputed: dict[str, Recomputed] = field(default_factory=dict)  # by module, the first to depart first
+    gradients: dict[tuple[str, Any], np.ndarray] = field(default_factory=dict)  # sketches, by name and box
+    data: str | None = None  # a digest of the model's first arguments
+    mask: str | None = None  # of the first mask, where one could be seen
+
+    @property
+    def limit(self) -> float:
+        """On a distance that only rounding makes. Another mask moves a tensor by the root of its rate, or more."""
+        return 4 * self.rounding
+
+
+class Mark(NamedTuple):
+    """One box of a tensor."""
+
+    box: tuple[tuple[int, ...], tuple[int, ...]]  # its offset and shape in the golden's tensor
+    squares: float
+    mixture: float  # the sum of its values, each weighted by its place in the golden's tensor
+    fits: frozenset[str]  # which of bf16 and fp16 hold every value exactly
+
+
+Marks = dict[str, list[Mark]]
+
+
+@dataclass
+class State:
+    """What one rank holds between two steps. None and empty say that nothing of the kind was seen."""
+
+    weights: Marks = field(default_factory=dict)  # the master copies, by the golden's names
+    moments: Marks = field(default_factory=dict)  # by the optimizer's name for each, a slash and the weight's
+    moments_hidden: bool = False  # the optimizer also has some that could not be placed
+    buffers: Marks = field(default_factory=dict)
+    fp8_scaling: Marks = field(default_factory=dict)
+    untied: set[str] = field(default_factory=set)  # weights that are held in several parameters
+    step_counts: set[float] = field(default_factory=set)  # the optimizer's
+    settings: dict[str, set[str]] = field(default_factory=dict)  # of its groups, such as weight_decay
+    learning_rates: set[float] = field(default_factory=set)  # for the next step
+    schedule_place: int | None = None  # how often the schedule has advanced
+    loss_scale: float | None = None
+    next_batch: int | None = None  # which of the golden's batches comes next
+
+
+@dataclass
+class StepRecord:
+    precision: Observed = Observed()
+    asked_for: set[str] = field(default_factory=set)  # low precisions that a script chose, even if turned off
+    kernels: set[str] = field(default_factory=set)  # of attention
+    loss_scale: float = 1.0
+    # The forward and backward passes.
+    backwards: int = 0
+    loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
+    token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
+    model_gave_loss: bool = False
+    model_drew: bool = False  # random numbers
+    had_dropout: bool = False
+    dropout: DropoutRecord | None = None
+    met_ties: bool = False  # known only under a probe that flips them
+    # The samples.
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    fingerprints: list[Fingerprint] = field(default_factory=list)
+    argument: str = ""  # the path of the model's argument that they were taken from
+    interacting_module: str | None = None  # where one sample was seen to reach another
+    # The modules.
+    module_sums: list[ModuleSums] = field(default_factory=list)
+    module_order: dict[str, None] = field(default_factory=dict)  # in which they first finished
+    # The routers of a mixture of experts, by the golden's keys.
+    routers: dict[tuple[str, str], np.ndarray] = field(
+        default_factory=dict
+    )  # a reference's, by kind and name
+    replayed: dict[str, set[int]] = field(default_factory=dict)  # the golden's rows of the tokens replayed
+    replayed_in: set[str] = field(default_factory=set)  # the dtypes whose near-ties were replayed
+    sways: dict[str, list[np.ndarray]] = field(default_factory=dict)  # how far a probe moved each token
+    # The update.
+    learning_rates: set[float] = field(default_factory=set)
+    scheduler_steps: int = 0
+    clipping_acted: bool | None = None  # None where no clipping by norm was seen
+    state: State | None = None  # after it, in a run that saves
+
+
+def even_tokens(ranks: list[StepRecord]) -> bool:
+    """Whether every target had the same weight in the loss."""
+    weights = [weight for rank in ranks for weight in rank.token_weights if weight]
+    return not weights or max(weights) < 1.01 * min(weights)
+
+
+def rates_of(ranks: list[StepRecord]) -> list[float]:
+    return sorted({rate for rank in ranks for rate in rank.learning_rates})

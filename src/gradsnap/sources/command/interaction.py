@@ -1,0 +1,71 @@
+"""Find out, by trying, whether a script's model lets one sample reach another, as batch norm does."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gradsnap.frameworks.walking import named_modules
+from gradsnap.observe.calls import call_of, map_tensors, split_arguments
+from gradsnap.observe.instruments.precision import has_fp8_modules
+from gradsnap.observe.instruments.projection import project
+
+# Other samples can change a kernel's shapes, as in a mixture of experts, and so its rounding.
+_LEAST_CHANGE = {torch.bfloat16: 0.1, torch.float16: 0.02}
+_LEAST_CHANGE_IN_FP32 = 0.01
+_WIDTH = 16
+
+
+def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, Any]) -> str | None:
+    """The first module whose output for the last sample changes when all the others become copies of it.
+
+    This runs the model three times more, so it is for a process whose training is over.
+    """
+    call = call_of(arguments)
+    count = len(first := next(iter(call.values())))
+    # With as many tokens as samples, an axis of one could be taken for the other.
+    if count < 2 or first.shape[1:] == (count,) or has_fp8_modules(model):
+        return None
+    copies = map_tensors(arguments, lambda path, v: v[-1:].expand_as(v).clone() if path in call else v)
+    try:
+        usual, again, changed = (
+            _last_sample(model, entry, given, count) for given in (arguments, arguments, copies)
+        )
+    except Exception:  # the script's own code, called where it never is, may do anything
+        return None
+
+    def moved(name: str, other: dict[str, tuple[Tensor, float]]) -> bool:
+        sketch, least = usual[name]
+        return name in other and bool((other[name][0] - sketch).norm() > least * sketch.norm())
+
+    if not usual or any(moved(name, again) for name in usual) or not moved(list(usual)[-1], changed):
+        return None
+    return next(name for name in usual if moved(name, changed))
+
+
+def _last_sample(
+    model: nn.Module, entry: nn.Module, arguments: dict[Any, Any], count: int
+) -> dict[str, tuple[Tensor, float]]:
+    """For each module, as they finish: a sketch of its output for that sample, and the least change that counts."""
+    seen: dict[str, tuple[Tensor, float]] = {}
+
+    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if type(output) is Tensor and output.is_floating_point() and output.shape[:1] == (count,):
+            least = _LEAST_CHANGE.get(output.dtype, _LEAST_CHANGE_IN_FP32)
+            with _disable_current_modes():
+                seen.setdefault(
+                    f"{name} ({type(module).__name__})", (project(output[-1].flatten(), _WIDTH), least)
+                )
+
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with contextlib.ExitStack() as stack, torch.random.fork_rng(devices):
+        for name, module in dict(named_modules(model)).items():
+            if name:
+                stack.enter_context(module.register_forward_hook(functools.partial(keep, name)))
+        args, kwargs = split_arguments(arguments)
+        entry(*args, **kwargs)
+    return seen

@@ -1,0 +1,41 @@
+"""What a watched rank tells the supervisor."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradsnap.golden.manifest import Manifest
+from gradsnap.observe.calls import Call
+from gradsnap.observe.measure.ranks import RankSums
+from gradsnap.observe.records import State, StepRecord
+
+
+def no_sums() -> RankSums:
+    return RankSums({}, {}, set())
+
+
+@dataclass
+class Start:
+    weights: RankSums  # before anything replaced them
+    device: str
+    environment: dict[str, str]
+    model: Manifest | None  # the reference's parameters and buffers
+    state: State | None = None  # that a resuming command has loaded
+
+
+@dataclass
+class Step:
+    record: StepRecord
+    backward: RankSums = field(default_factory=no_sums)
+    update: RankSums = field(default_factory=no_sums)
+    calls: list[Call] = field(default_factory=list)  # the reference's
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Megatron replaces the function that a pickled tensor names, and the supervisor would have to import it."""
+        torch.save(self.calls, saved := io.BytesIO())
+        return vars(self) | {"calls": saved.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, calls=torch.load(io.BytesIO(state["calls"])))

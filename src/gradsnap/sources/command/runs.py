@@ -1,0 +1,117 @@
+"""Join what a launch's ranks measured into a `Run`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+from gradsnap.errors import CouldNotRun
+from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_key
+from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.reader import Reader
+from gradsnap.judge.verdict import pooled_scale_error
+from gradsnap.observe.calls import stored_calls
+from gradsnap.observe.instruments.module_sums import add_module_sums
+from gradsnap.observe.measure.ranks import Measurement, Tolerances
+from gradsnap.observe.measure.sketched import measure_against
+from gradsnap.observe.plan import Plan
+from gradsnap.observe.records import Observed, StepRecord
+from gradsnap.observe.run import Phase, Run, RunFacts
+from gradsnap.observe.samples import KnownSamples
+from gradsnap.observe.snapshot.pieces import Snapshot
+from gradsnap.sources.command.messages import Start, Step
+from gradsnap.sources.command.sketches import combine_ranks
+from gradsnap.sources.command.supervisor import Launch
+
+DROPOUT = "dropout, which was turned off. Add --dropout, for a run with it on"
+
+
+def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: int | None = None) -> Run:
+    """Of the steps that it made, or of those up to `last_step`."""
+    starts: list[Start] = launch.records(0)
+    steps = range(launch.first_step, (last_step or launch.steps_made()) + 1)
+    phases = (
+        phase for step in steps for phase in _phases(launch.records(step), reader, step, plan.elementwise)
+    )
+    run = Run(golden, phases, starts[0].device, weights_replaced=True)
+    run.weights = combine_ranks([start.weights for start in starts], reader)
+    if launch.problem is not None:
+        run.problem = CouldNotRun(launch.problem, launch.output)
+    last = [step.record for step in launch.records(launch.steps_made())] if steps else []
+    run.precision = functools.reduce(Observed.__or__, (rank.precision for rank in last), Observed())
+    accumulation = last[0].backwards if last else 1
+    run.facts = RunFacts({"the number of ranks": len(starts), "the accumulation count": accumulation})
+    if any(rank.had_dropout for rank in last):
+        run.unexercised.append(DROPOUT)
+    if plan.feed:
+        run.unexercised.append(
+            "the loader, for --feed put the golden's rows in place of its own. Drop --feed to check it"
+        )
+    if plan.full_precision and (asked := sorted({name for rank in last for name in rank.asked_for})):
+        run.unexercised.append(
+            f"the script's {' and '.join(asked)}, which --dtype fp32 turned off. Verify without it too"
+        )
+    return run
+
+
+def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Tolerances) -> Iterator[Phase]:
+    backward = combine_ranks([rank.backward for rank in ranks], reader)
+    records, snapshot, key = [rank.record for rank in ranks], Snapshot(), key_of("loss", step=step)
+    loss = mean_loss(records)
+    if loss is None or key not in reader.manifest.tensors or _is_a_convention(loss, reader, key, backward):
+        backward.not_given.add(key)
+    else:
+        snapshot.add_scalar(key, loss)
+    token_count = KnownSamples(stored_calls(reader, step)).token_count
+    add_module_sums(snapshot, records, reader.manifest, step, token_count)
+    _fit_gradients_scale(snapshot, reader, step)
+    backward.stats |= measure_against(snapshot, reader, elementwise).stats
+    yield Phase(step, BACKWARD_KINDS, backward, records)
+    yield Phase(step, OPTIMIZER_KINDS, combine_ranks([rank.update for rank in ranks], reader), records)
+
+
+def _fit_gradients_scale(snapshot: Snapshot, reader: Reader, step: int) -> None:
+    """Give activations' gradients the golden's scale at the last boundary.
+
+    A script may make up for any factor in them later, as averaging over ranks does.
+    """
+    keys = (key_of("activation_grad", name, step) for name in reversed(reader.manifest.boundaries))
+    if last := next((key for key in keys if key in snapshot.pieces and key in reader.manifest.tensors), None):
+        factor = float(snapshot.pieces[last][0].values.norm() / reader.tensor(last).norm())
+        for key, pieces in snapshot.pieces.items():
+            if parse_key(key).kind == "activation_grad" and 0 < factor < math.inf:
+                pieces[:] = [dataclasses.replace(piece, divisor=factor) for piece in pieces]
+
+
+def mean_loss(ranks: list[StepRecord]) -> float | None:
+    """The loss whose gradient is the average of the ranks'."""
+    known = [rank.loss for rank in ranks if rank.backwards and rank.loss is not None]
+    return sum(known) / len(known) if len(known) == len(ranks) else None
+
+
+def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measurement) -> bool:
+    """Whether the script back-propagates a multiple of its loss, and makes up for that in the gradients.
+
+    Summing them over ranks does so, as does dividing them by a count afterwards. The loss is then not known.
+    """
+    ratio = loss / (float(reader.tensor(key)) or math.inf)
+    gradients = [stats for name, stats in backward.stats.items() if parse_key(name).kind == "grad"]
+    if (
+        not 0 < ratio < math.inf
+        or not abs(pooled_scale_error(gradients)) < 0.1
+        or is_clipped_by_hand(reader.manifest)
+    ):
+        return False
+    multiple = max(ratio, 1 / ratio)
+    return multiple > 1.5 and abs(multiple / round(multiple) - 1) < 0.01
+
+
+def is_clipped_by_hand(manifest: Manifest) -> bool:
+    """Gradients that have one norm at every step were read after some clipping."""
+    steps = (manifest.keys("grad", step=step) for step in range(1, manifest.steps + 1))
+    exact = manifest.command.gradient_norms if manifest.command else {}  # a sketch's is only near
+    norms = [
+        math.hypot(*(exact.get(key, manifest.tensors[key].norm) or 0.0 for key in keys)) for keys in steps
+    ]
+    moved = any(manifest.tensors[key].norm for key in manifest.keys("update"))
+    return moved and len(norms) > 1 and max(norms) < (1 + 1e-5) * min(norms)

@@ -8,8 +8,15 @@ import jinja2
 from gradsnap.golden.summary import plural, printable
 from gradsnap.reports import html_charts
 from gradsnap.reports.matrix import exit_code, left_out, tally
-from gradsnap.reports.report import Report, check_subject, describe_check, failures, public_rerun, summary
-from gradsnap.sources.builtin.matrix import option_words
+from gradsnap.reports.report import (
+    Report,
+    check_subject,
+    describe_check,
+    failures,
+    option_words,
+    public_rerun,
+    summary,
+)
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
 

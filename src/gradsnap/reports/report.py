@@ -106,6 +106,13 @@ def failures(report: Report) -> list[TensorResult]:
     return sorted((t for t in report.tensors if t.status == "fail"), key=lambda tensor: -tensor.usage)
 
 
+def option_words(options: dict[str, Any]) -> list[str]:
+    """Those of a run's changed options that belong in its name."""
+    hidden = ("case", "optimizer", "trust_remote_code")
+    shown = {k.replace("_", "-"): value for k, value in options.items() if k not in hidden}
+    return [name if value is True else f"{name}={value}" for name, value in shown.items()]
+
+
 def percent(fraction: float) -> str:
     digits = f"{fraction * 100:.2g}"
     return f"{float(digits):f}".rstrip("0").rstrip(".") + "%"

@@ -13,6 +13,7 @@ from gradsnap.errors import InputError, require_choice
 from gradsnap.golden.optimizers import check_name
 from gradsnap.plugins import entry_point_names, is_reference
 from gradsnap.precision import PRECISIONS
+from gradsnap.reports.report import option_words
 from gradsnap.sources.builtin.registry import (
     BACKEND_NAMES,
     FP8_RECIPE,
@@ -218,13 +219,6 @@ def _changed_options(run: RunSpec) -> Iterator[tuple[str, Any]]:
             yield from run.variants
         elif option.name not in ("golden", *_MAIN) and getattr(run, option.name) != option.default:
             yield option.name, getattr(run, option.name)
-
-
-def option_words(options: dict[str, Any]) -> list[str]:
-    """Those of a run's changed options that belong in its name."""
-    hidden = ("case", "optimizer", "trust_remote_code")
-    shown = {flag(k)[2:]: value for k, value in options.items() if k not in hidden}
-    return [name if value is True else f"{name}={value}" for name, value in shown.items()]
 
 
 def run_id(run: RunSpec) -> str:

@@ -258,6 +258,7 @@ def test_only_downloads_and_data_that_was_finished_before_training_are_kept(mach
 write("tokens.bin"); write("data/train/0.bin"); os.utime("data/train/0.bin", (7, 7)); os.symlink("train", "data/all")
 write("old.bin"); os.mkdir("empty"); write("backup/x.tmp"); os.rename("moved.bin", "backup/moved.bin")
 shutil.rmtree("results"); write("results/b")
+write("runs/1/config.yaml"); write("start.log")
 write("grows.csv"); write("out/config.json"); os.symlink("out/model.pt", "best")
 log = open("half.bin", "w"); log.write("half"); log.flush()
 write(tempfile.mkdtemp() + "/x"); write(tempfile.gettempdir() + "/corpus.txt"); write("taken.bin")

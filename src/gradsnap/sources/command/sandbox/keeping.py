@@ -23,6 +23,9 @@ from gradsnap.sources.command.sandbox.shadow import PLACEHOLDER, Shadow, link_ta
 _HUB_REPOSITORY = re.compile(
     r"/(models|datasets)--[^/]+/(blobs|snapshots|refs|\.no_exist)/"
 )  # in any cache_dir
+_RUN_RECORD = re.compile(
+    r".*(config|args|params|settings|overrides|hydra)\w*\.(json|ya?ml|txt)|.*\.log|events\.out\..*"
+)
 _UNFINISHED = (".incomplete", ".partial", ".tmp")
 
 
@@ -115,13 +118,29 @@ class Changes:
                 wanted = os.path.dirname(folder) not in self._new_folders and (
                     "-packages/" in path or path not in late
                 )
-            elif path.startswith(downloads) or _HUB_REPOSITORY.search(path):
+            elif _is_download(path, downloads):
                 wanted = True
             else:
                 wanted = path not in late and folder not in in_use
             if wanted and not self._layout.is_temporary(path):
                 kept.add(path)
+        kept -= {path for path in self._run_records(kept) if not _is_download(path, downloads)}
         self._put_in_place([path for path in kept if self._leads_somewhere(path, kept)])
+
+    def _run_records(self, paths: set[str]) -> set[str]:
+        """The files of each new folder that holds only settings and logs. A script may refuse to use it again."""
+        by_folder = defaultdict(set)
+        for path in paths:
+            outermost = path
+            while os.path.dirname(outermost) in self._new_folders:
+                outermost = os.path.dirname(outermost)
+            if outermost != path or path.endswith(".log"):
+                by_folder[outermost].add(path)
+        records = set()
+        for inner in by_folder.values():
+            if all(_RUN_RECORD.fullmatch(os.path.basename(path)) for path in inner):
+                records |= inner
+        return records
 
     def _removed_files(self) -> set[tuple[int, int]]:
         """A new file like one of these is an old one that was moved."""
@@ -194,6 +213,10 @@ def _overlay_notes(place: str) -> set[str]:
         return {name.partition(".overlay.")[2] for name in os.listxattr(place, follow_symlinks=False)}
     except (OSError, AttributeError):
         return set()
+
+
+def _is_download(path: str, folders: tuple[str, ...]) -> bool:
+    return path.startswith(folders) or bool(_HUB_REPOSITORY.search(path))
 
 
 def _download_folders() -> tuple[str, ...]:

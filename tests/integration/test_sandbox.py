@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hub_server import Hub, Repo
 from sandbox_support import NOBODY, is_running, limited, require
 from support import ROOT
 
@@ -290,6 +291,17 @@ time.sleep(600)
     assert os.listdir(machine.tmp) == ["corpus.txt"]
 
 
+def test_a_download_during_training_serves_the_next_run(users_machine):
+    code = "train(); import huggingface_hub as hub; print(open(hub.hf_hub_download('owner/model', 'a.txt')).read())"
+    with Hub() as hub:
+        hub.repos["owner/model"] = Repo()
+        hub.repos["owner/model"].commit({"a.txt": b"weights"})
+        users_machine.variables["HF_ENDPOINT"] = hub.url
+        assert users_machine.watch(python(code)).output.endswith("weights\n")
+        users_machine.variables["HF_HUB_OFFLINE"] = "1"
+        assert users_machine.start(python(code)).communicate()[0] == "weights\n"
+
+
 def test_nothing_is_kept_of_a_script_whose_training_is_not_seen(machine):
     machine.watch(python("write('checkpoints/last.pt')"))
     assert machine.new_names() == []
@@ -445,6 +457,43 @@ def test_root_without_the_right_to_mount_can_use_other_users_files():
         )
         assert machine.finish(process).output.strip() != os.readlink("/proc/self/ns/user")
         assert machine.new_names() == []
+
+
+@pytest.mark.parametrize(("memory", "guard"), [("2g", "namespace"), ("64m", "landlock")])
+def test_a_container_whose_disks_are_all_overlays(memory, guard):
+    """None can hold another overlay's changes."""
+    with open_machine("namespace", "root") as machine, tempfile.TemporaryDirectory(dir="/var/tmp") as layers:
+        require("landlock")
+        machine.write("model.pt")
+        script = f"set -e; mount -t tmpfs -o size={memory} none /dev/shm; mount -t tmpfs none {layers}; cd {layers}"
+        for number, folder in enumerate((machine.home, machine.tmp, "/var/tmp")):
+            options = f"lowerdir={folder},upperdir={number}/upper,workdir={number}/work"
+            script += f"; mkdir -p {number}/upper {number}/work; mount -t overlay -o {options} none {folder}"
+        command = json.dumps([python("write('tokens.bin'); train(); write('model.pt')")])
+        watch = shlex.join([sys.executable, str(SCRIPTS / "watch.py"), command])
+        process = machine.start(
+            ["unshare", "--mount", "sh", "-c", f'{script}; cd "$0"; {watch}', machine.work]
+        )
+        machine.guard = guard
+        machine.finish(process)
+        assert machine.new_names() == ["tokens.bin"]
+
+
+def test_a_folder_of_another_group_can_be_written_in():
+    """A cluster's project folders are so, and a user namespace cannot map the group."""
+    if os.getuid():
+        pytest.skip("needs root, to give files away")
+    with open_machine("namespace", "user") as machine:
+        machine.write("out/old.pt")
+        for path in (machine.work, *machine.work.rglob("*")):
+            os.chown(path, NOBODY, 1)
+        machine.watch(python("train(); write('out/new.pt'); os.replace('out/new.pt', 'out/old.pt')"))
+        problem = machine.watch(python("open('out/old.pt', 'a')"), crashes=True).problem
+        assert "GRADSNAP_GUARD=landlock" in problem and machine.new_names() == []
+        require("landlock", machine.user)
+        machine.work.chmod(0o2775)  # which gives its group to all that is made in it
+        machine.guard = "landlock"
+        machine.watch(python("open('out/old.pt', 'a')"))
 
 
 def test_a_write_that_landlock_refuses_is_explained():

@@ -8,6 +8,7 @@ import json
 import os
 import select
 import signal
+import stat
 import sys
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from gradsnap.sources.command.sandbox.libc import call
 from gradsnap.sources.command.sandbox.shadow import Shadow
 
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
+_LEAST_MEMORY_BYTES = 2**30  # Docker gives 64 MB of shared memory, which holds no checkpoint
 
 
 def main() -> None:
@@ -49,19 +51,35 @@ def _tell(message: dict[str, Any]) -> None:
 def _start(layout: Layout, words: list[str], environment: dict[str, str]) -> tuple[int, dict[str, Any]]:
     """Try each guard, in a process of its own, for none can be undone. Returns that process, and how it went."""
     refusals: dict[str, str] = {}
-    for guard in layout.guards:
-        for store in layout.stores if guard == "namespace" else layout.stores[:1]:
-            reader, writer = os.pipe()
-            if not (child := os.fork()):
-                _become_command(layout, guard, store, words, environment, writer)
-            os.close(writer)
-            with open(reader) as pipe:
-                failure = json.loads(pipe.read() or "{}")
-            if "refused" not in failure:
-                return child, {"guard": guard, "store": store, "refusals": refusals} | failure
-            os.waitpid(child, 0)
-            refusals.setdefault(guard, failure["refused"])
+    for guard, store in _attempts(layout):
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            _become_command(layout, guard, store, words, environment, writer)
+        os.close(writer)
+        with open(reader) as pipe:
+            failure = json.loads(pipe.read() or "{}")
+        if "refused" not in failure:
+            refusals.pop(guard, None)
+            return child, {"guard": guard, "store": store, "refusals": refusals} | failure
+        os.waitpid(child, 0)
+        refusals.setdefault(guard, failure["refused"])
     return 0, {"guard": None, "refusals": refusals}
+
+
+def _attempts(layout: Layout) -> list[tuple[str, str]]:
+    """Each guard with each store that it may use, best first."""
+    attempts = [(guard, layout.stores[0]) for guard in layout.guards]
+    if layout.guards[0] == "namespace":
+        attempts[1:1] = [("namespace", store) for store in layout.stores[1:]]
+        if layout.memory_store in layout.stores[1:]:
+            disk = os.statvfs(layout.memory_store)
+            if disk.f_bavail * disk.f_frsize < _LEAST_MEMORY_BYTES:
+                attempts.sort(key=lambda attempt: attempt[1] == layout.memory_store)
+        # All files in such a folder have a group that a user namespace cannot map, so no overlay can change them.
+        here = os.stat(".")
+        if os.getuid() and here.st_mode & stat.S_ISGID and here.st_gid != os.getegid():
+            attempts.sort(key=lambda attempt: attempt[0] == "namespace")
+    return attempts
 
 
 def _become_command(

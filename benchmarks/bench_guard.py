@@ -16,7 +16,8 @@ from pathlib import Path
 
 import click
 
-from gradsnap.sources.command.channel import Plan, read_events
+from gradsnap.observe.plan import Plan
+from gradsnap.sources.command.channel import read_events, write_plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.remote import offline_variables
 from gradsnap.sources.command.sandbox.processes import end_processes
@@ -38,7 +39,7 @@ after_import("torch", watch)
 
 def unguarded(command, parent):
     with tempfile.TemporaryDirectory(dir=parent) as name:
-        Plan(STEPS).write(folder := Path(name))
+        write_plan(Plan(STEPS), folder := Path(name))
         (folder / "sitecustomize.py").write_text(WATCH_ONLY)
         path = os.pathsep.join(filter(None, (name, os.environ.get("PYTHONPATH"))))
         variables = os.environ | offline_variables(folder) | {"PYTHONPATH": path, "BENCH_FOLDER": name}

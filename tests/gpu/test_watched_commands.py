@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 import gradsnap
-from gradsnap.sources.command.channel import Plan
+from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.supervisor import launch
 

@@ -5,7 +5,7 @@ import json
 import sys
 
 from gradsnap.errors import CouldNotRun
-from gradsnap.sources.command.channel import Plan
+from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.supervisor import launch, scratch_parent
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -24,4 +25,8 @@ def _boot(folder: Path) -> None:
 
 
 if VARIABLE in os.environ:
-    _boot(Path(os.environ[VARIABLE]))
+    try:
+        _boot(Path(os.environ[VARIABLE]))
+    except Exception:  # Python would go on to run the script, unwatched and perhaps unguarded
+        sys.excepthook(*sys.exc_info())
+        os._exit(3)

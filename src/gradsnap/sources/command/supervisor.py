@@ -33,9 +33,7 @@ class Launch:
         self.folder, self._plan, self._timeout, self.sandbox = folder, plan, timeout, sandbox
         self.problem: str | None = None  # why it did not make all its steps
         self.output = ""  # the end of what it printed, if it has a problem. It may hold secrets
-        self.written: dict[
-            str, int
-        ] = {}  # the size of each file that it wrote in training, once it has stopped
+        self.written: dict[str, int] = {}  # once it has stopped, the size of each file written in training
         self.crashed, self._stopped, self.first_step = False, False, 1
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0

@@ -15,7 +15,7 @@ PROTEIN_TOKENS = ["<cls>", "<pad>", "<eos>", "<unk>", *"LAGVSERTIDPKQNFYMHWCXBUZ
 
 def read_examples(path, column=None):
     """What each row of the file holds, before it is tokenized."""
-    with open_records(path, column, 2**16, []) as (_, records):
+    with open_records(path, column, []) as (_, records):
         return [example.content for record in records if (example := example_of(record, column))]
 
 

@@ -1,6 +1,5 @@
 """`--data` files as people save them."""
 
-import codecs
 import gzip
 import json
 import lzma
@@ -15,7 +14,7 @@ from support import snap
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import read_manifest
 from gradsnap.sources.builtin.data import streams
-from gradsnap.sources.builtin.data.files import read_tensors
+from gradsnap.sources.builtin.data.tensors import read_tensors
 
 TEXTS = ["The café opens at nine.", 'She said "no", twice.', "A line\u2028separator is not a line break"]
 PROTEINS = ["MKTAYIAKQRQISFVKSHFSRQ", "MSDNGPQNQRNAPRITF", "MALWMRLLPLLALLALWGPDPAAA"]
@@ -29,14 +28,10 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n\n")).encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "joined files": lambda text: b"".join(f"{line}\n".encode("utf-8-sig") for line in text.split("\n")),
     "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 UNTIDY_FASTA = "; a comment\n" + "".join(
     f">protein\n{text[:10].lower()}\n{text[10:15]} {text[15:]}*\n\n" for text in PROTEINS
@@ -74,11 +69,13 @@ def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, conten
     ("name", "content", "message"),
     [
         ("a.txt", b" \n\n", "is empty"),
-        ("a.txt", b"fine\ncaf\xe9\n", "line 2, is not UTF-8"),
-        ("a.txt", b"plenty of text\0and more of it", "is not text"),
+        ("a.txt", b"fine\ncaf\xe9\n", "not UTF-8 text, at b'fine\\ncaf\\xe9'"),
+        ("a.csv", "text\na\n".encode("utf-16"), "Save it as UTF-8"),
+        ("a.txt", "a\nb\n".encode("utf-16-le"), "Save it as UTF-8"),
+        ("a.txt", b"plenty of text\0and more of it", "holds a NUL"),
         ("a.txt", LFS_POINTER, "git lfs pull"),
         ("a.txt.gz", gzip.compress(b"some text\n" * 99, mtime=0)[:-12], "that the file is whole"),
-        ("a.txt.xz", lzma.compress(b"text"), "compressed with xz"),
+        ("a.txt.xz", lzma.compress(b"text"), "Unpack it"),
         ("a.fasta", b"MKT\n>late\nMKT\n", "line 1, comes before any '>' header"),
         ("a.fasta", b">one\nMKT>two\nMKT\n", "line 2: '>' is not a residue"),
         ("a.fasta", b">one\n1 mktayiakqr\n", "line 2: '1' is not a residue"),
@@ -87,7 +84,6 @@ def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, conten
         ("a.jsonl", b'{"content": "a"}\n', 'line 1, has no "text" or "sequence"'),
         ("a.jsonl", b'{"text": "cut \\ud83d"}\n', "surrogate"),
         ("a.json", b'["a", null]', "item 2,"),
-        ("a.json", b"[]", "empty array"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -99,9 +95,9 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
 
 
 def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_RECORD_CHARACTERS", 2**20)
-    (tmp_path / "a.gz").write_bytes(gzip.compress(b'{"text": "' + b"a" * 2**22 + b'"}'))
-    with pytest.raises(InputError, match="line 1, starts a record of over 1 MiB"):
+    monkeypatch.setattr(streams, "MAX_CHARACTERS", 2**20)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a" * 2**22))
+    with pytest.raises(InputError, match="has a line of over 1 MiB"):
         read_examples(tmp_path / "a.gz")
 
 
@@ -131,7 +127,7 @@ def record(tmp_path):
 
 def test_an_untidy_file_records_the_same_batch(tmp_path, record):
     (tmp_path / "clean.fasta").write_text(CLEAN["data.fasta"][0])
-    (tmp_path / "untidy.fa.gz").write_bytes(gzip.compress(SAVED["utf-16"](UNTIDY_FASTA)))
+    (tmp_path / "untidy.fa.gz").write_bytes(gzip.compress(SAVED["crlf"](UNTIDY_FASTA)))
     batches = []
     for name in ("clean.fasta", "untidy.fa.gz"):
         result = record(tmp_path / name, f"from-{name}")

@@ -14,6 +14,7 @@ from transformers import EsmTokenizer
 
 import gradsnap
 from gradsnap.errors import InputError
+from gradsnap.sources.builtin.data import json_records
 from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.data.rows import read_rows
@@ -236,8 +237,6 @@ def test_a_long_line_gives_the_tokens_of_the_whole(read, side):
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "count"),
     [
-        ("one line.txt", "", "the cat ", 1),
-        ("one record.fasta", ">1\n", "ACGT" * 200 + "\n", 1),
         ("a.txt", "", "the cat\n", 32),
         ("a.csv", "id,text\n", "1,the cat\n", 32),
         ("a.jsonl", "", '{"text": "the cat"}\n', 32),
@@ -245,7 +244,8 @@ def test_a_long_line_gives_the_tokens_of_the_whole(read, side):
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_memory_does_not_grow_with_the_file(tmp_path, name, start, repeated, count):
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, start, repeated, count):
+    monkeypatch.setattr(json_records, "DOCUMENT_CHARACTERS", 2**20)
     path, tokenizer = tmp_path / name, text_tokenizer()
     path.write_text(start + repeated * (2**25 // len(repeated)))
     tracemalloc.start()

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradsnap.errors import InputError, suggest
+from gradsnap.sources.builtin.data.examples import listed, shorten
 from gradsnap.sources.builtin.data.streams import Record
-from gradsnap.sources.builtin.data.values import shorten
 
 # In order of preference.
 _SCHEMAS = (
@@ -42,10 +42,6 @@ def choices(names: Iterable[str], column: str | None) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(found))
 
 
-def names_a_row(names: list[str], column: str | None) -> bool:
-    return bool(choices(names, column))
-
-
 def columns_to_read(names: list[str], column: str | None) -> list[str]:
     chosen = next(iter(choices(names, column)), names[:1])
     return [name for name in dict.fromkeys(names) if name in chosen or plain(name) in _COMPANIONS]
@@ -62,8 +58,8 @@ def is_part_of_a_row(value: Any) -> bool:
 
 def no_column(record: Record, column: str | None) -> InputError:
     names = [name for name in record.value if name]
-    listed = ", ".join(repr(shorten(name, 30)) for name in names[:12]) + ", ..." * (len(names) > 12)
-    has = f"The header names {listed}" if record.in_table else f"It has {listed}"
+    shown = listed([repr(shorten(name, 30)) for name in names], 12)
+    has = f"The header names {shown}" if record.in_table else f"It has {shown}"
     if column is not None:
         return InputError(f'{record.where} has no "{column}" (--column).{suggest(column, names)} {has}.')
     fix = ", or add a header if that is a row" if record.in_table else ""

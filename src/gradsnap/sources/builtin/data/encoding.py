@@ -22,7 +22,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, length: int) -> None:
         self._tokenizer, self._length = tokenizer, length
         # Tokenizing takes a hundred bytes a character, so it gets only this many: far more than `length` tokens.
-        self.keep = max(2**16, 32 * length)
+        self._keep = max(2**16, 32 * length)
         self._clipped = self._upper_cased = False
 
     def encode(self, example: Example) -> Encoded:
@@ -56,8 +56,8 @@ class Encoder:
         return all(unknown in self._tokens(c.lower()) and unknown not in self._tokens(c) for c in "ACGT")
 
     def _prepare(self, text: str, from_end: bool = False) -> str:
-        self._clipped |= len(text) > self.keep
-        text = text[-self.keep :] if from_end else text[: self.keep]
+        self._clipped |= len(text) > self._keep
+        text = text[-self._keep :] if from_end else text[: self._keep]
         if self._knows_only_capitals and _RESIDUES.fullmatch(text) and text != text.upper():
             self._upper_cased, text = True, text.upper()
         return text
@@ -94,7 +94,7 @@ class Encoder:
     def _start_of(self, chat: Chat) -> Chat:
         turns, size = list[dict[str, Any]](), 0
         for turn in chat.turns:
-            if size > self.keep:
+            if size > self._keep:
                 self._clipped = True
                 break
             turns.append(turn | {"content": self._prepare(turn["content"])})

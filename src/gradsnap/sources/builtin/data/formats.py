@@ -1,4 +1,4 @@
-"""Tell a data file's format, from its name and its start, and read its records."""
+"""Choose a data file's format by its suffix. A pipe has none, so its start chooses, as for an unknown suffix."""
 
 import contextlib
 import re
@@ -6,82 +6,98 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradsnap.errors import InputError
-from gradsnap.sources.builtin.data import delimited, sequences
-from gradsnap.sources.builtin.data.columnar import columnar_format, read_columnar
-from gradsnap.sources.builtin.data.json_records import JSON_SUFFIXES, is_indented, looks_like_json, read_json
+from gradsnap.golden.manifest import refuse_lfs_pointer
+from gradsnap.sources.builtin.data.columnar import read_columnar
+from gradsnap.sources.builtin.data.delimited import DELIMITERS, cells_of, find_header, read_delimited
+from gradsnap.sources.builtin.data.json_records import read_json
+from gradsnap.sources.builtin.data.sequences import read_fasta, read_fastq
 from gradsnap.sources.builtin.data.streams import Record, Text, open_stream
 
-_COLUMNAR_SUFFIXES = {".parquet", ".arrow", ".feather"}
-_SPREADSHEET_SUFFIXES = {".xlsx", ".xls", ".ods"}
-_ARCHIVES = {rb"PK\x03\x04": "zip", rb"\xfd7zXZ": "xz", rb"BZh\d1AY": "bzip2", rb"\x28\xb5\x2f\xfd": "zstd"}
-_MARKUP = re.compile(r"<\?xml\b|<!doctype html|<html\b", re.IGNORECASE)
+_SUFFIXES = {
+    "Parquet": ".parquet",
+    "Arrow": ".arrow .feather",
+    "JSON": ".jsonl .ndjson .json",
+    "a table": ".csv .tsv",
+    "FASTA": ".fasta .fa .faa .fas .fna .ffn .a2m .a3m",
+    "FASTQ": ".fastq .fq",
+    "a spreadsheet": ".xlsx .xls .ods",
+}
+_READERS = {"JSON": read_json, "a table": read_delimited, "FASTA": read_fasta, "FASTQ": read_fastq}
+_FIRST_BYTES = {
+    "Parquet": rb"PAR1[\0-\x1f]",
+    "Arrow": rb"ARROW1\0|\xff{4}",
+    "an archive": rb"PK\x03\x04|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd",
+}
+_OTHER_SEQUENCES = "in a format for annotated sequences, alignments or structures"
+_FIRST_LINES = {
+    _OTHER_SEQUENCES: (
+        r"LOCUS {2,}\S|ID {3}\S|# STOCKHOLM|CLUSTAL\b|#NEXUS|\d+ +\d+\n\S+ +[A-Z?. -]{10,}\n|!![AN]A_MULT|>[PF]1;"
+        r"|(HEADER|REMARK) {3}|ATOM {2}[ \d]{4}\d |data_\S+\n(#|_|loop_)|@(HD|SQ)\t|##fileformat=VCF|##gff-version"
+    ),
+    "FASTA": r"([;#].*\n)*(>.*\n)+([A-Za-z*.-]+\n|([A-Za-z]{10} ){2})",
+    "FASTQ": r"@.*\n([A-Za-z*.-]+\n)+\+",
+    "a table with spaces between its columns": r"(?i)(?=.* )(\w+ +)*(text|sequence)( +\w+)*\n.*\S {2,}\S",
+    "XML or HTML": r"(?i)<(\?xml|!doctype html|html)\b",
+    "JSON": r"""((//|#|```).*\n)*((\[\s*)*{\s*("|'\w+':)|\[\s*(".*"\s*(,|]\n)|\d+,[\d\s,]*]\n)|(".*"\n)+$)""",
+}
+_NEXT_STEPS = {
+    "a spreadsheet": "Save it as CSV.",
+    "a table with spaces between its columns": "Save it as CSV.",
+    _OTHER_SEQUENCES: "Convert its sequences to FASTA.",
+    "an archive": "Unpack it, or use gzip.",
+    "XML or HTML": "Save its texts as JSON Lines, or to read each line as text, name it .txt.",
+    "a table with no header": 'Add one that names a column "text", or to read each line as text, name it .txt.',
+}
+_MAY_BE_LINES = ("JSON", "XML or HTML", "a table with no header", "a table with spaces between its columns")
+_COLUMN_NAME = re.compile(r"([^\W\d][\w./()%-]*( [\w./()%-]+){0,2}(?<!\.))?")
 
 
 @contextlib.contextmanager
-def open_records(
-    path: Path, column: str | None, keep: int, notes: list[str]
-) -> Iterator[tuple[str, Iterator[Record]]]:
-    """The format's name, and the records. Of a long line or sequence, `keep` characters at each end are kept."""
+def open_records(path: Path, column: str | None, notes: list[str]) -> Iterator[tuple[str, Iterator[Record]]]:
+    """The format's name, and the records."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    name = next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes.split()), None)
     with open_stream(path) as stream:
-        if name := columnar_format(stream.start):
-            yield name, read_columnar(path, stream, column)
+        refuse_lfs_pointer(path, start := stream.peek(64))
+        if name != "a spreadsheet":  # which is a zip archive
+            name = next((name for name, magic in _FIRST_BYTES.items() if re.match(magic, start)), name)
+        if name in ("Parquet", "Arrow"):
+            yield name, read_columnar(path, stream, name, column)
             return
-        if suffix in _COLUMNAR_SUFFIXES:
-            raise InputError(
-                f"{path} is not Parquet or Arrow, though named so. Fetch it again, or rename it."
-            )
-        if suffix in _SPREADSHEET_SUFFIXES:
-            raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-        for start, name in _ARCHIVES.items():
-            if re.match(start, stream.start):
-                raise InputError(f"{path} is compressed with {name}. Unpack it, or use gzip.")
-        yield _read_text(Text(path, stream), suffix, column, keep, notes)
+        if name not in _NEXT_STEPS:
+            if not (text := Text(path, stream)).head:
+                raise InputError(f"{path} is empty. Give a file with one text or sequence on each line.")
+            if name is None or (
+                name == "FASTA" and re.match(_FIRST_LINES[_OTHER_SEQUENCES], "".join(text.head))
+            ):
+                name = _format_by_start(text.head, column)
+        # A line of brackets alone cannot be meant as a row.
+        if suffix == ".txt" and name in _MAY_BE_LINES and not column and text.head[0].strip("[{ \n"):
+            notes.append(f"{path.name} looks like {name}, but was read as lines of text, as .txt asks.")
+            name = None
+        if name is None:
+            yield "lines of text", (Record(text.at(number), line) for number, line in text.lines())
+        elif name in _READERS:
+            yield name, _READERS[name](text, column)
+        else:
+            raise InputError(f"{path} is {name}. {_NEXT_STEPS[name]}")
 
 
-def _read_text(
-    text: Text, suffix: str, column: str | None, keep: int, notes: list[str]
-) -> tuple[str, Iterator[Record]]:
-    path, head = text.path, text.head
-    if not head:
-        raise InputError(f"{path} is empty. Give a file with one text or sequence on each line.")
-    if suffix in JSON_SUFFIXES:
-        return "JSON", read_json(text, column)
-    sequences.refuse_other_sequence_formats(text)
-    if suffix in delimited.TABLE_SUFFIXES:
-        shape = delimited.find_header(text, column, surely_a_table=True) or delimited.widest(text)
-        return "a table", delimited.read_delimited(text, shape, column)
-    if suffix in sequences.FASTQ_SUFFIXES or sequences.looks_like_fastq(head):
-        return "FASTQ", sequences.read_fastq(text, keep)
-    if suffix in sequences.FASTA_SUFFIXES or sequences.looks_like_fasta(head):
-        return "FASTA", sequences.read_fasta(text, keep)
-
-    # The name .txt asks for whole lines, so it takes more to read such a file as anything else.
-    lines_asked = suffix == ".txt" and column is None
-    as_lines = "To read each line as text, name the file .txt."
-    if looks_like_json(head):
-        if not lines_asked or is_indented(head):
-            return "JSON", read_json(text, column)
-        notes.append(
-            f"{path.name} looks like JSON, but was read as lines of text. If it is JSON, name it .jsonl."
-        )
-    elif table := delimited.find_header(text, column, surely_a_table=column is not None):
-        return "a table", delimited.read_delimited(text, table, column)
-    elif table := delimited.even_columns(text):
-        if delimited.has_header(text, table):
-            return "a table", delimited.read_delimited(text, table, column)
-        if not lines_asked:
-            raise InputError(
-                f"{path} looks like a table with no header: {table.delimiter!r} splits each line alike. "
-                f'Add a header that names one column "text". {as_lines}'
-            )
-        notes.append(
-            f"{path.name} looks like a table, but was read as whole lines. If it is one, add a header."
-        )
-    elif not lines_asked and delimited.is_aligned_with_spaces(head):
-        raise InputError(
-            f"{path} looks like a table with spaces between its columns. Save it as CSV. {as_lines}"
-        )
-    elif not lines_asked and _MARKUP.match(head[0].strip()):
-        raise InputError(f"{path} is XML or HTML. Save its texts as JSON Lines. {as_lines}")
-    return "lines of text", (Record(text.at(number), line) for number, line in text.lines(keep))
+def _format_by_start(head: list[str], column: str | None) -> str | None:
+    """None for lines of text."""
+    start = "".join(f"{line.strip()}\n" for line in head)
+    if name := next((name for name, pattern in _FIRST_LINES.items() if re.match(pattern, start)), None):
+        return name
+    header = find_header(head, column)
+    # One word such as "text" on a later line may be prose, and so may a comma and a space.
+    if header and (header[1] in head[header[0]] or not header[0]) and ", " not in head[header[0]]:
+        return "a table"
+    for delimiter in DELIMITERS:
+        first, *rows = (cells_of(line, delimiter) for line in head)
+        if rows and sum(map(bool, first)) > 1 and all(len(row) >= len(first) for row in rows):
+            is_prose = delimiter in ",;" and f"{delimiter} " in head[0] and not rows[0][0].isdigit()
+            if header or (not is_prose and all(map(_COLUMN_NAME.fullmatch, first))):
+                return "a table"
+            if not is_prose and all(len(row) == len(first) for row in rows):
+                return "a table with no header"
+    return None

@@ -12,8 +12,6 @@ from gradsnap.sources.builtin.data.formats import open_records
 from gradsnap.sources.builtin.data.schemas import example_of
 from gradsnap.sources.builtin.data.streams import Record
 
-__all__ = ["Row", "read_rows", "step_spans"]
-
 DEFAULT_ROWS = 32
 _COUNTED_BYTES, _COUNTED_ROWS = 2**20, 10_000  # up to these, the unused rows are counted for the note
 
@@ -39,7 +37,7 @@ def read_rows(
     path, most, encoder = Path(data), most or DEFAULT_ROWS, Encoder(tokenizer, length)
     encoded: list[Encoded] = []
     empty = 0
-    with open_records(path, column, encoder.keep, notes) as (format_name, records):
+    with open_records(path, column, notes) as (format_name, records):
         for record in records:
             example = example_of(record, column)
             # A text may be only characters that the tokenizer drops.
@@ -56,12 +54,12 @@ def read_rows(
         cause = f"only empty rows ({empty}). Fill them in, or use --column" if empty else "no rows. Add some"
         raise InputError(f"{data} has {cause}.")
     if empty:
-        notes.append(f"Skipped {empty} empty row{'s' * (empty > 1)} of the data.")
+        notes.append(f"Skipped {empty} empty {'row' if empty == 1 else 'rows'} of the data.")
     if unused is None:
         notes.append(f"Only the first {len(encoded)} rows of the data are used (--rows). The rest is unread.")
     spans = step_spans(data, len(encoded) + (unused or 0), most, steps, notes)
     for span in spans:
-        if all(result.truncated and not _has_target(result.row) for result in encoded[span]):
+        if all(result.truncated and not any(result.row.scored) for result in encoded[span]):
             raise InputError(
                 f"In {data}, a batch has no targets: each row is cut to {length} tokens before its first one. "
                 "Raise --max-length, or give rows with shorter prompts."
@@ -88,12 +86,8 @@ def _first_row(format_name: str, example: Example) -> str:
     return f"{note} Its first row is {describe(example.content)}."
 
 
-def _has_target(row: Row) -> bool:
-    return any(row.scored)
-
-
 def _changes(encoded: list[Encoded], tokenizer: Any | None, length: int) -> Iterator[str]:
-    bare = [result for result in encoded if not _has_target(result.row)]
+    bare = [result for result in encoded if not any(result.row.scored)]
     counts = {
         f"sequences were truncated to {length} tokens (--max-length).": sum(e.truncated for e in encoded),
         "rows have no target left: the prompt fills them (--max-length).": sum(e.truncated for e in bare),

@@ -1,23 +1,18 @@
-"""Open a data file once, so that it may be a pipe, and read it a piece at a time."""
+"""Open a data file once, so that it may be a pipe, and read only as far as is needed."""
 
 import contextlib
 import gzip
 import io
 import itertools
-import json
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import refuse_lfs_pointer
 
-MAX_RECORD_CHARACTERS = 256 * 2**20  # of JSON or CSV, where a record must be parsed whole
-_PIECE = 2**16
-_HEAD_LINES, _HEAD_CHARACTERS = 32, 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")
+MAX_CHARACTERS = 256 * 2**20  # that are held at once
+_PIECE, _HEAD_PIECES = 2**16, 32
 
 
 class Record(NamedTuple):
@@ -26,33 +21,14 @@ class Record(NamedTuple):
     in_table: bool = False
 
 
-class Stream(io.RawIOBase):
-    """Bytes whose `start` can be looked at before they are read. A pipe's `peek` may give just one."""
-
-    def __init__(self, file: Any) -> None:
-        self.start: bytes = file.read(64)
-        self._file, self._unread = file, self.start
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._unread[: len(buffer)] or self._file.read1(len(buffer))
-        self._unread, buffer[: len(data)] = self._unread[len(data) :], data
-        return len(data)
-
-
 @contextlib.contextmanager
-def open_stream(path: Path) -> Iterator[Stream]:
+def open_stream(path: Path) -> Iterator[Any]:
+    """The file's bytes, unpacked if it is gzip."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name one file in it, such as its first .parquet or .arrow.")
     try:
         with path.open("rb") as file:
-            stream = Stream(file)
-            if stream.start.startswith(b"\x1f\x8b"):
-                stream = Stream(gzip.open(io.BufferedReader(stream)))  # noqa: SIM115
-            refuse_lfs_pointer(path, stream.start)
-            yield stream
+            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
@@ -60,82 +36,44 @@ def open_stream(path: Path) -> Iterator[Stream]:
         ) from None
 
 
-class Ends:
-    """Gathers a text of any length, and keeps its first and last `keep` characters: a tokenizer cuts either end."""
-
-    def __init__(self, keep: int) -> None:
-        self._keep, self._size, self._parts = keep, 0, list[str]()
-
-    def add(self, part: str) -> None:
-        self._parts.append(part)
-        self._size += len(part)
-        if self._size > 8 * self._keep:
-            text = self.text()
-            self._parts, self._size = [text[: self._keep], text[-self._keep :]], 2 * self._keep
-
-    def text(self) -> str:
-        return "".join(self._parts)
-
-
 class Text:
-    """A stream's text. `head` is its first lines that are not blank, to tell the format by."""
+    """A stream's text, in pieces that are each a line or a part of one. `head` is the first that are not blank."""
 
-    def __init__(self, path: Path, stream: Stream) -> None:
+    def __init__(self, path: Path, stream: Any) -> None:
         self.path = path
-        rest, start, filled, size = self._decode(stream), [], 0, 0
-        for number, piece in rest:
-            start.append((number, piece))
-            filled += piece.endswith("\n") and not piece.isspace()
-            size += len(piece)
-            if filled == _HEAD_LINES or size > _HEAD_CHARACTERS:
-                self.head_is_all = False
-                break
-        else:
-            self.head_is_all = True
-        self.head = [line for line in "".join(piece for _, piece in start).split("\n") if line.strip()]
-        self.pieces = itertools.chain(start, rest)  # each a line or a part of one, with the line's number
+        self.pieces, ahead = itertools.tee(self._decode(stream))
+        self.head = list(itertools.islice(filter(str.strip, ahead), _HEAD_PIECES))
 
-    def _decode(self, stream: Stream) -> Iterator[tuple[int, str]]:
-        encoding = json.detect_encoding(stream.start)
-        # The decoder reads ahead, and a bad byte in a row that is never used is no reason to refuse.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        file = io.TextIOWrapper(io.BufferedReader(stream), encoding, errors)
-        number, at_start = 1, True
+    def _decode(self, stream: Any) -> Iterator[str]:
+        file = io.TextIOWrapper(stream, "utf-8")
+        fix = (
+            "Save it as UTF-8, as with `iconv -f ITS_ENCODING -t UTF-8`. Tensors need the name .safetensors."
+        )
         try:
             while piece := file.readline(_PIECE):
                 if "\0" in piece:
-                    raise InputError(
-                        f"{self.path} is not text: line {number} holds a NUL byte. Give text, FASTA, JSON, CSV, "
-                        "Parquet, or tensors in a file named .safetensors."
-                    )
-                if not piece.isascii() and _UNDECODED.search(piece):
-                    raise UnicodeError
-                if len(piece) < _PIECE:
-                    piece = piece.removesuffix("\x1a")  # the end-of-file mark of old Windows tools
-                yield number, piece.lstrip("\ufeff") if at_start else piece  # joined files have many marks
-                at_start = piece.endswith("\n")
-                number += at_start
-        except UnicodeError:
-            raise InputError(f"{self.at(number)} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+                    raise InputError(f"{self.path} is not UTF-8 text: it holds a NUL byte. {fix}")
+                yield piece.lstrip("\ufeff").removesuffix("\x1a")  # Windows' marks for a file's start and end
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end]
+            raise InputError(f"{self.path} is not UTF-8 text, at {near!r}. {fix}") from None
 
     def at(self, line: int) -> str:
         return f"{self.path}, line {line},"
 
-    def lines(self, keep: int) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, stripped. A long one loses its middle."""
-        line, number = Ends(keep), 0
-        for number, piece in self.pieces:
-            line.add(piece)
-            if piece.endswith("\n"):
-                if text := line.text().strip():
-                    yield number, text
-                line = Ends(keep)
-        if text := line.text().strip():
-            yield number, text
+    def whole_lines(self) -> Iterator[str]:
+        line = ""
+        for piece in self.pieces:
+            line += piece
+            if len(line) > MAX_CHARACTERS:
+                raise InputError(
+                    f"{self.path} has a line of over {MAX_CHARACTERS >> 20} MiB. Put one row on each."
+                )
+            if line.endswith("\n"):
+                yield line
+                line = ""
+        yield line
 
-    def check_record_size(self, line: int, size: int) -> None:
-        if size > MAX_RECORD_CHARACTERS:
-            raise InputError(
-                f"{self.at(line)} starts a record of over {MAX_RECORD_CHARACTERS // 2**20} MiB. "
-                "Put one row in each record."
-            )
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, stripped, with its number."""
+        return ((number, line) for number, line in enumerate(map(str.strip, self.whole_lines()), 1) if line)

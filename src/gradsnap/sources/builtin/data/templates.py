@@ -12,7 +12,7 @@ from gradsnap.errors import InputError
 from gradsnap.sources.builtin.data.examples import Chat, Row
 
 _GENERATION_TAG = re.compile(r"{%-?\s*generation\s*-?%}")
-_STAND_IN = "\ue000\ue001"  # private-use characters, which no answer starts or ends with
+_PLACEHOLDER = "\ue000\ue001"  # private-use characters, which no answer starts or ends with
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError)
 
 
@@ -21,12 +21,12 @@ class _Template:
         self._tokenizer, self._chat = tokenizer, chat
         # A multimodal model's template may take only a list of parts, and write nothing for a string.
         turns, place = chat.turns, chat.scored[0] if chat.scored else len(chat.turns) - 1
-        probe = [*turns[:place], {"role": turns[place]["role"], "content": _STAND_IN}]
+        probe = [*turns[:place], {"role": turns[place]["role"], "content": _PLACEHOLDER}]
         errors = []
         for in_parts in (False, True):
             self._in_parts = in_parts
             try:
-                if _STAND_IN in self.apply(probe, tokenize=False):
+                if _PLACEHOLDER in self.apply(probe, tokenize=False):
                     return
             except _TEMPLATE_ERRORS as error:
                 errors.append(error)
@@ -48,13 +48,13 @@ class _Template:
         Rendering the turns so far would not do, since many templates write the last turn differently.
         """
         turns = self._chat.turns
-        so_far = [*turns[:place], {"role": "assistant", "content": _STAND_IN}]
+        so_far = [*turns[:place], {"role": "assistant", "content": _PLACEHOLDER}]
         try:
             replaced = self.apply(so_far + turns[place + 1 :], tokenize=False)
-            closing = self.apply(so_far, tokenize=False).partition(_STAND_IN)[2]
+            closing = self.apply(so_far, tokenize=False).partition(_PLACEHOLDER)[2]
         except _TEMPLATE_ERRORS:  # such as a tool's result that now follows no call
             return None
-        if _STAND_IN not in replaced:
+        if _PLACEHOLDER not in replaced:
             return None
         start = _shared(whole, replaced)
         end = max(start, len(whole) - _shared(whole[::-1], replaced[::-1]))

@@ -19,7 +19,7 @@ from gradsnap.golden.task_kinds import TASKS
 from gradsnap.golden.writer import Writer
 from gradsnap.hub.locate import locate
 from gradsnap.observe.snapshot.buffers import as_real
-from gradsnap.sources.builtin.data.files import holds_only_text
+from gradsnap.sources.builtin.data.tensors import holds_only_text
 from gradsnap.sources.builtin.own_optimizer import case_optimizer
 from gradsnap.sources.builtin.recording import deferring
 from gradsnap.sources.builtin.recording.request import Request

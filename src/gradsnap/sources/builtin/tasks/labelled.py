@@ -13,8 +13,8 @@ from gradsnap.observe.calls import IGNORE
 from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.observe.structure import evaluating, lists_in_running_order
 from gradsnap.sources.builtin.context import Batch, Context
-from gradsnap.sources.builtin.data.files import read_inputs
 from gradsnap.sources.builtin.data.rows import step_spans
+from gradsnap.sources.builtin.data.tensors import read_inputs
 from gradsnap.sources.builtin.registry import BACKEND_NAMES, STRATEGIES, backend_named
 from gradsnap.sources.builtin.tasks import config_lengths as reach
 from gradsnap.sources.builtin.tasks.huggingface import shrink, source

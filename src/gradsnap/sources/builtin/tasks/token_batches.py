@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.calls import IGNORE
+from gradsnap.sources.builtin.data.corpus import PROTEINS, SENTENCES
 from gradsnap.sources.builtin.data.examples import Row
-from gradsnap.sources.builtin.data.files import read_tensors
 from gradsnap.sources.builtin.data.rows import read_rows, step_spans
-from gradsnap.sources.builtin.data.samples import PROTEINS, SENTENCES
+from gradsnap.sources.builtin.data.tensors import read_tensors
 from gradsnap.sources.builtin.tasks import config_lengths as reach
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
 

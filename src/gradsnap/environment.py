@@ -7,9 +7,17 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 from gradsnap.errors import Unavailable, require_choice
 
 NO_GPU = "needs an NVIDIA GPU, its driver and a CUDA build of torch"
+# Installing gradsnap upgrades none of these, for that would change the environment under test.
+OLDEST = {
+    "transformers": "5.6",  # before it, ESM has other rotary tables
+    "huggingface_hub": "1.13",  # parse_hf_uri
+    "pyarrow": "14",
+}
 _PACKAGES = (
     "gradsnap",
     "torch",
@@ -30,6 +38,24 @@ def package_version(name: str) -> str | None:
         return None
 
 
+def package_problem(name: str) -> str | None:
+    """What is wrong, if a package in `OLDEST` is missing or older."""
+    found, oldest = package_version(name), OLDEST[name]
+    if found and Version(found).release >= Version(oldest).release:
+        return None
+    return (
+        f"needs {name} {oldest} or later, and this environment has {found or 'none'}. "
+        f"Run `pip install '{name}>={oldest}'`, here or in another environment"
+    )
+
+
+def require_package(name: str, feature: str) -> None:
+    if problem := package_problem(name):
+        raise Unavailable(
+            f"{feature} {problem}. Checking a training command with a local golden does not need it."
+        )
+
+
 def choose_device(named: str | None, gpus: int) -> str:
     return require_choice("device", named, ("cpu", "cuda")) if named else "cuda" if gpus else "cpu"
 
@@ -41,7 +67,7 @@ def require_device(device: str, gpus: int) -> None:
 
 def missing_for_gpu(device: str, load: Callable[[], object]) -> str | None:
     """What a feature lacks here, if it needs a GPU and the package that `load` imports."""
-    problems = [NO_GPU] * (device != "cuda")
+    problems = [] if device == "cuda" else [NO_GPU]
     try:
         load()
     except Unavailable as error:
@@ -57,7 +83,8 @@ def describe_environment(device_type: str) -> dict[str, str]:
     import torch
 
     found = {name: package_version(name) for name in _PACKAGES}
-    found |= {name: os.environ.get(name) for name in _VARIABLES if device_type == "cuda"}
+    if device_type == "cuda":
+        found |= {name: os.environ.get(name) for name in _VARIABLES}
     found |= {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
     if device_type == "cuda":
         major, minor = torch.cuda.get_device_capability()

@@ -69,4 +69,4 @@ def test_a_built_wheel_records_and_verifies_outside_the_checkout(tmp_path):
     }
     done = subprocess.run([sys.executable, "-c", script.replace("%s", str(site))], **options)
     assert "1 run: 1 passed" in done.stdout, done.stdout + done.stderr
-    assert "0.1.0" in subprocess.run([site / "bin" / "snap", "--version"], **options).stdout
+    assert "0.2.0" in subprocess.run([site / "bin" / "snap", "--version"], **options).stdout

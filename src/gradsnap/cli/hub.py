@@ -30,11 +30,11 @@ def push(golden: str, uri: str, private: bool, lock: bool, name: str | None) -> 
 
     URI is hf://[datasets/]ORG/REPO[@BRANCH]/PATH. The repository is created if it does not exist.
     """
-    from gradsnap.hub.push import push_golden
-
     if name and not lock:
         raise click.UsageError("--name names an entry of the lock file. Add --lock.")
-    target = parse_uri(uri)
+    target = parse_uri(uri)  # which checks for huggingface_hub
+    from gradsnap.hub.push import push_golden
+
     read_lock()  # a bad lock file is refused before the upload
     name = choose_name(target, name, locking=True) if lock else None
     old = None if lock else find_pin(target)
@@ -77,9 +77,9 @@ def pull(uri: str | None, lock: bool, name: str | None, out: Path | None, force:
 
 
 def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: bool) -> None:
+    source = parse_uri(uri)  # which checks for huggingface_hub
     from gradsnap.hub.pull import pull_golden
 
-    source = parse_uri(uri)
     read_lock()  # a bad lock file is refused before the download
     # --lock moves a branch's pin to its head. What a commit holds has no reason to move.
     pin = None if lock and not source.is_pinned else find_pin(source)
@@ -92,13 +92,13 @@ def _pull_one(uri: str, lock: bool, name: str | None, out: Path | None, force: b
 
 
 def _pull_locked(out: Path | None, force: bool) -> None:
-    from gradsnap.hub.pull import pull_golden
-
     if not LOCK_PATH.exists():
         raise InputError(f"There is no {LOCK_PATH} here. Name a URI, and add --lock to start the file.")
     pins, problems = read_lock(), []
     if not pins:
         click.echo(f"{LOCK_PATH} lists no goldens. `snap pull URI --lock` adds one.")
+    from gradsnap.hub.pull import pull_golden  # reading the pins has checked for huggingface_hub
+
     for pin in pins:
         destination = (out or LOCK_PATH.parent) / pin.name
         try:

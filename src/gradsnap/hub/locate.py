@@ -13,11 +13,11 @@ from gradsnap.hub.uri import is_uri, parse_uri
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, Manifest]:
     if is_uri(text := os.fspath(source)):
+        uri = parse_uri(text)
         # Imported here, so that a local folder needs no huggingface_hub.
         from gradsnap.hub.fetch import fetch
         from gradsnap.hub.lock import find_pin
 
-        uri = parse_uri(text)
         folder, manifest, _ = fetch(uri, find_pin(uri))
     else:
         folder, manifest = Path(source), read_manifest(Path(source))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from gradsnap.environment import require_package
 from gradsnap.errors import InputError
 
 DEFAULT_REVISION = "main"
@@ -57,6 +58,7 @@ def is_uri(text: str) -> bool:
 
 
 def parse_uri(text: str) -> Uri:
+    require_package("huggingface_hub", "A golden on the Hub")
     from huggingface_hub import errors, parse_hf_uri  # slow, and a local golden needs only is_uri
 
     def refuse(cause: str) -> InputError:

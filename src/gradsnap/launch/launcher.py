@@ -74,7 +74,7 @@ class OwnRanks:
         except (EOFError, OSError):
             self.close()
             raise CouldNotRun(
-                "The process that starts ranks died. Check that torch and transformers import."
+                "The process that starts ranks died. Check that torch imports, and transformers if it is installed."
             ) from None
         except BaseException:
             self.close()

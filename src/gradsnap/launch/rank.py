@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 
+from gradsnap.environment import package_problem
 from gradsnap.errors import CouldNotRun
 from gradsnap.launch.gpus import Seat, backend_for, nccl_settings
 from gradsnap.launch.protocol import Failure, Ranks, run_job
@@ -26,8 +26,11 @@ def output_path(folder: Path, rank: int, kind: str) -> Path:
 
 
 def quiet_libraries() -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    if not package_problem("transformers"):
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
 
 
 def rank_main(

@@ -15,6 +15,8 @@ import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from gradsnap.environment import package_problem
+
 # From the least likely to start CUDA to the most. Ranks import for themselves what the server cannot.
 _PRELOAD = (
     "gradsnap.launch.pool",
@@ -47,6 +49,8 @@ def cuda_has_started() -> bool:
 def _preload(stop_at: str | None) -> str:
     """Returns multiprocessing's start method. After an import that starts CUDA, begins again without it."""
     for name in _PRELOAD[: _PRELOAD.index(stop_at) if stop_at else None]:
+        if name.startswith("transformers.") and package_problem("transformers"):
+            continue
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             importlib.import_module(name)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradsnap.environment import NO_GPU, package_version
+from gradsnap.environment import NO_GPU, package_problem, package_version
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.observe.instruments.precision import attention_kernel
 from gradsnap.sources.builtin.backends.span_attention import use_span_attention
@@ -31,6 +31,8 @@ def features(device: str) -> dict[str, str | None]:
     on_gpu = None if device == "cuda" else NO_GPU
     flash = None if package_version("flash-attn") else "needs: pip install --no-build-isolation flash-attn"
     return {
+        "built-in Hugging Face models": package_problem("transformers"),
+        "goldens on the Hub": package_problem("huggingface_hub"),
         **{f"sdpa:{kernel}": _kernel_problem(kernel, device) for kernel in SDPA_KERNELS},
         "flex": on_gpu or (None if package_version("triton") else "needs: pip install triton"),
         "flash, te:flash": "; ".join(filter(None, (on_gpu, flash))) or None,

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
-from transformers import AttentionInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.sources.builtin.backends.spans import Spans, provide_spans
@@ -18,6 +16,9 @@ _NAME = "gradsnap_spans"
 
 
 def use_span_attention(model: Any, context: Context, purpose: str) -> None:
+    from transformers import AttentionInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     base = getattr(getattr(model, "config", None), "_attn_implementation", None)
     if base == _NAME:
         return

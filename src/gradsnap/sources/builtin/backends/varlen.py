@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.sources.builtin.backends.optional import import_on_gpu, import_problem, refuse_axes
@@ -28,6 +27,8 @@ def features(device: str) -> dict[str, str | None]:
 
 @accepts_meta
 def varlen(model: Any, context: Context) -> nn.Module:
+    from transformers import AttentionInterface
+
     kernel = import_on_gpu(*_LIBRARY, context.device.type).varlen_attn
     refuse_axes(context, "cp")
     if context.compute_dtype == torch.float32:

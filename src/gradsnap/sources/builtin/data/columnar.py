@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gradsnap.environment import require_package
 from gradsnap.errors import InputError
 from gradsnap.sources.builtin.data.columns import columns_to_read
 from gradsnap.sources.builtin.data.streams import Record
@@ -13,6 +14,7 @@ _ROWS_AT_ONCE = 16
 
 
 def read_columnar(path: Path, stream: Any, name: str, column: str | None) -> Iterator[Record]:
+    require_package("pyarrow", f"Reading {name}")
     import pyarrow
     from pyarrow import ipc, parquet
 

@@ -3,7 +3,6 @@
 import json
 
 import torch
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -59,6 +58,8 @@ class Checkpoint:
         return []
 
     def _has(self, name: str) -> bool:
+        from huggingface_hub.errors import EntryNotFoundError
+
         try:
             return checkpoint_file(self._task, name).is_file()
         except InputError as error:

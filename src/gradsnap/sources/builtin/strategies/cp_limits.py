@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.sources.builtin.backends.span_attention import allowed_pairs
@@ -23,6 +21,9 @@ _MOST_CHANGE = 1e-4
 @rehearsing("cp")
 def require_attention_only(context: Context) -> None:
     """Ranks exchange keys and values and nothing else, and mask them by position and window alone."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import eager_mask
+
     model, ids = rehearsal_model(context), longest_row(context)
     length, masks_differ = ids.shape[1], list[bool]()
     spans, positions = Spans({"input_ids": ids}, 0, 1), torch.arange(length, device=ids.device)[None]

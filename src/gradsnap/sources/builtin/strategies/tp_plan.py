@@ -9,12 +9,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from gradsnap.environment import package_version
 from gradsnap.errors import CouldNotRun
 from gradsnap.observe.structure import find_blocks
 from gradsnap.sources.builtin.assembly import Blocks
@@ -110,7 +110,7 @@ def _styles(model: Any, whole_experts: bool) -> dict[str, str]:
     if config is None or not styles:
         raise CouldNotRun(
             f"{type(model).__name__} has no tensor-parallel plan for its layers in transformers "
-            f"{transformers.__version__}. Plug in your own with --strategy FILE.py:NAME."
+            f"{package_version('transformers')}. Plug in your own with --strategy FILE.py:NAME."
         )
     getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
     ends = {getter() for getter in getters}  # these are split by vocabulary, along with the loss
@@ -181,7 +181,7 @@ def _apply_library_style(
     if (style := library_style(style_name)) is None:
         raise CouldNotRun(
             f"The plan splits {name} as '{style_name}', which needs code that transformers "
-            f"{transformers.__version__} does not have there. Upgrade it."
+            f"{package_version('transformers')} does not have there. Upgrade it."
         )
 
     def call(method: Callable[..., Any], *args: Any) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.observe.structure import find_blocks
@@ -108,6 +107,8 @@ def replace_layers(
     make: Callable[[Any, Architecture, int, Context], Block],
     own_names: dict[str, str],
 ) -> nn.Module:
+    from transformers import AttentionInterface
+
     architecture = describe(getattr(model, "config", None))
     te = runtime.start(context)
     runtime.choose_attention(context, context.run.backend.partition(":")[2])

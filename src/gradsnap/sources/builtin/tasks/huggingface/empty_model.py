@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
+from gradsnap.environment import require_package
 from gradsnap.errors import CouldNotRun, InputError, Unavailable
 from gradsnap.golden.manifest import MANIFEST_NAME, TaskEntry
 from gradsnap.golden.reader import Reader
@@ -21,8 +21,16 @@ _SIZE_SLACK = 2**24
 _size_checked: set[str] = set()
 
 
+def import_transformers() -> Any:
+    require_package("transformers", "A built-in Hugging Face model")
+    import transformers
+
+    return transformers
+
+
 def classes_of(kind: str, model_type: str) -> dict[str, tuple[str, ...]]:
     """For each Auto class of a task, by how its name ends, the classes that it has for a model type."""
+    import_transformers()
     from transformers.models.auto import modeling_auto  # seconds to import, which `snap diff` must not pay
 
     task: Any = task_class(kind)
@@ -33,11 +41,12 @@ def classes_of(kind: str, model_type: str) -> dict[str, tuple[str, ...]]:
 
 def auto_class(kind: str, model_type: str = "") -> Any:
     classes = classes_of(kind, model_type)
-    return getattr(transformers, f"AutoModel{max(classes, key=lambda head: bool(classes[head]))}")
+    return getattr(import_transformers(), f"AutoModel{max(classes, key=lambda head: bool(classes[head]))}")
 
 
 def make_config(task: TaskEntry, trusted: bool) -> Any:
     # Fields are kept as transformers writes them, with infinity as {"__float__": "Infinity"}.
+    transformers = import_transformers()
     fields = transformers.PreTrainedConfig._decode_special_floats(task.config or {})  # a deep copy
     if fields.get("auto_map") and trusted:
         found = transformers.AutoConfig.from_pretrained(

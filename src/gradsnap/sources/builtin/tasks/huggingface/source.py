@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub import hf_hub_download
 from torch import nn
 
 from gradsnap.errors import InputError, suggest
@@ -19,6 +17,7 @@ from gradsnap.sources.builtin.tasks.huggingface.empty_model import (
     auto_class,
     classes_of,
     from_config,
+    import_transformers,
     make_config,
 )
 from gradsnap.sources.builtin.tasks.huggingface.shrink import describe_changes, shrink_config, stir
@@ -33,6 +32,9 @@ _NOT_STORED = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 def describe_model(
     model: str, revision: str | None, overrides: dict[str, Any], trusted: bool, shrink: bool, notes: list[str]
 ) -> TaskEntry:
+    import_transformers()
+    from huggingface_hub import hf_hub_download
+
     if Path(model).is_dir():
         if revision:
             raise InputError(f"--revision is for Hub models, and {model} is a folder. Drop it.")
@@ -85,7 +87,10 @@ def configure(task: TaskEntry, overrides: dict[str, Any], trusted: bool, where: 
     task.config |= early
     if task.config.get("quantization_config"):
         raise InputError(f"{where} describes a quantized model, which has no gradients. Use the original.")
-    if not task.config.get("auto_map") and task.config.get("model_type") not in transformers.CONFIG_MAPPING:
+    if (
+        not task.config.get("auto_map")
+        and task.config.get("model_type") not in import_transformers().CONFIG_MAPPING
+    ):
         raise InputError(
             f"{where} has no model_type that transformers knows. Check it, or upgrade transformers."
         )
@@ -217,7 +222,7 @@ def load_tokenizer(task: TaskEntry, trusted: bool) -> Any | None:
     if not _has_files(task, _TOKENIZER_FILES):
         return None
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
             task.model, revision=task.revision, trust_remote_code=trusted
         )
     except (OSError, ValueError, TypeError, ImportError):

@@ -105,7 +105,7 @@ class Framework:
     # Given one module: whether it is a wrapper without which the parameters inside cannot be located.
     keeps_layout: Callable[[Any], bool] = lambda module: False
     # Given one module: pairs of a parameter that it shows, and the one behind it that trains.
-    stand_ins: Callable[[Any], Iterable[tuple[Tensor, nn.Parameter]]] = lambda module: ()
+    shown_and_trained: Callable[[Any], Iterable[tuple[Tensor, nn.Parameter]]] = lambda module: ()
     # Given a parameter: the class that locates it, if it is this library's.
     storage: Callable[[Any], type[Storage] | None] = lambda parameter: None
     # Called with each module, around the writing of new weights.

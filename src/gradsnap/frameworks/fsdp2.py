@@ -24,4 +24,4 @@ def _reshard(module: nn.Module) -> None:
         module.reshard()
 
 
-FRAMEWORK = Framework(stand_ins=_shards, before_loading=_reshard)
+FRAMEWORK = Framework(shown_and_trained=_shards, before_loading=_reshard)

@@ -75,8 +75,10 @@ def _ranges(model: nn.Module) -> Iterator[tuple[list[Place], Storage]]:
         # An earlier wrapper of the same model may still live.
         if _shares_memory(parameter, found.param_to_bucket[parameter].param_data)
     }
+    if not buckets:
+        return iter(())
     places: dict[Any, list[Place]] = {}
-    for module in model.modules() if buckets else ():
+    for module in model.modules():
         for name, parameter in module._parameters.items():
             if parameter in buckets:
                 places.setdefault(parameter, []).append((module, name))

@@ -51,7 +51,7 @@ def needs_wrappers(model: nn.Module) -> bool:
 
 def shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
     found: dict[int, tuple[list[str], nn.Parameter]] = {}
-    pairs = (pair for module in model.modules() for f in FRAMEWORKS for pair in f.stand_ins(module))
+    pairs = (pair for module in model.modules() for f in FRAMEWORKS for pair in f.shown_and_trained(module))
     behind = {id(shown): parameter for shown, parameter in pairs}
     for prefix, module in named_modules(model):
         for name, parameter in module._parameters.items():

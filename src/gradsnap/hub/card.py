@@ -4,13 +4,14 @@ import hashlib
 import shlex
 from pathlib import Path
 
+from huggingface_hub import CardData
+
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.summary import describe_golden, printable
 from gradsnap.hub.uri import Uri
 
 CARD_NAME = "README.md"
 
-_METADATA = "---\ntags:\n- gradsnap\n{extra}---\n"
 _ABOUT = (
     "A gradsnap golden is one recorded training step: its weights, batch, loss, logits and gradients, with\n"
     "measured tolerances. `snap verify` replays it under any parallel layout, kernel or precision.\n"
@@ -37,8 +38,8 @@ def is_generated(text: str) -> bool:
 
 def _card(uri: Uri, title: str, body: str) -> str:
     # The dataset viewer would try to read the manifests as a table.
-    metadata = _METADATA.format(extra="viewer: false\n" if uri.repo_type == "dataset" else "")
-    return _sealed(f"{metadata}\n# {title}\n\n{_ABOUT}\n{body}\n")
+    metadata = CardData(tags=["gradsnap"], viewer=False if uri.repo_type == "dataset" else None)
+    return _sealed(f"---\n{metadata.to_yaml()}\n---\n\n# {title}\n\n{_ABOUT}\n{body}\n")
 
 
 def _sealed(text: str) -> str:

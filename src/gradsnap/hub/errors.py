@@ -54,7 +54,7 @@ def _explain(error: BaseException, uri: Uri, file: str | None) -> str:
             )
         if isinstance(cause, httpx.UnsupportedProtocol | errors.FileMetadataError):
             return f"{constants.ENDPOINT} does not answer as a Hub does. Check HF_ENDPOINT and the proxy."
-        if isinstance(cause, httpx.TransportError) or "Consistency check failed" in str(cause):
+        if isinstance(cause, httpx.TransportError):
             transfer = f"download of {file}" if file else "upload"
             return f"the {transfer} was interrupted ({_first_line(cause)}). {again}"
         if file and isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:

@@ -33,7 +33,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
         [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
     ]
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return spans and f"rank{'s' * (len(ranks) > 1)} {spans}"
+    return spans and f"{'ranks' if len(ranks) > 1 else 'rank'} {spans}"
 
 
 @functools.cache

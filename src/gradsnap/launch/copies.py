@@ -21,7 +21,7 @@ def require_same_golden(source: str, digest: str, date: str | None) -> None:
     for held in sorted(copies, key=lambda held: -len(copies[held])):
         ranks, hosts, sources, dates = zip(*copies[held], strict=True)
         names = list(dict.fromkeys(hosts))
-        where = ", ".join(names[:_MOST_HOSTS] + ["..."] * (len(names) > _MOST_HOSTS))
+        where = ", ".join(names if len(names) <= _MOST_HOSTS else [*names[:_MOST_HOSTS], "..."])
         recorded = f", recorded {dates[0]}" if dates[0] else ""
         lines.append(f"{collective.name_ranks(ranks)} on {where} ({sources[0]}, {held[:19]}{recorded})")
     raise InputError(

@@ -62,7 +62,8 @@ class Pool:
                     self._caller.send((kind, value))
                     continue
                 outcomes[rank] = self._death(rank) if kind == "died" else value
-                died += [rank] * (kind == "died")
+                if kind == "died":
+                    died.append(rank)
                 if isinstance(outcomes[rank], Failure):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         return self._conclude(job, outcomes, died)

@@ -31,7 +31,7 @@ _FIRST_BYTES = {
 _OTHER_SEQUENCES = "in a format for annotated sequences, alignments or structures"
 _FIRST_LINES = {
     _OTHER_SEQUENCES: (
-        r"LOCUS {2,}\S|ID {3}\S|# STOCKHOLM|CLUSTAL\b|#NEXUS|\d+ +\d+\n\S+ +[A-Z?. -]{10,}\n|!![AN]A_MULT|>[PF]1;"
+        r"LOCUS {2,}\S|ID {3}\S|# STOCKHOLM|CLUSTAL\b|#NEXUS| *\d+ +\d+\n\S+ +[A-Z?. -]{10,}\n|!![AN]A_MULT|>[PF]1;"
         r"|(HEADER|REMARK) {3}|ATOM {2}[ \d]{4}\d |data_\S+\n(#|_|loop_)|@(HD|SQ)\t|##fileformat=VCF|##gff-version"
     ),
     "FASTA": r"([;#].*\n)*(>.*\n)+([A-Za-z*.-]+\n|([A-Za-z]{10} ){2})",

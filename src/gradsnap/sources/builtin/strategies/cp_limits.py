@@ -1,4 +1,4 @@
-"""Whether `cp` can split a model, found by rehearsing it with an attention that looks at no other token."""
+"""Whether `cp` can split a model, found by a dry run with an attention that looks at no other token."""
 
 from typing import Any
 
@@ -9,22 +9,22 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.sources.builtin.backends.span_attention import allowed_pairs
 from gradsnap.sources.builtin.backends.spans import Spans
 from gradsnap.sources.builtin.context import Context
-from gradsnap.sources.builtin.strategies.dry_run import longest_row, rehearsal_model, rehearsing
+from gradsnap.sources.builtin.strategies.dry_run import dry_run, dry_run_model, longest_row
 from gradsnap.sources.builtin.tasks.language_model import logits_of
 
-_NAME = "gradsnap_rehearsal"
+_NAME = "gradsnap_dry_run"
 # Of the median token's logits. A model that can be split gives zero, or rounding.
 _MOST_CHANGE = 1e-4
 
 
 @torch.no_grad()
-@rehearsing("cp")
+@dry_run("cp")
 def require_attention_only(context: Context) -> None:
     """Ranks exchange keys and values and nothing else, and mask them by position and window alone."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import eager_mask
 
-    model, ids = rehearsal_model(context), longest_row(context)
+    model, ids = dry_run_model(context), longest_row(context)
     length, masks_differ = ids.shape[1], list[bool]()
     spans, positions = Spans({"input_ids": ids}, 0, 1), torch.arange(length, device=ids.device)[None]
 

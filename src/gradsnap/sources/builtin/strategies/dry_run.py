@@ -15,7 +15,7 @@ from gradsnap.sources.builtin.context import Context
 from gradsnap.sources.builtin.tasks.task import open_task
 
 
-def rehearsal_model(context: Context) -> Any:
+def dry_run_model(context: Context) -> Any:
     """Its weights are random, untied and take next to no memory: each is overlapping windows on one vector."""
     task = open_task(context.reader, context.run.case, context.run.trust_remote_code)
     model, generator = task.build(torch.float32, "eager", True), torch.Generator().manual_seed(0)
@@ -33,7 +33,7 @@ def rehearsal_model(context: Context) -> Any:
 
 
 @contextlib.contextmanager
-def rehearsing(strategy: str) -> Iterator[None]:
+def dry_run(strategy: str) -> Iterator[None]:
     """The golden shows that the model runs, so what it raises here is a limit of the strategy."""
     try:
         yield

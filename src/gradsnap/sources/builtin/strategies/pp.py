@@ -114,10 +114,10 @@ def pp(model: Any, context: Context) -> nn.Module:
     _drop_parameters(model, elsewhere, context)
     for index in set(range(len(blocks))) - set(mine):
         received = (lambda: part.received) if index < mine.start else None
-        stand_in = _OtherStage(blocks[index], received, cuts.extras.get(index))
+        placeholder = _OtherStage(blocks[index], received, cuts.extras.get(index))
         if not context.shared(Blocks).split_by_backend:
-            stand_in.expose(blocks[index])
-        blocks[index] = stand_in
+            placeholder.expose(blocks[index])
+        blocks[index] = placeholder
     shapes = context.shared(Shapes)
     shapes.equal, shapes.microbatches = True, stages
     context.shared(Loop).schedule = lambda batches, loss_of: _run_schedule(part, batches, loss_of)

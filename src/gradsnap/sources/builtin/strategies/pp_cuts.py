@@ -1,4 +1,4 @@
-"""What crosses the cuts between a pipeline's stages, read off the autograd graph of a rehearsal."""
+"""What crosses the cuts between a pipeline's stages, read off the autograd graph of a dry run."""
 
 import functools
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.observe.instruments.autograd_graph import graph_nodes
 from gradsnap.observe.structure import find_blocks
 from gradsnap.sources.builtin.context import Context
-from gradsnap.sources.builtin.strategies.dry_run import longest_row, rehearsal_model, rehearsing
+from gradsnap.sources.builtin.strategies.dry_run import dry_run, dry_run_model, longest_row
 from gradsnap.sources.builtin.tasks.language_model import logits_of
 
 _TOKENS = 64  # one rank holds the activations of every stage
@@ -31,10 +31,10 @@ def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return next(value for value in found if isinstance(value, Tensor))
 
 
-@rehearsing("pp")
+@dry_run("pp")
 def find_cuts(context: Context, stage_of: list[int]) -> Cuts:
     """`stage_of` has an entry for each block. Raises CouldNotRun if more than the hidden states would cross."""
-    model, batch = rehearsal_model(context), {"input_ids": longest_row(context)[:, :_TOKENS]}
+    model, batch = dry_run_model(context), {"input_ids": longest_row(context)[:, :_TOKENS]}
     prefix, blocks = find_blocks(model)
     trace = _Trace(type(model).__name__, stage_of)
     for index, block in enumerate(blocks):

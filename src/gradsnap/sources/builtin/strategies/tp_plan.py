@@ -80,9 +80,12 @@ def split_layers(model: Any, context: Context, mesh: DeviceMesh, sequence_parall
         for count in {"num_attention_heads", "all_head_size"} & vars(attention).keys():
             setattr(attention, count, getattr(attention, count) // mesh.size())
     prefix, blocks = find_blocks(model)
-    for index, block in enumerate(blocks) if sequence_parallel else ():
-        columns = [name for name, style in _within(styles, f"{prefix}.{index}").items() if style == "colwise"]
-        partial += [f"{prefix}.{index}.{name}" for name in split_sequence_in_block(block, columns, mesh)]
+    if sequence_parallel:
+        for index, block in enumerate(blocks):
+            columns = [
+                name for name, style in _within(styles, f"{prefix}.{index}").items() if style == "colwise"
+            ]
+            partial += [f"{prefix}.{index}.{name}" for name in split_sequence_in_block(block, columns, mesh)]
     context.hooks.around_forward.append(
         functools.partial(_explain_misfit, type(model).__name__, sequence_parallel)
     )
@@ -190,8 +193,9 @@ def _apply_library_style(
 
     owner, _, own_name = name.rpartition(".")
     module = modules.get(name, modules[owner])
+    parameters = [*dict(module.named_parameters(recurse=False))] if name in modules else [own_name]
     try:
-        for parameter in [*dict(module.named_parameters(recurse=False))] if name in modules else [own_name]:
+        for parameter in parameters:
             style.validate_param(module, parameter, mesh, parameter_name=name)
             call(style.shard_param, module, parameter, mesh)
         if name in modules:

@@ -103,13 +103,14 @@ def zero(stage: int, model: nn.Module, context: Context) -> nn.Module:
     if context.shared(Loop).builds_muon:
         raise refuse_muon("ZeRO flattens them")
     cast_running_statistics(model, context.compute_dtype)
-    for holder in keep_experts_in_step(model, context) if context.dp_size > 1 else ():
-        if stage == 2:
-            raise CouldNotRun(
-                "ZeRO 2 reduces gradients in the order that they come, and with experts that are modules of their "
-                "own, that differs between ranks. Use zero1, zero3 or fsdp2."
-            )
-        deepspeed.utils.set_z3_leaf_module(holder, stage == 3)  # gathered whole
+    if context.dp_size > 1:
+        for holder in keep_experts_in_step(model, context):
+            if stage == 2:
+                raise CouldNotRun(
+                    "ZeRO 2 reduces gradients in the order that they come, and with experts that are modules of their "
+                    "own, that differs between ranks. Use zero1, zero3 or fsdp2."
+                )
+            deepspeed.utils.set_z3_leaf_module(holder, stage == 3)  # gathered whole
     optimizer = context.shared(Loop).build_optimizer(model)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=_config(stage, context, settings))[
         0

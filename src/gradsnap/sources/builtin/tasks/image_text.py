@@ -33,7 +33,7 @@ class Medium:
         config, takes = model.config, media.parameters_of(model)
         token = media.setting(config, *self.placeholders) or 0
         before, after = (
-            [t] * (t is not None and form.tokens > 0)
+            [t] if t is not None and form.tokens > 0 else []
             for t in (media.setting(config, *names) for names in self.around)
         )
         places, joined, starts = before + [token] * form.tokens + after, [], []

@@ -60,8 +60,9 @@ class Labelled(ModelTask):
             for batch in batches:
                 self.check_batch(batch, options.data or "the built-in batch")
             self._try(model, {name: values[:2] for name, values in batches[0].items()}, options.shrink)
-            for batch in batches if given else ():
-                self._try(model, batch, backward=False)
+            if given:
+                for batch in batches:
+                    self._try(model, batch, backward=False)
         except (InputError, CouldNotRun):
             raise
         except Exception as error:
@@ -181,8 +182,9 @@ class Labelled(ModelTask):
         for rows in self.row_groups(step, context):
             inputs = self.select(step, rows)
             count = 0.0 if rows == [FILLER] else self.count(inputs, step)
-            for name, lengths in self.lengths(inputs).items() if self.trims else ():
-                inputs[name] = inputs[name][:, : lengths.max()].contiguous()
+            if self.trims:
+                for name, lengths in self.lengths(inputs).items():
+                    inputs[name] = inputs[name][:, : lengths.max()].contiguous()
             inputs = {
                 name: values.to(context.device, dtype if values.is_floating_point() else None)
                 for name, values in self.arguments(inputs).items()

@@ -34,7 +34,7 @@ from gradsnap.sources.builtin.tasks.positions import (
 )
 from gradsnap.sources.builtin.tasks.splitting import FILLER
 from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
-from gradsnap.sources.builtin.tasks.token_batches import BatchMaker, check_tokens
+from gradsnap.sources.builtin.tasks.token_batches import BatchMaker, OutsideVocabulary, check_tokens
 
 
 def _output_of(model: nn.Module, batch: Batch) -> Any:
@@ -87,8 +87,8 @@ class LanguageModel(ModelTask):
         for batch in batches:
             try:
                 self.check_batch(batch, options.data or "the built-in batch")
-            except InputError as error:
-                if options.shrink and "vocabulary" in str(error):
+            except OutsideVocabulary as error:
+                if options.shrink:
                     raise InputError(
                         f"{error} --shrink cut the vocabulary: keep it with --set vocab_size=N."
                     ) from None
@@ -127,8 +127,8 @@ class LanguageModel(ModelTask):
             )
 
     def require_run(self, context: Context) -> None:
-        for axis in ("pp", "cp") if self.reader.manifest.task.auxiliary_weight else ():
-            if axis in context.axes:
+        for axis in ("pp", "cp"):
+            if axis in context.axes and self.reader.manifest.task.auxiliary_weight:
                 raise CouldNotRun(
                     f"{axis} cannot compute the auxiliary loss, which needs every layer's routing of whole rows. "
                     "Record without it, by --set output_router_logits=false."

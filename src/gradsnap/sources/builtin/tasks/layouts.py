@@ -60,17 +60,17 @@ def packed(rows: Batch, context: Context) -> list[Batch]:
     multiple = math.lcm(context.run.pack_multiple, needs.sequence_multiple)
     lengths = [round_up(length, multiple) for length in mask.sum(1).tolist()]
     longest = round_up(mask.shape[1], multiple)
-    budget = context.run.pack_tokens or len(lengths) * longest
-    if max(lengths) > budget:
+    capacity = context.run.pack_tokens or len(lengths) * longest
+    if max(lengths) > capacity:
         raise CouldNotRun(
-            f"A sequence of {max(lengths)} tokens does not fit --pack-tokens {budget}. Raise it."
+            f"A sequence of {max(lengths)} tokens does not fit --pack-tokens {capacity}. Raise it."
         )
     packs = []
-    for members in pack(lengths, budget):
+    for members in pack(lengths, capacity):
         spans = [(row, lengths[row], False) for row in members]
         used = sum(lengths[row] for row in members)
         total = round_up(
-            budget if needs.equal else used, math.lcm(needs.sequence_multiple, needs.width_multiple)
+            capacity if needs.equal else used, math.lcm(needs.sequence_multiple, needs.width_multiple)
         )
         # The rest of the pack is filler sequences, since not every kernel can skip a gap.
         spans += [(0, min(longest, total - start), True) for start in range(used, total, longest)]

@@ -26,8 +26,8 @@ def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Ten
     return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
 
 
-def are_unchanged(stand_ins: list[nn.Parameter]) -> bool:
-    firsts = [tensor.detach().as_strided((), ()) for tensor in stand_ins]
+def are_unchanged(placeholders: list[nn.Parameter]) -> bool:
+    firsts = [tensor.detach().as_strided((), ()) for tensor in placeholders]
     return bool(torch.stack(firsts).isnan().all())
 
 
@@ -54,7 +54,7 @@ def swapped(root: nn.Module, others: dict[int, Any]) -> Iterator[None]:
 
 
 class StandInWatch(TorchDispatchMode):
-    """Notes what code does to stand-ins and their views. What it would write to them is dropped."""
+    """Notes what code does to placeholders and their views. What it would write to them is dropped."""
 
     def __init__(self, watched: Iterable[Tensor] = ()) -> None:
         super().__init__()

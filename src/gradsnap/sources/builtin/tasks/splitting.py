@@ -23,12 +23,12 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def pack(lengths: list[int], budget: int) -> list[list[int]]:
-    """Indices of `lengths`, in order, in packs whose totals stay within `budget`."""
+def pack(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Indices of `lengths`, in order, in packs whose totals stay within `capacity`."""
     packs: list[list[int]] = []
-    used = budget
+    used = capacity
     for index, length in enumerate(lengths):
-        if used + length > budget:
+        if used + length > capacity:
             packs.append([])
             used = 0
         packs[-1].append(index)

@@ -118,7 +118,9 @@ class BatchMaker:
         return rows
 
     def _mask_prompts(self, rows: list[list[int]]) -> list[Row]:
-        prompts = [len(ids) // 2 * (self._causal and number % 3 == 2) for number, ids in enumerate(rows)]
+        prompts = [
+            len(ids) // 2 if self._causal and number % 3 == 2 else 0 for number, ids in enumerate(rows)
+        ]
         # Rows with no target, as when a long prompt is cut before its answer. Never the longest or shortest.
         by_length = sorted(range(len(rows)), key=lambda number: len(rows[number]))
         for number in (by_length[len(rows) // 2], by_length[len(rows) // 4])[
@@ -139,12 +141,16 @@ class BatchMaker:
         }
 
 
+class OutsideVocabulary(InputError):
+    """A batch holds a token that the model has no embedding for."""
+
+
 def check_tokens(batch: dict[str, Tensor], targets: Tensor, vocabulary: int, where: str) -> None:
     mask = batch["attention_mask"]
     scored = targets != IGNORE
     for name, values in (("input_ids", batch["input_ids"]), ("labels", targets[scored])):
         if (outside := values[(values < 0) | (values >= vocabulary)]).numel():
-            raise InputError(
+            raise OutsideVocabulary(
                 f"In {where}, {name} holds {int(outside[0])}, outside the model's vocabulary of {vocabulary}. "
                 "Use this model's tokenizer, and -100 for a position with no label."
             )

@@ -62,8 +62,12 @@ class Block(nn.Module):
 
     def _no_kernel(self, dtype: torch.dtype, spans: Spans) -> str:
         facts = [str(dtype).removeprefix("torch."), f"head size {self.architecture.head_size}"]
-        facts += ["packed with gaps" if spans.has_gaps else "packed"] if spans.packed else []
-        facts += ["context parallel"] * self.splits_context + ["a sliding window"] * bool(self.window)
+        if spans.packed:
+            facts.append("packed with gaps" if spans.has_gaps else "packed")
+        if self.splits_context:
+            facts.append("context parallel")
+        if self.window:
+            facts.append("a sliding window")
         return (
             f"{self.backend_name} has no attention kernel for this input ({', '.join(facts)}). Only the unfused "
             "kernel has fp32, it takes no gaps and no context parallelism, and flash needs the flash-attn package."

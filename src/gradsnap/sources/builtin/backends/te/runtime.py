@@ -114,9 +114,10 @@ def installed_version() -> str:
 
 
 def choose_attention(context: Context, pinned: str) -> None:
-    for kernel, variable in _KERNEL_VARIABLES.items() if pinned else ():
-        context.cleanup.callback(_set_variable, variable, os.environ.get(variable))
-        _set_variable(variable, str(int(kernel == pinned)))
+    if pinned:
+        for kernel, variable in _KERNEL_VARIABLES.items():
+            context.cleanup.callback(_set_variable, variable, os.environ.get(variable))
+            _set_variable(variable, str(int(kernel == pinned)))
     _selection()["backend_selection_requires_update"] = True
     context.shared(Loop).kernel = lambda loss: f"te:{selected_kernel()}"
 

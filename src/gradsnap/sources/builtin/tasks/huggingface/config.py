@@ -20,7 +20,9 @@ def settings(config: Any) -> Iterator[tuple[str, Any]]:
 
 
 def refuse_code(config: dict[str, Any], where: str, trusted: bool) -> None:
-    for name, value in () if trusted else settings(config):
+    if trusted:
+        return
+    for name, value in settings(config):
         names_kernel = "implementation" in name and ("/" in str(value) or "flash" in str(value))
         if value and (name == "auto_map" or name in _KERNEL_KEYS or names_kernel):
             what = "remote code" if name == "auto_map" else "a kernel from the Hub"

@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS ?= $(VENV)/floors
+OLD_TRANSFORMERS ?= $(VENV)/old-transformers
 
 .PHONY: setup demo test test-floors test-gpu lint
 
@@ -20,15 +21,23 @@ test: setup
 	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not gpu' --numprocesses 2 --dist loadfile
 
-# The oldest versions that pyproject.toml allows, laid over the main environment.
+# The oldest versions that gradsnap claims to work with, laid over the main environment.
 $(FLOORS)/installed: $(VENV)/installed
 	rm -rf $(FLOORS)
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(FLOORS) $$($(BIN)/python tools/floors.py)
 	touch $@
 
+# Too old for the built-in models, but commands are checked under it. The others are what its Trainer imports.
+$(OLD_TRANSFORMERS)/installed: $(VENV)/installed
+	rm -rf $(OLD_TRANSFORMERS)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(OLD_TRANSFORMERS) 'transformers==4.57.*' \
+	  'huggingface_hub==0.36.*' 'tokenizers==0.22.*' 'datasets==4.4.*' 'peft==0.17.*' 'accelerate==1.11.*'
+	touch $@
+
 # Without the pytest plug-ins that the main environment's newer packages declare.
-test-floors: $(FLOORS)/installed
+test-floors: $(FLOORS)/installed $(OLD_TRANSFORMERS)/installed
 	PYTHONPATH=src:$(FLOORS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_the_floors.py
+	PYTHONPATH=$(CURDIR)/src:$(abspath $(OLD_TRANSFORMERS)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_old_transformers.py
 
 # In the current environment, since Transformer Engine is built for one particular torch.
 test-gpu:

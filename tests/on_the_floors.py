@@ -7,10 +7,10 @@ import pyarrow
 import pytest
 from architectures import write_config
 from floors import floors
+from hub_support import PULLED, URI, content, hub, ok, refusing  # noqa: F401
 from packaging.version import Version
 from pyarrow import parquet
 from support import ESM, LLAMA, snap
-from test_hub import PULLED, URI, content, hub, ok, refusing  # noqa: F401
 
 import gradsnap
 

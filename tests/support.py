@@ -15,6 +15,8 @@ from gradsnap.cli.main import main
 ROOT = Path(__file__).resolve().parent.parent
 LLAMA = ROOT / "goldens" / "tiny-llama"
 ESM = ROOT / "goldens" / "tiny-esm"
+# Of a Llama whose matrices are large enough to be sketched.
+SIZES = {"hidden_size": 96, "intermediate_size": 200, "vocab_size": 331, "num_hidden_layers": 2}
 
 
 @dataclass

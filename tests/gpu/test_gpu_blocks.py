@@ -3,7 +3,7 @@
 import pytest
 import torch
 from architectures import write_config
-from test_block_by_block import SIZES
+from support import SIZES
 
 import gradsnap
 from gradsnap.golden import generator

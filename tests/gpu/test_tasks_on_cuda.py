@@ -1,7 +1,7 @@
 """A CPU's golden of each task, on a GPU."""
 
 import pytest
-from test_tasks import MODELS, save
+from task_models import MODELS, save
 
 import gradsnap
 

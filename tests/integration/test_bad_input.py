@@ -323,9 +323,15 @@ def test_a_real_recording_on_a_full_disk_keeps_the_old_golden(golden):
     assert whole(golden) == whole(LLAMA) and names(golden) == names(LLAMA)
 
 
-def test_a_real_recording_that_is_killed_keeps_the_old_golden(golden):
+def test_a_real_recording_that_is_killed_keeps_the_old_golden(golden, tmp_path_factory):
+    stuck = (
+        tmp_path_factory.mktemp("stuck") / "stuck.py"
+    )  # so that the recording cannot end before it is killed
+    stuck.write_text("import time\ndef backend(model, context):\n    time.sleep(600)\n")
     arguments = ["record", "--from", str(ESM), "--out", str(golden), "--force", "--calibrate", "fp32"]
-    with subprocess.Popen([sys.executable, "-m", "gradsnap", *arguments]) as recorder:
+    with subprocess.Popen(
+        [sys.executable, "-m", "gradsnap", *arguments, "--backend", f"{stuck}:backend"]
+    ) as recorder:
         while not any(golden.glob(".*/*.safetensors")) and recorder.poll() is None:
             time.sleep(0.005)
         recorder.kill()

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from architectures import write_config
-from support import ROOT, snap
+from support import ROOT, SIZES, snap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +19,6 @@ from gradsnap.sources.builtin.recording.inputs import write_inputs
 from gradsnap.sources.builtin.recording.recorder import record_into
 from gradsnap.sources.builtin.recording.request import Request
 
-SIZES = {"hidden_size": 96, "intermediate_size": 200, "vocab_size": 331, "num_hidden_layers": 2}
 BATCH = {"rows": 3, "max_length": 9, "device": "cpu"}
 FAULTS = ROOT / "tests/block_faults.py"
 UP = "grad/model.layers.1.mlp.up_proj.weight"

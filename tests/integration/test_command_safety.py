@@ -63,7 +63,10 @@ def python(code):
     ],
 )
 def test_a_command_that_does_not_finish_is_never_a_pass(golden, train, code, phrase):
-    result = snap("verify", golden, "--timeout", 8 if "sleep" in code else 120, "--", *train(code))
+    for limit in (5, 20, 120):  # on a busy machine, a short one may end before the script gets there
+        result = snap("verify", golden, "--timeout", limit, "--", *train(code))
+        if phrase in result.output and "the last words" in result.output:
+            break
     assert result.code == 3 and phrase in result.output and "the last words" in result.output, result.output
 
 

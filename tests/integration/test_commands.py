@@ -414,10 +414,9 @@ def test_a_sketched_golden(loop):
     fails(golden, loop(1, f"{wide} --bug other_clipping"), "optimizer", "updates are wrong")
     report = verify(golden, loop(1, f"{wide} --init-seed 1"))
     assert report.verdict == "error" and "starting weights are not the golden's" in report.reason
-    assert [
-        snap(*words).code
-        for words in (["show", "golden"], ["selftest", "golden"], ["diff", "golden", "golden"])
-    ] == [0] * 3
+    assert snap("show", "golden").code == snap("selftest", "golden").code == 0
+    gradsnap.record("doubled", command=loop(1, f"{wide} --bug doubled_loss"), sketch=True, calibrate="fp32")
+    assert snap("diff", "golden", "doubled").code == 1
 
 
 def test_a_pipeline_whose_later_stage_is_given_no_rows(on):
@@ -490,10 +489,14 @@ def test_snap_toml_runs_commands_from_its_own_folder(golden, loop, monkeypatch):
     assert snap(*shlex.split(good["rerun"])[1:]).code == 0
 
 
-def test_other_commands_read_such_a_golden(golden):
+def test_other_commands_read_such_a_golden(golden, loop):
     path = os.fspath(golden)
     assert "own training rows" in snap("show", path, "--check").output
-    assert snap("selftest", path).code == snap("diff", path, path).code == 0
+    assert snap("selftest", path).code == 0
+    for name, flags, code in (("fused", "--optimizer fused", 0), ("doubled", "--bug doubled_loss", 1)):
+        gradsnap.record(name, command=loop(1, flags), calibrate="fp32")
+        result = snap("diff", path, name)
+        assert result.code == code, result.output
     with pytest.raises(gradsnap.InputError, match="recorded from a command"):
         golden.build_model()
     assert json.loads(Path(path, "manifest.json").read_text())["command"]["text"].endswith("loop.py")

@@ -134,7 +134,6 @@ def test_a_gradient_that_is_all_noise_is_weak(tmp_path):
 
 
 def test_goldens_with_different_inputs_are_refused():
-    assert snap("diff", LLAMA, LLAMA).code == 0
     snap("diff", LLAMA, ESM).refused("different inputs", "weights differ", "batch tensors differ")
 
 

@@ -1,5 +1,6 @@
 """The real command and the real huggingface_hub client, against the server in hub_server.py."""
 
+# ruff: noqa: F811
 import dataclasses
 import errno
 import itertools
@@ -12,14 +13,13 @@ import socket
 import subprocess
 import sys
 import time
-import types
 from pathlib import Path
 
 import pytest
 from architectures import write_config
-from hub_server import READ_TOKEN, STRANGER_TOKEN, WRITE_TOKEN, Hub, Refusal, Repo
-from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
+from hub_server import READ_TOKEN, STRANGER_TOKEN
+from hub_support import PULLED, URI, content, hub, ok, refusing, repo  # noqa: F401
+from huggingface_hub import constants
 from support import ESM, LLAMA, ROOT, read_runs, snap, snap_process
 
 from gradsnap.golden.manifest import dump_manifest, read_manifest
@@ -31,60 +31,7 @@ from gradsnap.hub.uri import Uri, parse_uri
 # Raised inside huggingface_hub, once for each part that it uploads.
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")
 
-URI = "hf://acme/goldens/tiny"
-PULLED = Path("goldens/tiny")
 SHARD_DOWNLOAD = r"GET .*/resolve/.*\.safetensors"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """An empty Hub, cache and working folder, for this process and those it starts."""
-    home = tmp_path / "hf"
-    with Hub() as server:
-        for name in list(os.environ):
-            if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_OFFLINE")) or name.lower().endswith("_proxy"):
-                monkeypatch.delenv(name)
-        switches = ["HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY"]
-        variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_TOKEN": WRITE_TOKEN}
-        for name, value in (variables | dict.fromkeys(switches, "1")).items():
-            monkeypatch.setenv(name, value)
-        # The client read the variables when it was imported.
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(home / "hub"),
-            "HF_TOKEN_PATH": str(home / "token"),
-            "HF_HUB_OFFLINE": False,
-            **dict.fromkeys(switches, True),
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        connect = socket.create_connection
-
-        def connect_here(address, *arguments, **options):
-            assert address == ("127.0.0.1", server.port)
-            return connect(address, *arguments, **options)
-
-        monkeypatch.setattr(socket, "create_connection", connect_here)
-        # The client's retries run, without their half minute of waiting.
-        impatient = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
-        for module in (_http, file_download):
-            monkeypatch.setattr(module, "time", impatient)
-        monkeypatch.chdir(tmp_path)
-        _http.close_session()
-        yield server
-        _http.close_session()
-
-
-@pytest.fixture
-def repo(hub):
-    """A public repository with a golden at URI."""
-    repo = hub.repos["acme/goldens"] = Repo()
-    repo.commit({f"tiny/{name}": data for name, data in content(LLAMA).items()})
-    return repo
-
-
-def content(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def shards(folder):
@@ -104,12 +51,6 @@ def flipped(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 
 
-def ok(*arguments):
-    result = snap(*arguments)
-    assert result.code == 0, result.output
-    return result.output
-
-
 def push(*arguments):
     return ok("push", *arguments).splitlines()[-1]
 
@@ -122,10 +63,6 @@ def edit_lock(**changes):
     fields = json.loads(LOCK_PATH.read_text())
     fields["goldens"][0] |= changes
     LOCK_PATH.write_text(json.dumps(fields))
-
-
-def refusing(*arguments, **options):
-    return lambda honest: Refusal(*arguments, **options).reply
 
 
 def cutting(honest):

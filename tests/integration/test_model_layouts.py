@@ -6,27 +6,17 @@ import census
 import pytest
 import torch
 import transformers
+from shrunk_models import refused, shrunk
 from support import LLAMA
 
 import gradsnap
 from gradsnap.errors import CouldNotRun
 from gradsnap.observe.perturb.discontinuities import FlippedKinks
-from gradsnap.sources.builtin.strategies.dry_run import rehearsing
-
-
-def shrunk(folder, model_type, layers=2, **changes):
-    transformers.AutoConfig.for_model(model_type, **changes).save_pretrained(folder / "config")
-    options = {"shrink": True, "device": "cpu", "calibrate": "fp32", "rows": 4, "max_length": 24}
-    overrides = {"num_hidden_layers": layers} if layers else {}
-    return gradsnap.record(folder / "golden", model=folder / "config", overrides=overrides, **options)
+from gradsnap.sources.builtin.strategies.dry_run import dry_run
 
 
 def verify(golden, strategy, **options):
     return gradsnap.verify(golden, strategy=strategy, device="cpu", **{"nproc": 2} | options)
-
-
-def refused(report, phrase):
-    assert report.verdict == "error" and phrase in report.reason and "Traceback" not in report.reason, report
 
 
 def test_the_census_of_a_fixed_sample_and_its_resumption(tmp_path, capsys):
@@ -109,11 +99,11 @@ def test_cp_refuses_layers_that_carry_state_along_the_sequence(tmp_path, model_t
     refused(cp, "recurrent or convolutional")
 
 
-def test_a_model_that_raises_in_a_rehearsal_is_refused_with_the_line():
+def test_a_model_that_raises_in_a_dry_run_is_refused_with_the_line():
     model = gradsnap.load(LLAMA).build_model()
-    with pytest.raises(CouldNotRun, match=r"modeling_llama.py:\d+ with IndexError"), rehearsing("pp"):
+    with pytest.raises(CouldNotRun, match=r"modeling_llama.py:\d+ with IndexError"), dry_run("pp"):
         model(input_ids=torch.tensor([[-1]]))
-    with pytest.raises(ZeroDivisionError), rehearsing("pp"):  # not the model's, so a bug of ours
+    with pytest.raises(ZeroDivisionError), dry_run("pp"):  # not the model's, so a bug of ours
         _ = 1 / 0
 
 

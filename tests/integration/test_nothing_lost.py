@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from hub_support import PULLED, URI, content, hub, refusing, repo  # noqa: F401
 from support import ESM, LLAMA, read_runs, snap
-from test_hub import PULLED, URI, content, hub, refusing, repo  # noqa: F401
 
 PLUG_INS = """
 def doubles(model, context):

@@ -3,8 +3,8 @@
 import json
 
 import torch
+from shrunk_models import refused, shrunk
 from support import LLAMA
-from test_model_layouts import refused, shrunk
 from transformers import DataCollatorWithFlattening
 
 import gradsnap

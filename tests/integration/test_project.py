@@ -35,18 +35,9 @@ def imports():
     return found
 
 
-def test_there_are_no_import_cycles():
-    def package(module):
-        return module.split(".")[1]
-
-    packages = {}
-    for module, used in imports().items():
-        packages.setdefault(package(module), set()).update(
-            {package(name) for name in used} - {package(module)}
-        )
+def test_no_modules_import_each_other_in_a_cycle():
+    """import-linter orders the packages, and does not look inside them."""
     assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 50
-    assert len(list(graphlib.TopologicalSorter(packages).static_order())) > 10
-    assert not packages["compare"] & {"cases", "strategies", "backends", "replay"}
 
 
 def test_a_built_wheel_records_and_verifies_outside_the_checkout(tmp_path):

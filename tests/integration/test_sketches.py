@@ -7,9 +7,9 @@ import pytest
 import torch
 from architectures import write_config
 from fault_catalog import FAULTS_FILE
+from hub_support import hub  # noqa: F401
 from safetensors.torch import load_file, save_file
 from support import read_runs, snap
-from test_hub import hub  # noqa: F401
 
 import gradsnap
 from gradsnap.golden.manifest import dump_manifest, read_manifest

@@ -14,7 +14,7 @@ def test_on_ranks_of_our_own():
     assert result.code == 0, result.output
 
 
-class LoneExperts(nn.Module):
+class UnusedExperts(nn.Module):
     def __init__(self):
         super().__init__()
         self.experts = nn.ModuleList(nn.Linear(16, width) for width in (16, 32))
@@ -25,7 +25,7 @@ class LoneExperts(nn.Module):
         )
 
 
-def lone_experts():
+def unused_experts():
     """On two ranks, each calls only one."""
     batch = {
         "x": torch.randn(4, 16, generator=torch.Generator().manual_seed(0)),
@@ -38,7 +38,7 @@ class Routed(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Linear(16, 16)
-        self.layers = nn.ModuleList([LoneExperts(), LoneExperts()])
+        self.layers = nn.ModuleList([UnusedExperts(), UnusedExperts()])
 
     def forward(self, x, choices):
         return self.layers[1](self.layers[0](self.stem(x), choices), choices)
@@ -46,7 +46,9 @@ class Routed(nn.Module):
 
 def test_an_expert_that_gets_no_token_on_one_rank():
     options = ("--calibrate", "fp32", "--device", "cpu", "--nproc", 2, "--timeout", 60)
-    result = snap("check", "--case", f"{__file__}:lone_experts", "--strategy", "zero3,zero2,fsdp2", *options)
+    result = snap(
+        "check", "--case", f"{__file__}:unused_experts", "--strategy", "zero3,zero2,fsdp2", *options
+    )
     assert "2 passed, 1 could not run" in result.output and "Use zero1" in result.output, result.output
 
 

@@ -1,4 +1,4 @@
-"""A census's results as the tables of docs/models.md."""
+"""A census's results as the tables of benchmarks/README.md."""
 
 from collections import Counter
 

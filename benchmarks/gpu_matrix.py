@@ -1,4 +1,4 @@
-"""Run the GPU matrix against goldens recorded on the CPU, and print the table that docs/gpu.md sums up.
+"""Run the GPU matrix against goldens recorded on the CPU, and print the table that benchmarks/README.md sums up.
 
 python benchmarks/gpu_matrix.py WORK [--jobs 4] [--only N,..]
 """

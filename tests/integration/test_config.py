@@ -216,4 +216,4 @@ def test_the_example_in_the_docs_is_valid(tmp_path):
     example = (ROOT / "docs" / "ci.md").read_text().split("```toml\n")[1].split("```")[0]
     (tmp_path / "snap.toml").write_text(example)
     matrices = read_config(tmp_path / "snap.toml").matrices((), {}, Rule())
-    assert [(len(m.rule.overrides), len(m.expected_failures)) for m in matrices] == [(1, 0), (0, 1), (1, 0)]
+    assert [(len(m.rule.overrides), len(m.expected_failures)) for m in matrices] == [(0, 1), (1, 0)]

@@ -133,7 +133,7 @@ def test_the_page_draws_every_tensor_and_needs_nothing_else(real):
 
 
 def test_the_docs_list_every_field_of_the_json_report(real):
-    report, docs = json.loads((real / "report.json").read_text()), (ROOT / "docs" / "ci.md").read_text()
+    report, docs = json.loads((real / "report.json").read_text()), (ROOT / "docs" / "reports.md").read_text()
     run = report["runs"][1]
     fields = [*report, *run, *run["tensors"][0], *run["checks"][0], *run["diagnosis"][0], *run["performance"]]
     assert [name for name in fields if f"`{name}`" not in docs] == []

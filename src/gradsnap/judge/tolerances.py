@@ -1,4 +1,4 @@
-"""From measured noise to limits. docs/tolerances.md explains each constant."""
+"""From measured noise to limits. docs/how-it-works.md explains each constant."""
 
 import math
 from dataclasses import dataclass

@@ -35,7 +35,7 @@ def describe(config: Any) -> Architecture:
     if not esm and not (kind in LLAMA_FAMILY and config.hidden_act == "silu"):
         raise CouldNotRun(
             f"The Transformer Engine backends know ESM-2 and {', '.join(LLAMA_FAMILY)} with SiLU, and not this "
-            f"'{kind}'. Plug in your own with --backend FILE.py:NAME: see docs/extending.md."
+            f"'{kind}'. Plug in your own with --backend FILE.py:NAME: see docs/api.md."
         )
     heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers

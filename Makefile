@@ -36,7 +36,7 @@ $(OLD_TRANSFORMERS)/installed: $(VENV)/installed
 
 # Without the pytest plug-ins that the main environment's newer packages declare.
 test-floors: $(FLOORS)/installed $(OLD_TRANSFORMERS)/installed
-	PYTHONPATH=src:$(FLOORS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_the_floors.py
+	PYTHONPATH=src:tools:$(FLOORS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_the_floors.py
 	PYTHONPATH=$(CURDIR)/src:$(abspath $(OLD_TRANSFORMERS)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/on_old_transformers.py
 
 # In the current environment, since Transformer Engine is built for one particular torch.

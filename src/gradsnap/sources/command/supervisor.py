@@ -42,10 +42,6 @@ class Launch:
         self._process = Guarded(layout, command.words, command.folder, self._environment())
         self.guard = self._process.guard()  # what keeps it from the user's files
 
-    @property
-    def written_bytes(self) -> int:
-        return sum(self.written.values())
-
     def _environment(self) -> dict[str, str]:
         site = self.folder / "site"
         site.mkdir()

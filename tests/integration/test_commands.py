@@ -415,7 +415,8 @@ def test_a_sketched_golden(loop):
     report = verify(golden, loop(1, f"{wide} --init-seed 1"))
     assert report.verdict == "error" and "starting weights are not the golden's" in report.reason
     assert snap("show", "golden").code == snap("selftest", "golden").code == 0
-    gradsnap.record("doubled", command=loop(1, f"{wide} --bug doubled_loss"), sketch=True, calibrate="fp32")
+    doubled = loop(2, f"{wide} --batch 8 --wrap fsdp2 --bug doubled_loss")
+    gradsnap.record("doubled", command=doubled, sketch=True, steps=2, calibrate="fp32")
     assert snap("diff", "golden", "doubled").code == 1
 
 

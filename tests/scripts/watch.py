@@ -7,7 +7,8 @@ import sys
 from gradsnap.errors import CouldNotRun
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
-from gradsnap.sources.command.supervisor import launch, scratch_parent
+from gradsnap.sources.command.sandbox.scratch import scratch_parent
+from gradsnap.sources.command.supervisor import launch
 
 commands, running = json.loads(sys.argv[1]), None
 try:

@@ -22,6 +22,7 @@ from gradsnap.judge.rules import Rule
 from gradsnap.launch.launcher import Launcher, launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks
 from gradsnap.precision import PRECISIONS
+from gradsnap.reports.matrix import LeftOut
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import (
     RunSpec,
@@ -97,13 +98,12 @@ def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned
             options = options | {"nproc": world_size}
         runs, left_out = expand(matrix.golden, manifest.task.default_backend, options)
         if world_size and (other := [run for run in runs if run.nproc != world_size]):
-            left_out.append(
-                f"Left out {len(other)} runs: this job has {world_size} ranks, and they need another count."
-            )
+            why = f"this job has {world_size} ranks, and they need another count"
+            left_out.append(LeftOut(f"Left out {len(other)} runs: {why}."))
             runs = [run for run in runs if run.nproc == world_size]
         for why, concerns in _WITHOUT_DROPOUT_RUN.items():
             if any(run.dropout and concerns(run, manifest) for run in runs):
-                left_out.append(f"Left out the run of {matrix.golden} with dropout: {why}.")
+                left_out.append(LeftOut(f"Left out the run of {matrix.golden} with dropout: {why}."))
                 runs = [run for run in runs if not (run.dropout and concerns(run, manifest))]
         notes += left_out
         for run in runs:
@@ -115,7 +115,7 @@ def plan_runs(matrices: list[Matrix], observer: Observer) -> tuple[list[_Planned
         )
     for note in dict.fromkeys(notes):
         observer.on_note(note)
-    return planned, [note for note in dict.fromkeys(notes) if note.startswith("Left out")]
+    return planned, [note for note in dict.fromkeys(notes) if isinstance(note, LeftOut)]
 
 
 def _locate_on_every_rank(golden: str) -> tuple[Path, Manifest]:

@@ -81,6 +81,7 @@ class Calibration:
                 f"The step is not finite in {probes[0].noise}, so it cannot be verified. Check the model and data."
             )
         self._manifest.warnings += [f"The step cannot run in {name}: {why}." for name, why in failed.items()]
+        self._manifest.lacks_noise = bool(failed)
         if source.is_cheap:
             require_steady(self.table, self._errors["fp32"], self._met_ties)
         pooled = {name: self._pool(name, found) for name, found in self._errors.items() if name not in failed}

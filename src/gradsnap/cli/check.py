@@ -11,7 +11,7 @@ from gradsnap.cli.options import PATH, TakesCommand, take_report_files
 from gradsnap.cli.record import make_request, record
 from gradsnap.cli.verify import verify, verify_options
 from gradsnap.errors import InputError
-from gradsnap.reports.matrix import Reports
+from gradsnap.reports.matrix import LeftOut, Reports
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import check_options
 from gradsnap.sources.builtin.recording.request import Request
@@ -67,7 +67,8 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
         left_out: list[str] = []
 
         def note(text: str) -> None:
-            left_out.extend([text] * text.startswith("Left out"))
+            if isinstance(text, LeftOut):
+                left_out.append(text)
             output.note(text)
 
         observer = Observer(note, output.progress, lambda report: output.report(renamed(report)))

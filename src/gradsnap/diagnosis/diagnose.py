@@ -195,7 +195,8 @@ def _rivals(evidence: Evidence) -> Cause:
     rivals = [text for text, fits in fitting.items() if fits]
     loss = _loss(evidence)
     seen = [loss[0].evidence] if loss else []
-    seen = [_forward_status(evidence)] * (evidence.status("logits") == "pass" or not loss) + seen
+    if evidence.status("logits") == "pass" or not loss:
+        seen.insert(0, _forward_status(evidence))
     off = f"{len(evidence.wrong)} of {len(evidence.strong)} gradients are off"
     text = f"{', '.join(seen)}, and {off}. Any of these would do that: {'; '.join(rivals)}"
     if forward_unknown and evidence.status("logits") == "not_given":

@@ -36,7 +36,8 @@ def learning_rate(evidence: Evidence) -> list[Cause]:
     if places:
         done = min(places, key=lambda done: (abs(done - step + 1), -done))
         text += f". The golden's schedule gives that rate after {done} steps, and {step - 1} have been made"
-        text += ": it may advance for each micro-batch or rank" * (done > step - 1 > 0)
+        if done > step - 1 > 0:
+            text += ": it may advance for each micro-batch or rank"
     return [Cause("schedule", text)]
 
 
@@ -63,4 +64,6 @@ def sharpness(manifest: Manifest, tensors: Iterable[TensorResult]) -> list[str]:
     who = "Muon iterates in bf16, and its" if settings.name == "muon" else "Your optimizer's"
     update, later = (f"{100 * statistics.median(found or [0]):.2g}%" for found in limits.values())
     text = f"{who} rounding is in the budget: a typical matrix's update may be off by {update}"
-    return [text + f", and its gradients after the first step by {later}" * bool(limits["grad"]) + "."]
+    if limits["grad"]:
+        text += f", and its gradients after the first step by {later}"
+    return [f"{text}."]

@@ -135,9 +135,8 @@ def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
     if of_updates:
         return text
     if not everywhere:
-        return text + (
-            ". A constant of that size in the model's backward pass would look the same" * bool(matches)
-        )
+        rival = "A constant of that size in the model's backward pass would look the same"
+        return f"{text}. {rival}" if matches else text
     if evidence.status("loss") == "pass":
         return (
             text
@@ -147,7 +146,7 @@ def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
     loss = evidence.measured.get(key_of("loss", step=evidence.step))
     if loss is not None and abs(1 + loss.scale_error - factor) <= slack:
         return f"{text}. So is the loss: check its divisor, and any weight on it"
-    return text + ". A weight of that size on the loss would look the same" * bool(matches)
+    return f"{text}. A weight of that size on the loss would look the same" if matches else text
 
 
 def _meaning(names: list[str], power: int) -> str:
@@ -187,7 +186,8 @@ def _describe_region(stats: Stats, axis: int, bad: np.ndarray) -> str:
         text = f"{count} of {text}"
     zero = stats.candidate_squares(axis)[bad].sum() <= 1e-5 * stats.axes[axis][GOLDEN, bad].sum()
     text += f" {'is' if count == 1 else 'are'} {'zero' if zero else 'wrong'}"
-    text += " somewhere" * (count > len(bad) and not zero)
+    if count > len(bad) and not zero:
+        text += " somewhere"
     owners = sorted({part.rank for part in stats.parts if part.squared_error > 0.01 * stats.error**2})
     if len({part.rank for part in stats.parts}) > 1 or stats.replica_gap:
         text += f", held by rank {', '.join(map(str, owners))}"

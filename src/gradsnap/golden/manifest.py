@@ -190,6 +190,7 @@ class Manifest:
     command: CommandEntry | None = None
     sketched: bool = False  # whether large results are stored as sketches
     noise: dict[str, NoiseEntry] = field(default_factory=dict)
+    lacks_noise: bool = False  # of some dtype that was asked for, and that the step cannot run in
     boundaries: list[str] = field(default_factory=list)
     prologue: list[str] = field(default_factory=list)  # the modules that run before the first block
     parameters: dict[str, ParameterEntry] = field(default_factory=dict)
@@ -308,6 +309,10 @@ def _migrated(manifest: Manifest, version: int) -> Manifest:
     """Each version only adds fields, and an older golden takes their defaults. Its files are not changed."""
     if version == 1:  # it lists nothing as unexercised, though its tensors show the idle parameters
         manifest.unexercised = unexercised_parameters(manifest)
+    if version < 3:  # only a warning says so
+        manifest.lacks_noise = any(
+            warning.startswith("The step cannot run in") for warning in manifest.warnings
+        )
     if version == 2 and manifest.command is not None:  # it marks only the buffers that change
         for buffer in manifest.buffers.values():
             buffer.changes = bool(buffer.changes)
@@ -323,10 +328,11 @@ def _nests_too_deep(value: Any) -> bool:
 
 
 def _check_consistency(manifest: Manifest) -> None:
+    sketched_kinds = SKETCHED_KINDS if manifest.command is None else (*SKETCHED_KINDS, "weight")
     for key, entry in manifest.tensors.items():
         if entry.bands is not None and not (
             manifest.sketched
-            and parse_key(key).kind in (*SKETCHED_KINDS, *["weight"] * (manifest.command is not None))
+            and parse_key(key).kind in sketched_kinds
             and entry.dtype in ("float32", "float64")
             and len(entry.bands) == len(entry.shape) > 0
             and all(0 < width <= 2 * size for width, size in zip(entry.bands, entry.shape, strict=True))
@@ -376,6 +382,7 @@ def _needed_keys(manifest: Manifest) -> Iterator[str]:
     yield from (key_of("weight", name) for name in manifest.parameters)
     trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
     # A command's loss may be unknown, and its steps need not reach the same parameters.
-    for step in range(1, manifest.steps + 1) if manifest.command is None else ():
-        yield key_of("loss", step=step)
-        yield from (key_of("grad", name, step) for name in trained)
+    if manifest.command is None:
+        for step in range(1, manifest.steps + 1):
+            yield key_of("loss", step=step)
+            yield from (key_of("grad", name, step) for name in trained)

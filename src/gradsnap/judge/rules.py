@@ -52,7 +52,7 @@ class Rule:
         words = []
         for flag, value in (("--rtol", self.rtol), ("--atol", self.atol)):
             words += [] if value is None else [flag, repr(value)]
-        return words + ["--exact"] * self.exact + ["--strict"] * self.strict
+        return words + [flag for flag, given in (("--exact", self.exact), ("--strict", self.strict)) if given]
 
     def factor(self, key: str) -> float:
         return max((o.factor for o in self.overrides if o.matches(key)), default=1.0)

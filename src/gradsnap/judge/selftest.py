@@ -77,7 +77,7 @@ def _smallest(fails: Callable[[float], bool]) -> float:
 
 
 def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, Stats]]) -> Sensitivity:
-    names = [*FAULTS, "row", *["band"] * reader.manifest.sketched]
+    names = [*FAULTS, "row", "band"] if reader.manifest.sketched else [*FAULTS, "row"]
     result = Sensitivity(budget.precision.name, counts={name: [0, 0] for name in names})
     scales = []
     for key, faults in planted.items():
@@ -92,7 +92,8 @@ def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, St
             if stats.error > 1e-3 * stats.norm or name == "shard" and stats.error:  # noqa: RUF021
                 result.counts[name][0] += status(stats) == "fail"
                 result.counts[name][1] += 1
-                result.unremarked += [f"{name} {key}"] * (status(stats) == "pass" and name != "shard")
+                if status(stats) == "pass" and name != "shard":
+                    result.unremarked.append(f"{name} {key}")
         if len(whole.shape) > 1:
             # A zeroed row's error is its own norm, all of it in its block.
             limits, norms = budget.limits(key, whole), np.sqrt(whole.axes[0][GOLDEN])

@@ -60,7 +60,7 @@ class Budget:
         if device_type == "cpu" and f"{name}@cpu" in manifest.noise:
             name = f"{name}@cpu"
         self.free_routing = free_routing and name + FREE_ROUTING in manifest.noise
-        self._name = name = name + FREE_ROUTING * self.free_routing
+        self._name = name = name + FREE_ROUTING if self.free_routing else name
         self._noise = reader.tensor(key_of("noise", name)).double().numpy()
         self._roundoff = ROUNDOFF[precision.noise]
         self._margin = FP32_MARGIN if precision.noise == "fp32" else 1.0

@@ -80,7 +80,8 @@ def _band(stats: Stats, axis: int, first: int, last: int) -> str:
     most = max((part.squared_error for part in inside), default=0.0)
     ranks = sorted({part.rank for part in inside if part.squared_error >= 0.01 * most})
     is_split = stats.replica_gap or any(part.rank for part in stats.parts)
-    return stats.describe(axis, first, last) + f", held by {name_ranks(ranks)}" * bool(is_split)
+    place = stats.describe(axis, first, last)
+    return f"{place}, held by {name_ranks(ranks)}" if is_split else place
 
 
 def row_sensitivity(stats: Stats, limits: Limits) -> float | None:

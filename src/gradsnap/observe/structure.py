@@ -38,9 +38,10 @@ def disable_dropout(model: nn.Module) -> None:
             setattr(module, name, type(value)(0))
         # Speech models read their layer drop and SpecAugment from the config, at each step.
         config = vars(module).get("config")
-        for name, value in dict(vars(config)).items() if hasattr(config, "model_type") else ():
-            if is_random_setting(name, value) and value:
-                setattr(config, name, type(value)(0))
+        if hasattr(config, "model_type"):
+            for name, value in dict(vars(config)).items():
+                if is_random_setting(name, value) and value:
+                    setattr(config, name, type(value)(0))
         if config is not None and hasattr(config, "mask_time_prob"):
             config.apply_spec_augment = False
 

@@ -8,6 +8,10 @@ from gradsnap.golden.summary import plural
 from gradsnap.reports.report import Report, failure
 
 
+class LeftOut(str):
+    """A note that names runs which were asked for and not made."""
+
+
 class Reports(list[Report]):
     """A report for each run of a matrix. `left_out` names each combination that was not run, and why."""
 

@@ -83,11 +83,9 @@ class _Moments:
             for name, own in self._like(parameter):
                 yield name, weight._replace(values=own.reshape(values.shape))
             return
-        for flat in (
-            self._by_memory.get(values.untyped_storage().data_ptr(), [])
-            if isinstance(weight, FlatRange)
-            else ()
-        ):
+        if not isinstance(weight, FlatRange):
+            return
+        for flat in self._by_memory.get(values.untyped_storage().data_ptr(), []):
             at = values.storage_offset() - flat.storage_offset()
             if 0 <= at <= len(flat) - len(values):
                 for name, whole in self._like(flat):

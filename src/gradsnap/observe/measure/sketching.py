@@ -205,7 +205,16 @@ def _slabs(
             unfolded = tuple(sizes)
         cut = tuple(slice(span.start - at, span.stop - at) for span, at in zip(box, offset, strict=True))
         others = [factors.view(-1, *[1] * (len(sizes) - axis - 1)) for axis, factors in weights.items()]
-        slab = _Slab(cut, runs, folded, unfolded, others, padding * any(padding), tuple(banded), tuple(cells))
+        slab = _Slab(
+            cut,
+            runs,
+            folded,
+            unfolded,
+            others,
+            padding if any(padding) else padding[:0],
+            tuple(banded),
+            tuple(cells),
+        )
         slabs.append(slab if len(boxes) > 1 else slab._replace(cut=None))
     return slabs
 

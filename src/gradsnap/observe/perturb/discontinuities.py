@@ -33,7 +33,7 @@ def may_use_winograd(weight: Tensor, stride: list[int], dilation: list[int], gro
 def _width(value: Any) -> float:
     """Zero unless it comes from weights or a product. Data, masks and grids are the same in every run."""
     if isinstance(value, Tensor):
-        return _WIDTHS.get(value, _WIDTH * value.requires_grad)
+        return _WIDTHS.get(value, _WIDTH if value.requires_grad else 0.0)
     return max(map(_width, value), default=0.0) if isinstance(value, list | tuple) else 0.0
 
 
@@ -109,7 +109,7 @@ class FlippedKinks(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
         kwargs, family = kwargs or {}, func.overloadpacket
-        width = max(_width(args), _WIDTH * (family in _PRODUCTS))
+        width = max(_width(args), _WIDTH if family in _PRODUCTS else 0.0)
         if family is aten.convolution and may_use_winograd(args[1], args[3], args[5], args[8]):
             width = _WINOGRAD_WIDTH
         if not width:

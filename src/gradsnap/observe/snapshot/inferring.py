@@ -59,7 +59,7 @@ def infer(model: nn.Module, reader: Reader) -> Mapping:
         if len(choices) == 1:
             chosen[name] = _rules(layouts[0], found, parameter.values.ndim)
         elif choices:
-            more = f" and {len(choices) - 3} more" * (len(choices) > 3)
+            more = f" and {len(choices) - 3} more" if len(choices) > 3 else ""
             mapping.unresolved.append(f"'{name}' is ambiguous: it could be {', '.join(choices[:3])}{more}")
         elif is_constant(parameter.values):
             mapping.unresolved.append(
@@ -137,7 +137,8 @@ def _rules(layout: Layout, found: list[dict[Layout, Fit]], ndim: int) -> _Rules:
     count, shard = layout.shards, fits[collective.rank()].shards[0]
     for stride in range(1, len(found) // count + 1):
         if count > 1 and all(rank // stride % count in fit.shards for rank, fit in fits.items()):
-            code = "torch.distributed.get_rank()" + f" // {stride}" * (stride > 1) + f" % {count}"
+            divided = f" // {stride}" if stride > 1 else ""
+            code = f"torch.distributed.get_rank(){divided} % {count}"
             return _Rules(layout, ndim, _Shard(collective.rank() // stride % count).written_as(code), fill)
     return _Rules(layout, ndim, shard, fill)
 

@@ -9,7 +9,7 @@ from gradsnap.frameworks.registry import FRAMEWORKS
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.snapshot.buffers import named_buffers
-from gradsnap.observe.snapshot.mapping import Mapping, Placed, ShapeMismatch
+from gradsnap.observe.snapshot.mapping import A_MAPPING, Mapping, Placed, ShapeMismatch
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
@@ -62,7 +62,7 @@ def _weights_and_copies(
             found += [(name, parameters.place(bound, held)) for held in (storage.weight(), *storage.copies())]
         except ShapeMismatch as mismatch:
             raise InputError(
-                f"{mismatch}. If it is padded, transposed, fused or a shard, say so with a gradsnap.Mapping."
+                f"{mismatch}. If it is padded, transposed, fused or a shard, say so with {A_MAPPING}."
             ) from None
     return found
 

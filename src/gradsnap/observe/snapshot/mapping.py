@@ -16,6 +16,8 @@ from gradsnap.observe.snapshot.pieces import Piece
 T = TypeVar("T")
 Shape = tuple[int, ...]
 
+A_MAPPING = "a gradsnap.Mapping (for a command, as --mapping FILE.py:NAME)"
+
 
 @dataclass(frozen=True)
 class _Sources:

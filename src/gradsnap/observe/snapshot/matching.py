@@ -39,7 +39,7 @@ class Layout:
 
     def add_to(self, mapping: Mapping, name: str, ndim: int, shard: int, fill: float = 0.0) -> Mapping:
         if self.sources != (name,):
-            mapping.fuse(name, self.sources, dim=self.dim * (len(self.sources) > 1), groups=self.groups)
+            mapping.fuse(name, self.sources, dim=self.dim if len(self.sources) > 1 else 0, groups=self.groups)
         if self.heads or self.order:
             mapping.permute(name, heads=self.heads, order=self.order, dim=self.dim)
         if self.pad_dim is not None:

@@ -14,6 +14,7 @@ from gradsnap.golden.keys import key_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.launch import collective
 from gradsnap.observe.snapshot.mapping import (
+    A_MAPPING,
     Mapping,
     Placed,
     ShapeMismatch,
@@ -61,9 +62,11 @@ class Parameters:
             (s, storage) for names, storage in found for n in names for s in source_names(self.mapping, n)
         ]
         unknown = [(source, storage) for source, storage in sources if source not in self._canonical]
+        if not unknown:
+            return
         taken = {source for source, _ in sources}
         free: dict[str, list[str]] = {}
-        for name in self._canonical if unknown else ():
+        for name in self._canonical:
             if name not in taken:
                 free.setdefault(plain_name(name), []).append(name)
         # Of several adapters, the one that trains is the golden's that trains.
@@ -100,7 +103,7 @@ class Parameters:
         raise InputError(
             f"The model's parameter '{names[0]}'{mapped} is not in the golden."
             f"{suggest(unknown, self.manifest.parameters)} "
-            f"Describe how the names differ with a gradsnap.Mapping.{extra}"
+            f"Describe how the names differ with {A_MAPPING}.{extra}"
         )
 
     def place(self, bound: Bound, held: Held, divisor: float = 1.0) -> list[Placed]:

@@ -99,7 +99,10 @@ def _transforms(context: Context) -> list[tuple[str, Transform]]:
 
     found = [(run.backend, load_plugin("backends", backend_named(run.backend).code))]
     found += strategies(*map(homes.get, _MODEL_AXES))
-    found += [("--compile", _compile)] * run.compile + [("--checkpointing", _checkpoint)] * run.checkpointing
+    if run.compile:
+        found.append(("--compile", _compile))
+    if run.checkpointing:
+        found.append(("--checkpointing", _checkpoint))
     # What shards also replicates. Context ranks are replicas, if nothing else.
     data_parallel = homes.get("dp_shard") or homes.get("dp_replicate", "ddp" if "cp" in homes else None)
     return found + strategies(data_parallel)

@@ -204,7 +204,8 @@ class BlockByBlock:
             for key, pieces in snapshot.pieces.items():
                 if key in sums:
                     self._sums[key] = self._sums.get(key, 0.0) + sums[key]
-                for piece in [] if key in sums else pieces:
+                    continue
+                for piece in pieces:
                     earlier, values = self._whole.get((key, piece.offset)), piece.values.cpu()
                     self._whole[key, piece.offset] = values if earlier is None else earlier + values
         self._problems |= snapshot.problems
@@ -231,8 +232,10 @@ class BlockByBlock:
 
     def require_fetched(self, loss: Tensor) -> None:
         """Refuse a forward pass that computed with a stand-in itself."""
-        for node in graph_nodes(loss) if self.stand_ins else ():
-            for following, _ in [] if getattr(node, "fetches", False) else node.next_functions:
+        if not self.stand_ins:
+            return
+        for node in (node for node in graph_nodes(loss) if not getattr(node, "fetches", False)):
+            for following, _ in node.next_functions:
                 if (parameter := self.stand_ins.get(id(getattr(following, "variable", None)))) is not None:
                     name = next(b.names[0] for b in self._bound if b.storage.parameter is parameter)
                     raise CouldNotRun(
@@ -254,6 +257,8 @@ class BlockByBlock:
 
     def leave_out_weights(self, snapshot: Snapshot) -> None:
         """They come straight from the golden each time, and are checked against its checksums."""
-        for name in (name for bound in self._bound for name in bound.golden_names) if self.stand_ins else ():
+        if not self.stand_ins:
+            return
+        for name in (name for bound in self._bound for name in bound.golden_names):
             snapshot.pieces.pop(key_of("weight", name), None)
             snapshot.not_given.add(key_of("weight", name))

@@ -62,7 +62,9 @@ def not_turned_on(paths: Iterable[str], found_by_rank: Iterable[Iterable[str]]) 
     """For a report's `unexercised`."""
     found = set().union(*map(set, found_by_rank))
     missing = [path for path in paths if path not in found and not path.startswith("config.")]
-    return [f"Dropout stayed off where this model has no such setting: {first_few(missing)}."] * bool(missing)
+    return (
+        [f"Dropout stayed off where this model has no such setting: {first_few(missing)}."] if missing else []
+    )
 
 
 @contextlib.contextmanager

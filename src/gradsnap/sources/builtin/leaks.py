@@ -86,9 +86,10 @@ def _watch(replay: Replay, batches: list[Batch]) -> Seen:
         torch.manual_seed(0)
         if schedule := context.shared(Loop).schedule:
             schedule(batches, lambda logits, batch: context.shared(TokenLoss).total(logits, batch["targets"]))
-        for batch in [] if schedule else batches:
-            with torch.no_grad(), context.forward_pass(batch):
-                replay.task.forward(replay.model, batch, context)
+        else:
+            for batch in batches:
+                with torch.no_grad(), context.forward_pass(batch):
+                    replay.task.forward(replay.model, batch, context)
     return seen
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from gradsnap.errors import InputError, require_choice
 from gradsnap.golden.optimizers import check_name
+from gradsnap.golden.summary import plural
 from gradsnap.plugins import entry_point_names, is_reference
 from gradsnap.precision import PRECISIONS
+from gradsnap.reports.matrix import LeftOut
 from gradsnap.reports.report import option_words
 from gradsnap.sources.builtin.registry import (
     BACKEND_NAMES,
@@ -172,10 +174,8 @@ def expand(golden: str, default_backend: str, options: dict[str, Any]) -> tuple[
                 runs[_settle(dataclasses.replace(run, **once, async_save=False))] = None
         except InvalidCombination as reason:
             halves = [run, second_half(run)] if run.resume_after else [run]
-            label = " resumed as ".join(
-                f"{r.strategy} on {r.nproc} rank{'s' * (r.nproc > 1)}" for r in halves
-            )
-            notes[f"Left out {label} with {run.backend}, {run.dtype}: {reason}."] = None
+            label = " resumed as ".join(f"{r.strategy} on {plural(r.nproc, 'rank')}" for r in halves)
+            notes[LeftOut(f"Left out {label} with {run.backend}, {run.dtype}: {reason}.")] = None
     for name in (*OPTIONS, "pack_tokens"):
         if name in given and runs and all(getattr(run, name) is None for run in runs):
             notes[f"{flag(name)} applies to none of the runs of {golden}."] = None
@@ -202,7 +202,8 @@ def _settle(run: RunSpec) -> RunSpec:
     if run.dtype != "fp8" and "only fp8" in backend.supports:
         raise InvalidCombination(f"{run.backend} runs only with --dtype fp8")
     declared = [*backend.options, *(option for name in axes for option in strategy_named(name).options)]
-    declared += [FP8_RECIPE] * (run.dtype == "fp8")
+    if run.dtype == "fp8":
+        declared.append(FP8_RECIPE)
     variants = tuple(
         (name, getattr(run, name) or option.choices[0])
         for name, option in OPTIONS.items()

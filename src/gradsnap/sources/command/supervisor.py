@@ -79,10 +79,7 @@ class Launch:
             if self.steps_made() == self._plan.steps:
                 break
             if refusals:
-                problem, self.output = refusals[0].read()
-                self.problem = problem.replace(
-                    "gradsnap.Mapping.", "gradsnap.Mapping, as --mapping FILE.py:NAME."
-                )
+                self.problem, self.output = refusals[0].read()
                 break
             if ended or time.monotonic() > self._deadline:
                 self.problem, self.output = self._explain(ended), self._tail()
@@ -151,7 +148,9 @@ class Launch:
         own = next(
             (at for at, line in enumerate(lines) if "elastic/multiprocessing/api.py" in line), len(lines)
         )
-        shown = [*lines[:own][-_TAIL_LINES:], *["..."] * (own < len(lines)), *lines[own:][-8:]]
+        shown = lines[:own][-_TAIL_LINES:]
+        if own < len(lines):
+            shown += ["...", *lines[own:][-8:]]
         return "\n".join(["The end of its output:", *shown]) if lines else ""
 
     def _show_output(self) -> None:

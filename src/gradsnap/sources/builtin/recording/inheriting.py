@@ -23,7 +23,7 @@ def inherit(request: Request) -> Request:
 
 def calibrated(manifest: Manifest) -> list[str] | None:
     """The `--calibrate` that gives its noise. If a dtype was tried in vain, all are tried again."""
-    if any(warning.startswith("The step cannot run in") for warning in manifest.warnings):
+    if manifest.lacks_noise:
         return None
     return [name for name in manifest.noise if "@" not in name]
 

@@ -10,7 +10,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.megatron import is_data_parallel
 from gradsnap.frameworks.walking import named_modules, named_storages
 from gradsnap.golden.manifest import Manifest
-from gradsnap.observe.snapshot.mapping import Mapping
+from gradsnap.observe.snapshot.mapping import A_MAPPING, Mapping
 
 _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
@@ -28,7 +28,7 @@ def mapping_to_one_rank(model: nn.Module, manifest: Manifest) -> Mapping | None:
     if config.num_moe_experts or (config.virtual_pipeline_model_parallel_size or 1) > 1:
         raise CouldNotRun(
             "gradsnap does not know where Megatron puts experts or interleaved stages. Describe this rank's "
-            "parameters with a gradsnap.Mapping."
+            f"parameters with {A_MAPPING}."
         )
     rank = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_rank()
     size, mapping = config.tensor_model_parallel_size, Mapping()

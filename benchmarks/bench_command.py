@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 
 from gradsnap.api.recording import record_golden
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.sources.builtin.recording.request import Request
 
 SNAP = [sys.executable, "-m", "gradsnap"]

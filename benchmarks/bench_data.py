@@ -14,7 +14,7 @@ from pathlib import Path
 from architectures import write_config
 from peak_memory import HostPeak
 
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 
 RESIDUES = "LAGVSERTIDPKQNFYMHWC"
 

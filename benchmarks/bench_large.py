@@ -63,7 +63,7 @@ def record_here(work, size, name, device, **options):
     """Does a rank's work in this process, where torch's count of device memory can be read."""
     import torch
 
-    from gradsnap.golden.manifest import read_manifest
+    from gradsnap.golden.parsing import read_manifest
     from gradsnap.sources.builtin.recording.recorder import record_into
     from gradsnap.sources.builtin.recording.request import Request
 

@@ -31,7 +31,7 @@ import transformers
 from architectures import CONFIGS, write_config
 
 import gradsnap
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.judge.rules import Rule
 from gradsnap.sources.builtin.matrix import describe_run, expand
 from gradsnap.sources.builtin.recording.recorder import record_into

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 import gradsnap
 from gradsnap.errors import CouldNotRun, InputError
-from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.observe.measure.full import FullMeasurer

@@ -11,7 +11,7 @@ from fault_catalog import CATALOG, FAULTS_FILE, GOLDENS
 from support import ROOT, read_runs, snap
 from ways_in import FAULTS, LAYOUT_OF, WAYS, Layout, Trial, trial_of, ways_in
 
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 
 # Every bug of the catalog has a layout in ways_in.py, or a reason here.
 BUILT_IN_ONLY = {

@@ -7,7 +7,7 @@ from support import SIZES
 
 import gradsnap
 from gradsnap.golden import generator
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.sources.builtin.recording.recorder import record_into
 from gradsnap.sources.builtin.recording.request import Request
 

@@ -18,16 +18,14 @@ from support import ESM, LLAMA, snap, snap_process
 
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import publish, staging
-from gradsnap.golden.manifest import (
-    FORMAT_VERSION,
-    MANIFEST_NAME,
+from gradsnap.golden.manifest import FORMAT_VERSION, MANIFEST_NAME, digest_of
+from gradsnap.golden.parsing import (
     MAX_CONTAINERS,
     MAX_MANIFEST_BYTES,
     MAX_NESTING,
     MAX_TENSORS,
-    digest_of,
     read_manifest,
-)  # fmt: skip
+)
 from gradsnap.golden.shards import check_content
 
 NEXT_STEP = "record it again"

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gradsnap
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.sources.builtin import fitting
 from gradsnap.sources.builtin.recording.inputs import write_inputs

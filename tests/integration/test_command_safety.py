@@ -80,7 +80,7 @@ def test_a_difference_before_a_crash_is_a_failure(golden, train):
     [
         (python("print('done')"), "never stepped an optimizer"),
         ([sys.executable, "-S", "-c", ""], "started no Python that gradsnap could watch"),
-        (["no-such-launcher"], "Cannot start no-such-launcher"),
+        (["no-such-launcher"], "program: no-such-launcher"),
         (["sh", "-c", "kill -9 $$"], "killed by SIGKILL"),
     ],
 )

@@ -12,7 +12,8 @@ from support import LLAMA, snap
 
 import gradsnap
 from gradsnap.golden import writer
-from gradsnap.golden.manifest import Manifest, TaskEntry, dump_manifest, read_manifest
+from gradsnap.golden.manifest import Manifest, TaskEntry, dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.sources.builtin.recording.request import Request
 from gradsnap.sources.builtin.recording.storing import InputStore

@@ -22,7 +22,8 @@ from hub_support import PULLED, URI, content, hub, ok, refusing, repo  # noqa: F
 from huggingface_hub import constants
 from support import ESM, LLAMA, ROOT, read_runs, snap, snap_process
 
-from gradsnap.golden.manifest import dump_manifest, read_manifest
+from gradsnap.golden.manifest import dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
 from gradsnap.hub.lock import LOCK_PATH, read_lock

@@ -10,7 +10,7 @@ from support import ROOT, read_runs, snap
 from torch import nn
 
 import gradsnap
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 
 FORMAT_1 = ROOT / "tests/compat/frozen" / "format-1-experts"
 

@@ -22,7 +22,8 @@ from gradsnap.api.command_names import describe_command
 from gradsnap.api.config import read_config
 from gradsnap.api.settings import Matrix
 from gradsnap.api.updating import plan_updates
-from gradsnap.golden.manifest import dump_manifest, read_manifest
+from gradsnap.golden.manifest import dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.redaction import redact
 from gradsnap.hub.card import golden_card
 from gradsnap.hub.uri import parse_uri

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from support import read_runs, snap
 
 import gradsnap
-from gradsnap.golden.manifest import dump_manifest, read_manifest
+from gradsnap.golden.manifest import dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.sketching import Item, sketch_pieces
 from gradsnap.observe.snapshot.pieces import Piece

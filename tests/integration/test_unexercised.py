@@ -10,7 +10,7 @@ from architectures import write_config
 from support import LLAMA, snap
 
 import gradsnap
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.reports import github
 from gradsnap.sources.builtin.tasks import config_lengths as reach
 

@@ -11,7 +11,8 @@ from support import ROOT, read_runs, snap
 import gradsnap
 from gradsnap.api.config import read_config
 from gradsnap.api.updating import plan_updates
-from gradsnap.golden.manifest import CommandEntry, dump_manifest, read_manifest
+from gradsnap.golden.manifest import CommandEntry, dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.pinned import bytes_of
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import checksums_of

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import snap
 
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.sources.builtin.data import streams
 from gradsnap.sources.builtin.data.tensors import read_tensors
 

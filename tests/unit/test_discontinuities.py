@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradsnap
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.observe.perturb.discontinuities import FlippedKinks
 
 GAP = 5e-7

@@ -8,7 +8,8 @@ from support import LLAMA
 from gradsnap.calibrate.noise import Noise
 from gradsnap.calibrate.probes import many_probes
 from gradsnap.golden.changes import input_changes
-from gradsnap.golden.manifest import OptimizerSettings, read_manifest
+from gradsnap.golden.manifest import OptimizerSettings
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.observe.perturb import emulation
 from gradsnap.observe.plan import Probe
 from gradsnap.precision import PRECISIONS

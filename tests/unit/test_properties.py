@@ -13,14 +13,8 @@ from hypothesis import strategies as st
 from support import LLAMA
 
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import (
-    MANIFEST_NAME,
-    Manifest,
-    TaskEntry,
-    digest_of,
-    dump_manifest,
-    read_manifest,
-)
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, TaskEntry, digest_of, dump_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer, entry_for
 from gradsnap.hub.locate import locate

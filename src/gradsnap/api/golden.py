@@ -18,6 +18,7 @@ from gradsnap.judge.rules import Rule
 from gradsnap.launch import collective
 from gradsnap.launch.copies import require_same_golden
 from gradsnap.launch.meeting import meet_in
+from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch
 from gradsnap.observe.instruments.instrument import with_hooks
 from gradsnap.observe.instruments.routing import RoutingReplay
@@ -71,6 +72,7 @@ class Golden:
         self._fed = LoopSamples(self._task)
         self._checked: loop.LoopStep | None = None  # whose update comes next
         self._own_dropout = weakref.WeakKeyDictionary[nn.Module, dict[str, float]]()  # that was turned off
+        self._loaded_buffers = weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]]()
 
     def __fspath__(self) -> str:
         return self._source
@@ -125,6 +127,7 @@ class Golden:
         routing.begin_step(self._step)
         self._routing.add(routing)
         self._fed.watch(model)
+        self._loaded_buffers[model] = Buffers(model, self._reader, mapping or Mapping()).note_start()
         self._accumulates = False
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -233,7 +236,9 @@ class Golden:
             return checked, checked.given(loss, loss_sum, logits, positions, input_grads, loss_scale)
 
         checked, snapshot = collective.fail_together(prepare)
-        report = checked.check(model, snapshot, loss_scale, self._fed, self._accumulates)
+        modules = model.modules() if isinstance(model, nn.Module) else []
+        buffers = next((self._loaded_buffers[m] for m in modules if m in self._loaded_buffers), {})
+        report = checked.check(model, snapshot, loss_scale, self._fed, self._accumulates, buffers)
         self._go_to(self._step)
         if self._manifest.optimizer is not None:
             self._checked = checked

@@ -11,7 +11,8 @@ from gradsnap.environment import choose_device, require_device
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.changes import what_moved
-from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.hub.uri import is_uri
 from gradsnap.launch.launcher import launcher, outer_job
 from gradsnap.launch.protocol import Job, Ranks

@@ -8,7 +8,8 @@ from gradsnap.api.recording import record_golden
 from gradsnap.api.settings import Observer
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination
-from gradsnap.golden.manifest import Manifest, read_manifest
+from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.task_kinds import TASKS
 from gradsnap.plugins import is_reference
 from gradsnap.precision import PRECISIONS

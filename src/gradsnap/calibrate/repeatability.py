@@ -1,7 +1,7 @@
 """Refuse a reference that gives other results when it runs again."""
 
 from gradsnap.calibrate.noise import NoiseTable
-from gradsnap.diagnosis.samples import explain_samples
+from gradsnap.diagnosis.other_samples import explain_samples
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader

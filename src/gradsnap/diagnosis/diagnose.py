@@ -55,14 +55,12 @@ def _forward(evidence: Evidence) -> Finding:
     module, places = locating.first_forward(evidence), patterns.some_tokens(evidence)
     where = f", first in {module}" if module else ""
     text = f"the forward pass computes another function{where}"
-    # A command's later steps start from the golden's state, so nothing stale reaches them.
-    has_history = evidence.step > 1 and evidence.reader.manifest.command is None
     if places:
         causes = [Cause("forward", text), *places]
     elif evidence.step == evidence.facts.resumed_at:
         rivals = "the weights in use are not the loaded ones, or this layout computes another function"
         causes = [Cause("unknown", f"the forward pass differs{where}: {rivals}")]
-    elif has_history:
+    elif evidence.step > 1:
         text = (
             f"the forward pass differs{where}: the weights in use may not be the updated ones, or state left "
             "by an earlier step is wrong. Only a fault that this batch alone brings out would look the same"
@@ -177,16 +175,14 @@ def _from_the_head(evidence: Evidence, loss: list[Cause]) -> Cause:
 
 def _rivals(evidence: Evidence) -> Cause:
     """Most gradients are off, and nothing that was measured says why."""
-    manifest, traced = evidence.reader.manifest, weighting.tokens_are_right(evidence)
+    traced = weighting.tokens_are_right(evidence)
     loss_is_right = evidence.status("loss") == "pass"
     forward_unknown = not _forward_is_right(evidence) and not loss_is_right
     hint = " (see Golden.rescale_loss)" if evidence.facts.own_loop else ""
     fitting = {
         "the forward pass computes another function": forward_unknown,
         "the rows or targets are not the golden's": not loss_is_right and not traced,
-        "the weights or the state left by an earlier step are wrong": forward_unknown
-        and evidence.step > 1
-        and manifest.command is None,
+        "the weights or the state left by an earlier step are wrong": forward_unknown and evidence.step > 1,
         "the loss lacks a term or a weight": not traced,
         f"ranks or micro-batches are weighted wrongly{hint}": evidence.is_split and not traced,
         "gradients are accumulated wrongly, or changed after the backward pass": True,

@@ -96,6 +96,9 @@ def first_backward(evidence: Evidence) -> str | None:
 
 def _cuts_the_gradients(evidence: Evidence, earlier: list[str]) -> bool:
     """With no sketches, go by the parameters: some are right, and all in the earlier blocks are wrong."""
+    # A loss that matches in a low precision does not clear the forward pass.
+    if evidence.status("logits") != "pass" and evidence.budget and evidence.budget.precision.noise != "fp32":
+        return False
     before = [key for key in evidence.strong if any(_within(parse_key(key).name, name) for name in earlier)]
     return len(evidence.wrong) < len(evidence.strong) and bool(before) and evidence.wrong.keys() >= {*before}
 

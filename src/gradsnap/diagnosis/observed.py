@@ -3,7 +3,7 @@
 import math
 
 from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.samples import explain_samples
+from gradsnap.diagnosis.other_samples import explain_samples
 from gradsnap.golden.keys import OPTIMIZER_KINDS, parse_key
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
@@ -34,7 +34,12 @@ def causes_in_a_script(judgement: Judgement) -> list[Cause]:
     if failure is None or (recorded := reader.manifest.command) is None or not failure.phase.ranks:
         return []
     step, ranks = failure.phase.step, failure.phase.ranks
-    if failure.phase.kinds == OPTIMIZER_KINDS:
+    unread = {parse_key(key).name for key, result in failure.results.items() if result.status == "fail"}
+    unread -= {parse_key(key).name for key in failure.phase.measurement.stats}
+    if idle := sorted(unread.intersection(set().union(*(rank.unoptimized for rank in ranks)))):
+        text = f"no optimizer holds {first_few(idle)}, which the reference trains. Make it after sharding the model"
+        cause: Cause | None = Cause("optimizer", f"{text}, and before any forward pass")
+    elif failure.phase.kinds == OPTIMIZER_KINDS:
         cause = _learning_rate(ranks, recorded.learning_rates[step - 1], recorded.scheduler_steps[step - 1])
     else:
         afterwards = (rank for number, ranks in judgement.records.items() if number > step for rank in ranks)

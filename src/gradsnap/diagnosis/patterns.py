@@ -36,6 +36,9 @@ def replicas(evidence: Evidence) -> list[Cause]:
     keys = [key for key, stats in evidence.wrong.items() if stats.replica_gap > 2 * evidence.noise(key)]
     if not keys:
         return []
+    if evidence.facts.ranks == 1:
+        text = f"a tie was lost: several parameters hold {name_some(keys)}, and each has only its own part"
+        return [Cause("tied_weights", text)]
     why = (
         "a reduction was skipped, as when the forward pass bypasses the DDP wrapper or a partial sum is taken "
         "as whole"

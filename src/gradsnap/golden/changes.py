@@ -4,7 +4,8 @@ from pathlib import Path
 
 from gradsnap.environment import environment_changes
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, TensorEntry, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest, TensorEntry
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import is_intact, open_shard, read_rows
 
 _LABELS = {"weight": "weights", "batch": "batch tensors", "grad": "gradients", "update": "updates"}

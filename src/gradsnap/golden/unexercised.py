@@ -1,11 +1,7 @@
 """The parameters that a golden cannot check, from its manifest alone. Imports no torch."""
 
-from typing import TYPE_CHECKING
-
 from gradsnap.golden.keys import parse_key
-
-if TYPE_CHECKING:
-    from gradsnap.golden.manifest import Manifest
+from gradsnap.golden.manifest import Manifest
 
 _NAMED = 3
 _ZERO_REMEDY = (
@@ -14,7 +10,7 @@ _ZERO_REMEDY = (
 )
 
 
-def unexercised_parameters(manifest: "Manifest") -> list[str]:
+def unexercised_parameters(manifest: Manifest) -> list[str]:
     """A sentence on trainable parameters with no gradient in any step, and one on those with only zeros."""
     absent, zero = _idle(manifest)
     found = []
@@ -28,13 +24,13 @@ def unexercised_parameters(manifest: "Manifest") -> list[str]:
     return found
 
 
-def zero_gradient_warnings(manifest: "Manifest") -> list[str]:
+def zero_gradient_warnings(manifest: Manifest) -> list[str]:
     if zero := _idle(manifest)[1]:
         return [f"A lost gradient would match a zero one, so {_counted(zero)} will be weak. {_ZERO_REMEDY}"]
     return []
 
 
-def _idle(manifest: "Manifest") -> tuple[list[str], list[str]]:
+def _idle(manifest: Manifest) -> tuple[list[str], list[str]]:
     largest: dict[str, float] = {}
     for key in manifest.keys("grad"):
         name = parse_key(key).name

@@ -16,7 +16,8 @@ from huggingface_hub import (
 )
 
 from gradsnap.errors import InputError
-from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_content, check_files
 from gradsnap.hub.errors import HUB_FAILURES, explained
 from gradsnap.hub.lock import LOCK_PATH, Pin

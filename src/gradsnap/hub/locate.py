@@ -5,7 +5,8 @@ from pathlib import Path
 
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_files
 from gradsnap.golden.task_kinds import TASKS
 from gradsnap.hub.uri import is_uri, parse_uri

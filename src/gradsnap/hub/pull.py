@@ -7,7 +7,8 @@ from huggingface_hub import constants
 
 from gradsnap.errors import InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
-from gradsnap.golden.manifest import MANIFEST_NAME, read_manifest
+from gradsnap.golden.manifest import MANIFEST_NAME
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.fetch import fetch
 from gradsnap.hub.lock import Pin

@@ -125,6 +125,7 @@ class StepRecord:
     # The update.
     learning_rates: set[float] = field(default_factory=set)
     scheduler_steps: int = 0
+    unoptimized: set[str] = field(default_factory=set)  # the parameters here that no optimizer holds
     clipping_acted: bool | None = None  # None where no clipping by norm was seen
     state: State | None = None  # after it, in a run that saves
 

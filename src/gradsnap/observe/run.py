@@ -34,6 +34,7 @@ class RunFacts:
     # Numbers that a wrong factor might equal, by what they are: {"the data-parallel size": 2}.
     numbers: dict[str, float] = field(default_factory=dict)
     own_loop: bool = False
+    ranks: int = 0  # if known
     learning_rates: set[float] = field(default_factory=set)  # that the failing step was seen to use
     resumed_at: int | None = None  # the first step after a checkpoint was loaded
 

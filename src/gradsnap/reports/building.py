@@ -86,7 +86,7 @@ def _explain(
     comparison, run, causes = judgement.comparison, judgement.runs[-1], list[Cause]()
     if comparison.first_failure is not None:
         phase, results = comparison.first_failure
-        facts = dataclasses.replace(run.facts, resumed_at=judgement.resumed_at)
+        facts = dataclasses.replace(run.facts, ranks=len(phase.ranks), resumed_at=judgement.resumed_at)
         facts.learning_rates = set(rates_of(phase.ranks))
         if (scale := max((rank.loss_scale for rank in phase.ranks), default=1.0)) != 1:
             facts.numbers = facts.numbers | {"the loss scale": scale}

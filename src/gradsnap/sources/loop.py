@@ -136,7 +136,13 @@ class LoopStep:
         return optimizers_of(model) if self._precision.has_master_weights else []
 
     def check(
-        self, model: nn.Module, snapshot: Snapshot, loss_scale: float, samples: LoopSamples, accumulates: bool
+        self,
+        model: nn.Module,
+        snapshot: Snapshot,
+        loss_scale: float,
+        samples: LoopSamples,
+        accumulates: bool,
+        loaded_buffers: dict[str, Tensor],
     ) -> Report:
         """`snapshot` is from `given`. Collective."""
         reader, step, weights = self._task.reader, self._step, None
@@ -145,11 +151,10 @@ class LoopStep:
                 "The ranks called check with different steps, dtypes or rules. Give all the same."
             )
         parameters = collective.fail_together(lambda: self.parameters(model))
+        (buffers := Buffers(model, reader, self._mapping)).adopt_start(loaded_buffers)
         precision = PrecisionAndKernels(model, attention_kernel, self._optimizers(model))
         routing = RoutingReplay.of(model) if reader.manifest.keys("routing") else None
-        monitor = Monitor(
-            filter(None, [precision, Buffers(model, reader, self._mapping), samples, routing]), step
-        )
+        monitor = Monitor(filter(None, [precision, buffers, samples, routing]), step)
         precision.outputs, self._outputs = self._outputs, []
 
         def observe() -> None:

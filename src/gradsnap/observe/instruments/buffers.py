@@ -23,12 +23,18 @@ class Buffers(Instrument):
         """By the golden's names."""
         return {source_names(self._mapping, name)[0]: v for name, v in named_buffers(self._model).items()}
 
-    def note_start(self) -> None:
-        """Without this, those that must stand still are held to the golden's values, within one rounding."""
+    def note_start(self) -> dict[str, Tensor]:
+        """Without a start, those that must stand still are held to the golden's values, within one rounding."""
         entries = self._reader.manifest.buffers
         for name, buffer in self._own().items():
             if name in entries and entries[name].persistent and not entries[name].changes:
                 self._start[name] = to_local(buffer).clone()
+        return self._start
+
+    def adopt_start(self, start: dict[str, Tensor]) -> None:
+        """One that was noted earlier. A buffer that is smaller now may have been sharded since."""
+        own = {name: to_local(buffer).numel() for name, buffer in self._own().items()}
+        self._start = {name: values for name, values in start.items() if own.get(name, 0) >= values.numel()}
 
     def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
         manifest, own = self._reader.manifest, self._own()

@@ -13,7 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsnap.frameworks.adapter import Held
 from gradsnap.observe.perturb.discontinuities import FlippedKinks
-from gradsnap.observe.perturb.emulation import PRODUCTS, TOKEN_SUMS, TruncatedAttention, one_thread, quantize
+from gradsnap.observe.perturb.emulation import (
+    PRODUCTS,
+    TOKEN_SUMS,
+    FreshRoundings,
+    TruncatedAttention,
+    one_thread,
+    quantize,
+)
 from gradsnap.observe.plan import Plan, Probe
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece
@@ -94,6 +101,7 @@ class ScriptProbe:
     def __init__(self, plan: Plan) -> None:
         self._probe = plan.probe or Probe("fp32", "fp32", 0)
         self.ties = FlippedKinks(self._probe.tie_roundoff)
+        self._updating = contextlib.ExitStack()
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
         if plan.redraws:
@@ -118,8 +126,15 @@ class ScriptProbe:
             for piece in pieces:
                 piece.values.copy_(piece.values.bfloat16())
 
-    def disturb_updates(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
+    def before_update(self, device: torch.device) -> None:
+        """An optimizer that computes in a low dtype, as Muon does, rounds otherwise in each layout."""
+        if self._probe.jitter:
+            generator = torch.Generator(device).manual_seed(self._probe.seed)
+            self._updating.enter_context(FreshRoundings(self._probe, generator))
+
+    def after_update(self, stepped: Parameters, before: list[Held], groups: list[dict[str, Any]]) -> None:
         """A compiled or capturable Adam works out 1 - beta ** step in fp32, where most of the digits cancel."""
+        self._updating.close()
         given = tree_leaves([group.get("betas") for group in groups])
         betas = [float(beta) for beta in given if isinstance(beta, float | Tensor) and beta < 1]
         if self._probe.jitter and betas:

@@ -21,6 +21,7 @@ from gradsnap.launch import collective
 from gradsnap.observe.instruments.activations import Activations
 from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.instrument import Instrument, with_hooks
+from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.module_sums import (
     ModuleSketches,
     add_module_sums,
@@ -32,7 +33,6 @@ from gradsnap.observe.instruments.precision import (
     attention_kernel,
 )
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
-from gradsnap.observe.instruments.samples import Samples
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.monitor import Monitor
 from gradsnap.observe.plan import Plan

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradsnap.environment import describe_environment
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import read_manifest
+from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.judge import judge
 from gradsnap.judge.rules import Rule

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import load_buffers, load_weights, overwrite
-from gradsnap.observe.snapshot.mapping import Mapping
+from gradsnap.observe.snapshot.mapping import Mapping, source_names
 from gradsnap.observe.snapshot.parameters import Bound, Parameters
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.plugins import load_plugin
@@ -25,13 +25,13 @@ from gradsnap.sources.command.engines.megatron_layout import mapping_to_one_rank
 class Binding:
     """Parameters go by their number in `parameters`, where a master copy has taken its parameter's place."""
 
-    def __init__(self, trained: Trained, manifest: Manifest, plan: Plan) -> None:
+    def __init__(self, trained: Trained, manifest: Manifest, plan: Plan, mapping: Mapping | None) -> None:
         self.model, self._manifest, self._has_masters = trained.model, manifest, bool(trained.masters)
         if not plan.golden and split_config(self.model):
             raise CouldNotRun(
                 "Record a Megatron script without tensor, pipeline or expert parallelism, and verify it with them."
             )
-        mapping = _load_mapping(plan) if plan.mapping else mapping_to_one_rank(self.model, manifest)
+        mapping = mapping or mapping_to_one_rank(self.model, manifest)
         self.parameters = Parameters(self.model, manifest, mapping)
         self._bound: dict[int, dict[int, Bound]] = {}  # by a tensor's id. A flat one has several
         self._training: set[int] = set()  # those that have been unfrozen at some time
@@ -71,6 +71,11 @@ class Binding:
                         self._manifest.parameters[name].gradient = "recorded"
         return {number: bound for number, bound in found.items() if number in self._training}
 
+    def unoptimized(self) -> set[str]:
+        """The golden's names for the parameters here that no optimizer holds."""
+        others = (bound for number, bound in enumerate(self.parameters.bound) if number not in self.numbers)
+        return {name for bound in others for name in bound.golden_names}
+
     def some(self, bound: list[Bound]) -> Parameters:
         some = copy.copy(self.parameters)
         some.bound = bound
@@ -88,8 +93,9 @@ class Binding:
         return {values.dtype for values in held if values.numel()}
 
 
-def _load_mapping(plan: Plan) -> Mapping:
-    assert plan.mapping is not None
+def load_mapping(plan: Plan) -> Mapping | None:
+    if plan.mapping is None:
+        return None
     with contextlib.chdir(plan.working_folder):
         found = load_plugin("mappings", plan.mapping)
     found = found() if callable(found) else found
@@ -98,3 +104,9 @@ def _load_mapping(plan: Plan) -> Mapping:
             f"{plan.mapping} gave a {type(found).__name__}. Make it a gradsnap.Mapping, or a function that returns one."
         )
     return found
+
+
+def golden_names(manifest: Manifest, mapping: Mapping | None) -> Callable[[str], bool]:
+    """Whether a parameter's name stands for some of the golden's."""
+    known = {alias for name, entry in manifest.parameters.items() for alias in (name, *entry.aliases)}
+    return lambda name: known.issuperset(source_names(mapping or Mapping(), name))

@@ -1,6 +1,7 @@
 """Find the model that a script trains. Its optimizers' parameters say which, of all the modules that it holds."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -18,19 +19,22 @@ class Trained:
     optimized: set[int]  # the ids of the parameters that an optimizer holds, or holds a copy of
 
 
-def find_trained(optimized: list[Tensor], called: nn.Module) -> Trained:
+def find_trained(
+    optimized: list[Tensor], called: nn.Module, is_golden: Callable[[str], bool] | None
+) -> Trained:
+    """`is_golden` tells whether a name stands for one of the golden's parameters, if there is a golden yet."""
     if any(map(nn.parameter.is_lazy, optimized)):
         raise CouldNotRun(
             "The model has lazy parameters, so it has no starting weights to compare. Call it once before making "
             "the optimizer."
         )
     try:
-        return _find(list({id(tensor): tensor for tensor in optimized}.values()), called)
+        return _find(list({id(tensor): tensor for tensor in optimized}.values()), called, is_golden)
     except InputError as error:  # a wrapper that cannot be read is a limit of ours
         raise CouldNotRun(str(error)) from None
 
 
-def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
+def _find(optimized: list[Tensor], called: nn.Module, is_golden: Callable[[str], bool] | None) -> Trained:
     # A script may never call its root module, as Lightning does not, so every living one is considered.
     modules = [
         found
@@ -45,23 +49,25 @@ def _find(optimized: list[Tensor], called: nn.Module) -> Trained:
     masters = _match_masters(loose, list(owned[id(around_call)].values()))
     copied = {id(master): parameter for parameter, master in masters.items()}
     wanted = [copied.get(id(tensor), id(tensor)) for tensor in optimized]
-    roots: list[nn.Module] = []
+    holding: list[nn.Module] = []
     covered: set[int] = set()
     for key in wanted:
         if key not in covered and (holders := [top for top in tops if key in owned[id(top)]]):
             top = max(holders, key=lambda top: len(owned[id(top)]))
-            roots.append(_root(top))
+            holding.append(top)
             covered |= owned[id(top)].keys()
-    if not roots:
+    if not holding:
         raise CouldNotRun(
             "The optimizer trains tensors that are no module's parameters, nor plain copies of them, so gradsnap "
             "cannot name their gradients. If it was made before the model was sharded, it trains nothing: make it "
             "afterwards. Otherwise check this stack in its own loop, with a gradsnap.Mapping."
         )
     loose = [tensor for tensor in loose if id(tensor) not in copied]
-    if len(roots) == 1 and not loose:
-        return _trained(roots[0], masters, wanted)
-    whole = nn.ModuleDict({f"model{number}": root for number, root in enumerate(roots)})
+    if is_golden is not None and not is_golden("parameter0"):
+        loose = []  # if one ever gets a gradient, the run is refused then
+    if len(holding) == 1 and not loose:
+        return _trained(_root(holding[0], "", is_golden), masters, wanted)
+    whole = nn.ModuleDict({f"model{n}": _root(top, f"model{n}.", is_golden) for n, top in enumerate(holding)})
     whole._parameters.update({f"parameter{number}": tensor for number, tensor in enumerate(loose)})  # type: ignore[misc]
     return _trained(whole, masters, wanted)
 
@@ -84,17 +90,28 @@ class Enclosed(nn.Module):
         self.module, self.outermost = module, outermost
 
 
-def _root(top: nn.Module) -> nn.Module:
-    """Past every shell that adds no parameter, so that names are the same under any harness."""
-    names, module, prefix = [names for names, _ in named_storages(top)], unwrap(top), ""
-    while True:
-        children = ((f"{prefix}{name}.", child) for name, child in module.named_children())
-        holds_all = (
-            pair for pair in children if all(any(n.startswith(pair[0]) for n in tied) for tied in names)
-        )
-        if (inner := next(holds_all, None)) is None:
-            return Enclosed(module, top) if needs_wrappers(top) else module
-        prefix, module = inner[0], unwrap(inner[1])
+def _root(top: nn.Module, name: str, is_golden: Callable[[str], bool] | None) -> nn.Module:
+    """The module within `top` that names start from, so that they are the same under any harness.
+
+    It lies past every shell that adds no parameter, unless another depth gives more of the golden's names.
+    """
+    tied_names = [names for names, _ in named_storages(top)]
+    shells, prefix = {"": unwrap(top)}, ""  # each holds every parameter, under one of its names at least
+    while inner := [
+        (f"{prefix}{part}.", child)
+        for part, child in shells[prefix].named_children()
+        if all(any(n.startswith(f"{prefix}{part}.") for n in names) for names in tied_names)
+    ]:
+        prefix = inner[0][0]
+        shells[prefix] = unwrap(inner[0][1])
+
+    def fit(prefix: str) -> tuple[int, bool, int]:
+        inside = [n.removeprefix(prefix) for names in tied_names for n in names if n.startswith(prefix)]
+        known = sum(is_golden(name + n) for n in inside) if is_golden else 0
+        return known, len(inside) == sum(map(len, tied_names)), len(prefix)
+
+    module = shells[max(shells, key=fit)]
+    return Enclosed(module, top) if needs_wrappers(top) else module
 
 
 def _match_masters(loose: list[Tensor], parameters: list[nn.Parameter]) -> dict[int, Tensor]:

@@ -2,8 +2,8 @@
 
 import os
 
+from gradsnap.diagnosis.other_samples import explain_samples
 from gradsnap.diagnosis.resuming import what_was_lost
-from gradsnap.diagnosis.samples import explain_samples
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import first_few

@@ -96,11 +96,10 @@ def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measuremen
     """
     ratio = loss / (float(reader.tensor(key)) or math.inf)
     gradients = [stats for name, stats in backward.stats.items() if parse_key(name).kind == "grad"]
-    if (
-        not 0 < ratio < math.inf
-        or not abs(pooled_scale_error(gradients)) < 0.1
-        or is_clipped_by_hand(reader.manifest)
-    ):
+    scale = 1 + pooled_scale_error(gradients)
+    if not (0 < ratio < math.inf and 0 < scale < math.inf) or is_clipped_by_hand(reader.manifest):
+        return False
+    if abs(math.log(scale)) >= abs(math.log(scale / ratio)):  # the gradients have the loss's factor too
         return False
     multiple = max(ratio, 1 / ratio)
     return multiple > 1.5 and abs(multiple / round(multiple) - 1) < 0.01

@@ -153,11 +153,3 @@ class MeasuringSink:
 
     def finish(self) -> None:
         pass
-
-
-def open_sink(
-    plan: Plan, folder: Path, model: nn.Module, optimized: set[int]
-) -> ReferenceSink | MeasuringSink:
-    if plan.golden is None:
-        return ReferenceSink(plan, folder, model, optimized)
-    return MeasuringSink(plan, folder)

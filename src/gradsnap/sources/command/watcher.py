@@ -28,9 +28,9 @@ from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
 from gradsnap.observe.instruments.instrument import CallTable, Instrument
 from gradsnap.observe.instruments.losses import Losses
+from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.module_sums import ModuleSketches, held_boundaries, inner_modules
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
-from gradsnap.observe.instruments.samples import Samples
 from gradsnap.observe.instruments.state import summarize
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.monitor import Monitor
@@ -43,17 +43,17 @@ from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 from gradsnap.observe.structure import disable_dropout, find_boundaries
-from gradsnap.sources.command.binding import Binding
+from gradsnap.sources.command.binding import Binding, golden_names, load_mapping
 from gradsnap.sources.command.channel import FIRST_STEP, loss_scale_file, send, wait_for, wait_to_be_stopped
 from gradsnap.sources.command.conditions import Conditions, skipped_step
-from gradsnap.sources.command.discovery import Trained, find_trained
+from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.feeding import Feeder
 from gradsnap.sources.command.interaction import interacting_module
 from gradsnap.sources.command.messages import Start, Step
-from gradsnap.sources.command.precision import precision_of_step
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
-from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink, open_sink
+from gradsnap.sources.command.script_dtypes import precision_of_step
+from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink
 
 
 class Watcher:
@@ -78,7 +78,7 @@ class Watcher:
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._undo: list[Callable[[], object]] = []
         self.optimizer_steps = 0
-        self._begin_step(self._start(find_trained(optimized, called)))
+        self._begin_step(self._start(optimized, called))
         atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
 
     @property
@@ -89,16 +89,21 @@ class Watcher:
     def record(self) -> StepRecord:
         return self._monitor.record
 
-    def _start(self, trained: Trained) -> int:
+    def _start(self, optimized: list[Tensor], called: nn.Module) -> int:
         """Returns the number of the first step."""
         mark_run_changed()
-        plan, model, device = self._plan, trained.model, self._device.type
+        plan, device, mapping = self._plan, self._device.type, load_mapping(self._plan)
+        measuring = MeasuringSink(plan, self._folder) if plan.golden else None
+        trained = find_trained(
+            optimized, called, golden_names(measuring.manifest, mapping) if measuring else None
+        )
+        model = trained.model
         settings = _dropout_settings(model)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
-        self._sink = sink = open_sink(plan, self._folder, model, trained.optimized)
-        self._binding = Binding(trained, sink.manifest, plan)
+        self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
+        self._binding = Binding(trained, sink.manifest, plan, mapping)
         self._monitor = Monitor([self._losses, self._samples])
         weights = self._monitor.weights(self._binding.parameters)
         if isinstance(sink, ReferenceSink):
@@ -251,12 +256,13 @@ class Watcher:
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
         self._before = stepping, self._monitor.before_update(stepping, update.groups), update
+        self._probe.before_update(self._device)
 
     def after_step(self) -> None:
         if self._before is None:
             return
         (stepping, before, update), self._before, found = self._before, None, Snapshot()
-        self._probe.disturb_updates(stepping, before, update.groups)
+        self._probe.after_update(stepping, before, update.groups)
         _merge(self._message.update, self._sink.take(self._monitor.update(stepping, before)))
         self._monitor.findings(found, self.record.loss_scale)
         if isinstance(self._sink, ReferenceSink):
@@ -281,6 +287,7 @@ class Watcher:
         updated = self._binding.updated_dtypes()
         record.precision, record.asked_for = precision_of_step(model, self._device, updated, self._conditions)
         record.had_dropout, record.met_ties = self._conditions.had_dropout, self._probe.ties.met_one
+        record.unoptimized = self._binding.unoptimized()
         record.state = self._state() if self._plan.saves else None
         self._sink.finish()
         is_last = self.step == self._plan.steps

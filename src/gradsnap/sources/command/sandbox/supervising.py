@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import gradsnap
 from gradsnap.environment import cache_folder, package_version
 from gradsnap.errors import CouldNotRun, require_choice
 from gradsnap.golden.atomic import is_staging
@@ -120,7 +119,7 @@ class Guarded:
     ) -> None:
         self._layout = layout
         self.code: int | None = None  # as of the last `poll`
-        keeper = [sys.executable, "-I", "-S", "-c", _KEEPER, str(Path(gradsnap.__file__).parent.parent)]
+        keeper = [sys.executable, "-I", "-S", "-c", _KEEPER, str(Path(__file__).parents[4])]
         with open(f"{layout.folder}/output", "ab") as output:
             try:
                 self._keeper = subprocess.Popen(
@@ -128,7 +127,9 @@ class Guarded:
                     start_new_session=True,
                 )  # fmt: skip
             except OSError as error:
-                raise CouldNotRun(f"Cannot start {words[0]} in {cwd}: {error.strerror}.") from None
+                raise CouldNotRun(
+                    f"Cannot start the command in its folder: {error.strerror}.", f"folder: {cwd}"
+                ) from None
         try:
             self._start(words, environment)
         except BaseException:
@@ -154,7 +155,9 @@ class Guarded:
                 raise CouldNotRun(f"This machine refuses that guard ({reasons}). Unset {GUARD_VARIABLE}.")
             raise CouldNotRun(f"{NO_GUARD} ({reasons})")
         if "cannot_start" in outcome:
-            raise CouldNotRun(f"Cannot start {words[0]}: {outcome['cannot_start']}. Check the command.")
+            raise CouldNotRun(
+                f"Cannot start the command: {outcome['cannot_start']}. Check it.", f"program: {words[0]}"
+            )
         self._first_guard, self._store = outcome["guard"], outcome["store"]
 
     def guard(self) -> str:

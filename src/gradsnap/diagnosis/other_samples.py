@@ -44,6 +44,13 @@ def explain_samples(
     lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
     if len(missing) == len(golden) and (not same_argument or max(lengths) > 1.5 * min(lengths)):
         return None  # other things altogether, or cut or joined in some way, as context parallelism cuts them
+    tokens = [sum(map(len, rows)) for rows in (golden, distinct)]
+    if (
+        isinstance(golden[0][0], int)
+        and len(distinct) > len(golden)
+        and abs(tokens[1] - tokens[0]) <= len(golden)
+    ):
+        return None  # the same tokens in more pieces
     if len(every) == len(golden) > len(distinct):
         text = (
             f"ranks had the same rows: {len(ranks)} ranks trained on only {len(distinct)} different rows, "

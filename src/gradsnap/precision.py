@@ -10,7 +10,7 @@ class Precision:
     name: str
     weights: str  # the torch dtype that the optimizer updates
     compute: str  # the torch dtype of activations
-    noise: str  # which of the golden's measured noises sets the budget
+    noise: str  # which of the golden's measured noises sets the tolerances
 
     @property
     def mixed(self) -> bool:

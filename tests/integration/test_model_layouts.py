@@ -11,7 +11,7 @@ from support import LLAMA
 
 import gradsnap
 from gradsnap.errors import CouldNotRun
-from gradsnap.observe.perturb.discontinuities import FlippedKinks
+from gradsnap.observe.perturb.discontinuities import FlippedTies
 from gradsnap.sources.builtin.strategies.dry_run import dry_run
 
 
@@ -110,10 +110,10 @@ def test_a_model_that_raises_in_a_dry_run_is_refused_with_the_line():
 def test_replayed_routing_is_no_kink(tmp_path):
     golden = gradsnap.load(shrunk(tmp_path, "mixtral", layers=1))
     model = golden.build_model()
-    with FlippedKinks() as kinks:
+    with FlippedTies() as kinks:
         model(**golden.batch()).loss.backward()
     assert not kinks.met_one
-    with FlippedKinks() as kinks:
+    with FlippedTies() as kinks:
         model.model.layers[0].mlp.gate.forward(
             torch.randn(3, model.config.hidden_size)
         )  # past the replay's hooks

@@ -98,7 +98,7 @@ def test_a_router_that_breaks_every_near_tie_the_wrong_way_fails(folder):
 def test_a_copy_of_the_model_and_another_handle_still_count(folder):
     model = copy.deepcopy(gradsnap.load(folder).build_model(dtype=torch.bfloat16))
     report = checked(gradsnap.load(folder), model, "bf16")
-    assert report.passed and report.replayed_ties > 0 and "blunter" not in str(report)
+    assert report.passed and report.replayed_ties > 0 and "looser" not in str(report)
 
 
 def test_routing_that_is_not_replayed_gets_its_own_budget(folder, tmp_path):
@@ -112,7 +112,7 @@ def test_routing_that_is_not_replayed_gets_its_own_budget(folder, tmp_path):
 
     model = unhooked()
     report = checked(golden, model, "bf16")
-    assert report.passed and report.replayed_ties is None and "blunter" in str(report)
+    assert report.passed and report.replayed_ties is None and "looser" in str(report)
     assert report.detectable_scale_error < 0.1
     assert checked(golden, route(unhooked(), worst), "bf16").verdict == "fail"
 
@@ -122,7 +122,7 @@ def test_routing_that_is_not_replayed_gets_its_own_budget(folder, tmp_path):
         result = snap(
             "diff", folder, tmp_path / "c.safetensors", "--dtype", "bf16", "--json", tmp_path / "r.json"
         )
-        assert result.code == code and "blunter" in read_runs(tmp_path / "r.json")[0]["notes"][0]
+        assert result.code == code and "looser" in read_runs(tmp_path / "r.json")[0]["notes"][0]
 
 
 def test_recomputation_does_not_count_a_token_twice(folder):

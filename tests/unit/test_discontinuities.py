@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradsnap
 from gradsnap.golden.parsing import read_manifest
-from gradsnap.observe.perturb.discontinuities import FlippedKinks
+from gradsnap.observe.perturb.discontinuities import FlippedTies
 
 GAP = 5e-7
 REST = [-7.3, -2.2, -0.7, 0.2, 0.9, 1.7, 2.4, 7.1]
@@ -94,7 +94,7 @@ KINKS = {
 
 def gradient(function, values, flipped=False):
     x = torch.as_tensor(values).clone().requires_grad_()
-    with FlippedKinks() if flipped else contextlib.nullcontext():
+    with FlippedTies() if flipped else contextlib.nullcontext():
         output = function(x).flatten()
         (output * torch.arange(1, len(output) + 1)).sum().backward()
     return x.grad
@@ -159,17 +159,17 @@ def test_recomputation_decides_as_the_forward_pass_did(name, reentrant):
     squared = lambda x: function(x * 1).square() + function(x * 1)  # noqa: E731
     values = [kink + GAP * max(1, kink), *REST]
     x = torch.tensor(values, requires_grad=True)
-    with FlippedKinks():
+    with FlippedTies():
         output = checkpoint(squared, x, use_reentrant=reentrant).flatten()
         assert torch.equal(output, squared(x).flatten())
-    with FlippedKinks():
+    with FlippedTies():
         (output * torch.arange(1, len(output) + 1)).sum().backward()
     assert torch.equal(x.grad, gradient(squared, values, flipped=True))
 
 
 def test_unusual_tensors_pass_through():
     x = torch.randn(4, 4, requires_grad=True)
-    with FlippedKinks():
+    with FlippedTies():
         assert x[:0].relu().shape == x[:0].sort().values.shape == (0, 4)
         assert x.sum().max(0).values == x.sum()
         assert x.to("meta").relu().is_meta and x.to_sparse().relu().is_sparse

@@ -135,7 +135,7 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
 
     if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
         raise CouldNotRun(
-            f"The golden was recorded in {recorded}, which gradsnap could not turn off, so it is too blunt to "
+            f"The golden was recorded in {recorded}, which gradsnap could not turn off, so it is too loose to "
             "check fp32. Drop --dtype, or record a reference with fp32 weights."
         )
     with launch(item.command, item.plan, scratch_parent(), settings.timeout) as running:

@@ -41,7 +41,7 @@ def diff_against(golden: str, other: str, dtype: str | None, device: str | None,
     else:
         raise InputError(f"There is no file or golden at {other}. Check the path.")
     dtype = dtype or (noted["dtype"] if noted.get("dtype") in PRECISIONS else "fp32")
-    # Of unknown origin, it may have come from a CPU, whose low-precision budgets are the wider.
+    # Of unknown origin, it may have come from a CPU, whose low-precision tolerances are the wider.
     run = Run(golden, stored_phases(candidate, reader, rule), device or noted.get("device") or "cpu", dtype)
     name = f"{golden} against {other}"
     return build_report(judge(reader, [run], rule), layout_of, id=name, environment_changes=moved)

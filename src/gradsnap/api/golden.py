@@ -215,7 +215,7 @@ class Golden:
             positions: Each token's row and position in the golden's batch, as one tensor
                 `[..., 2]` or as two. A negative row marks padding.
             input_grads: For a case, the global loss's gradient for this rank's rows of each input.
-            dtype: The lowest precision that the step used, which picks the budget.
+            dtype: The lowest precision that the step used, which picks the tolerances.
             loss_scale: What the gradients are still multiplied by.
             step: By default, that of the batch last asked for.
         """

@@ -11,7 +11,7 @@ from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.locating import OUTPUT_HEAD
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.task_kinds import TASKS
-from gradsnap.judge.tolerances import NORM_MARGIN, Budget
+from gradsnap.judge.tolerances import NORM_MARGIN, Tolerances
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 
 Finding = tuple[list[Cause], str | None]
@@ -236,17 +236,17 @@ def _optimizer(evidence: Evidence) -> list[Cause]:
 
 def _precision(evidence: Evidence) -> list[Cause]:
     """Errors all over, each of the size that a lower precision leaves in that tensor, and not along the golden."""
-    if evidence.budget is None or len(evidence.wrong) < 0.5 * len(evidence.strong) or not evidence.wrong:
+    if evidence.tolerances is None or len(evidence.wrong) < 0.5 * len(evidence.strong) or not evidence.wrong:
         return []
     if evidence.status("logits") == "pass" or all(map(evidence.is_multiple, evidence.wrong)):
         return []
     outputs = [key for key in evidence.failing("logits") if key in evidence.measured]
     for name, label in (("tf32", "TF32 or fp16"), ("bf16", "bf16")):
-        lower = ROUNDOFF[name] > ROUNDOFF[evidence.budget.precision.noise]
+        lower = ROUNDOFF[name] > ROUNDOFF[evidence.tolerances.precision.noise]
         if lower and name in evidence.reader.manifest.noise:
-            budget = Budget(evidence.reader, PRECISIONS[name], evidence.device)
+            tolerances = Tolerances(evidence.reader, PRECISIONS[name], evidence.device)
             ratios = [
-                evidence.measured[key].error / budget.noise(key) for key in [*evidence.strong, *outputs]
+                evidence.measured[key].error / tolerances.noise(key) for key in [*evidence.strong, *outputs]
             ]
             if max(ratios) <= NORM_MARGIN and np.quantile(ratios, 0.1) >= 0.3 and _is_unbiased(evidence):
                 hint = "Is TF32 left on?" if name == "tf32" else "Is some part cast down?"

@@ -9,7 +9,7 @@ import numpy as np
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.results import TensorResult
-from gradsnap.judge.tolerances import Budget
+from gradsnap.judge.tolerances import Tolerances
 from gradsnap.judge.verdict import block_usage, structural_result
 from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Stats
@@ -21,7 +21,7 @@ class Evidence:
     reader: Reader
     measurement: Measurement
     results: dict[str, TensorResult]
-    budget: Budget | None
+    tolerances: Tolerances | None
     step: int
     facts: RunFacts
     device: str | None
@@ -83,12 +83,17 @@ class Evidence:
         """Each token's logit error over its limit, if each token is a block of its own."""
         key = key_of("logits", step=self.step)
         stats = self.measured.get(key)
-        if stats is None or self.budget is None or self.tokens is None or stats.shape[1] < MIN_BLOCK_ELEMENTS:
+        if (
+            stats is None
+            or self.tolerances is None
+            or self.tokens is None
+            or stats.shape[1] < MIN_BLOCK_ELEMENTS
+        ):
             return None
-        return block_usage(stats, self.budget.limits(key, stats))[: stats.shape[0]]
+        return block_usage(stats, self.tolerances.limits(key, stats))[: stats.shape[0]]
 
     def noise(self, key: str) -> float:
-        return self.budget.noise(key) if self.budget else 1e-6 * self.measured[key].norm
+        return self.tolerances.noise(key) if self.tolerances else 1e-6 * self.measured[key].norm
 
     def is_multiple(self, key: str) -> bool:
         """Whether the tensor is the golden's times one factor, to within noise."""

@@ -32,10 +32,12 @@ def _usage(evidence: Evidence, key: str) -> float | None:
     if key not in evidence.measured or stats is None:
         return None if stats is None or stats.finite else math.inf
     usage = stats.error / (4 * evidence.noise(key) or 1e-30)
-    if evidence.budget is None or stats.shape[0] < 2:
+    if evidence.tolerances is None or stats.shape[0] < 2:
         return usage
     # A token's sketch is a few numbers, so its noise is rough.
-    return max(usage, float(np.nan_to_num(block_usage(stats, evidence.budget.limits(key, stats)).max())) / 2)
+    return max(
+        usage, float(np.nan_to_num(block_usage(stats, evidence.tolerances.limits(key, stats)).max())) / 2
+    )
 
 
 def _input_usage(evidence: Evidence, kind: str, boundary: str) -> float | None:
@@ -97,7 +99,11 @@ def first_backward(evidence: Evidence) -> str | None:
 def _cuts_the_gradients(evidence: Evidence, earlier: list[str]) -> bool:
     """With no sketches, go by the parameters: some are right, and all in the earlier blocks are wrong."""
     # A loss that matches in a low precision does not clear the forward pass.
-    if evidence.status("logits") != "pass" and evidence.budget and evidence.budget.precision.noise != "fp32":
+    if (
+        evidence.status("logits") != "pass"
+        and evidence.tolerances
+        and evidence.tolerances.precision.noise != "fp32"
+    ):
         return False
     before = [key for key in evidence.strong if any(_within(parse_key(key).name, name) for name in earlier)]
     return len(evidence.wrong) < len(evidence.strong) and bool(before) and evidence.wrong.keys() >= {*before}
@@ -131,11 +137,11 @@ def _sides(evidence: Evidence, kind: str, block: str) -> list[tuple[_Side | None
         if not name.startswith(f"{block}.") or stats is None or stats.shape[0] != 2:
             continue
         errors, sizes = np.sqrt(np.nan_to_num(stats.axes[0][[ERROR, GOLDEN]], nan=np.inf, posinf=np.inf))
-        if evidence.budget is None:
+        if evidence.tolerances is None:
             departs = errors > 1e-5 * sizes
         else:
             with np.errstate(invalid="ignore"):
-                departs = (block_usage(stats, evidence.budget.limits(key, stats))[:2] > 0.6) | np.isinf(
+                departs = (block_usage(stats, evidence.tolerances.limits(key, stats))[:2] > 0.6) | np.isinf(
                     errors
                 )
         entering, leaving = (

@@ -1,4 +1,4 @@
-"""What can be said of an optimizer: that only its learning rate is off, and how sharp its check is."""
+"""What can be said of an optimizer: that only its learning rate is off, and how tight its check is."""
 
 import math
 import statistics
@@ -47,7 +47,7 @@ def only_muon_is_off(evidence: Evidence, wrong: list[str]) -> bool:
     return uses_muon and all(len(evidence.measured[key].shape) == 2 for key in wrong)
 
 
-def sharpness(manifest: Manifest, tensors: Iterable[TensorResult]) -> list[str]:
+def optimizer_notes(manifest: Manifest, tensors: Iterable[TensorResult]) -> list[str]:
     """A note for an optimizer that may round more than the rest of the step does."""
     settings = manifest.optimizer
     if settings is None or is_elementwise(settings):
@@ -63,7 +63,7 @@ def sharpness(manifest: Manifest, tensors: Iterable[TensorResult]) -> list[str]:
         return []
     who = "Muon iterates in bf16, and its" if settings.name == "muon" else "Your optimizer's"
     update, later = (f"{100 * statistics.median(found or [0]):.2g}%" for found in limits.values())
-    text = f"{who} rounding is in the budget: a typical matrix's update may be off by {update}"
+    text = f"{who} rounding is in the tolerance: a typical matrix's update may be off by {update}"
     if limits["grad"]:
         text += f", and its gradients after the first step by {later}"
     return [f"{text}."]

@@ -77,10 +77,10 @@ def scale(evidence: Evidence) -> list[Cause]:
     causes: list[Cause] = []
     left = [key for key in evidence.wrong if evidence.is_multiple(key)]
     # A few multiples among many other wrong tensors are a coincidence, unless they are exact.
-    sharp = [
+    tight = [
         key for key in left if abs(strong[key].scale_error) * strong[key].norm > 10 * evidence.noise(key)
     ]
-    left = [key for key in sharp if math.prod(strong[key].shape) > 1]
+    left = [key for key in tight if math.prod(strong[key].shape) > 1]
     while left and len(causes) < 3:
         factor = 1 + strong[left[0]].scale_error
         group = [key for key in left if key == left[0] or _has_factor(evidence, key, factor)]
@@ -109,12 +109,12 @@ def _has_factor(evidence: Evidence, key: str, factor: float) -> bool:
 
 
 def _is_off(evidence: Evidence, keys: list[str], factor: float) -> bool:
-    if evidence.budget is None or evidence.parameter_kind == "update":
+    if evidence.tolerances is None or evidence.parameter_kind == "update":
         return abs(factor - 1) > _slack(evidence, keys, 1.0) / 4
     gradients = [
         key for key in evidence.results if parse_key(key).kind == "grad" and key in evidence.measured
     ]
-    return abs(factor - 1) > evidence.budget.pooled_scale_limit(evidence.step, gradients)
+    return abs(factor - 1) > evidence.tolerances.pooled_scale_limit(evidence.step, gradients)
 
 
 def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
@@ -159,12 +159,12 @@ def _meaning(names: list[str], power: int) -> str:
 
 
 def region(evidence: Evidence) -> list[Cause]:
-    """Tensors whose error lies in a few slices, with the rest within budget."""
-    if evidence.budget is None:
+    """Tensors whose error lies in a few slices, with the rest within tolerance."""
+    if evidence.tolerances is None:
         return []
     found = []
     for key, stats in evidence.wrong.items():
-        usage = block_usage(stats, evidence.budget.limits(key, stats))
+        usage = block_usage(stats, evidence.tolerances.limits(key, stats))
         starts = block_starts(stats.shape)
         by_axis = np.split(usage, np.cumsum([len(at) for at in starts])[:-1])
         shares = [((blocks > 1).mean(), axis) for axis, blocks in enumerate(by_axis) if (blocks > 1).any()]

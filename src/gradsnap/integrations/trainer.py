@@ -48,7 +48,7 @@ def check_trainer(
     accumulating stay the Trainer's. The optimizer does not step, and nothing is saved.
 
     Args:
-        dtype: The lowest precision that the step uses, which picks the budget.
+        dtype: The lowest precision that the step uses, which picks the tolerances.
         collate: Makes a micro-batch from unpadded, already masked samples. By default they are padded.
             The Trainer's own collator is not the default, because it may mask the tokens again.
     """

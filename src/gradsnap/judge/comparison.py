@@ -15,7 +15,7 @@ from gradsnap.golden.keys import (
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.results import Check, TensorResult
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.tolerances import Budget
+from gradsnap.judge.tolerances import Tolerances
 from gradsnap.judge.verdict import (
     judge_tensor,
     judge_zero_update,
@@ -51,7 +51,7 @@ class Comparison:
             )
         self.reader, self.rule, self.device = reader, rule, device
         self.precision = precision_named(dtype)
-        self.budget = Budget(reader, self.precision, device) if rule.elementwise is None else None
+        self.tolerances = Tolerances(reader, self.precision, device) if rule.elementwise is None else None
         self.tensors: list[TensorResult] = []
         self.checks: list[Check] = []  # on a step's gradients together
         self.first_failure: Failure | None = None
@@ -77,12 +77,12 @@ class Comparison:
                 for key, rows in rank.replayed.items():
                     replayed.setdefault(key, set()).update(rows)
         if not replayed.keys() >= set(keys):
-            if self.budget is not None and not self.routed_freely:
-                self.budget = Budget(self.reader, self.precision, self.device, free_routing=True)
+            if self.tolerances is not None and not self.routed_freely:
+                self.tolerances = Tolerances(self.reader, self.precision, self.device, free_routing=True)
             self.routed_freely = True
         if replayed:
             self.replayed = (self.replayed or 0) + sum(map(len, replayed.values()))
-        if noise in manifest.noise and (self.budget is None or self.budget.judges(keys[0])):
+        if noise in manifest.noise and (self.tolerances is None or self.tolerances.judges(keys[0])):
             for key, rows in replayed.items():
                 if len(rows) > (most := manifest.noise[noise].near_ties[key].most):
                     self.checks.append(Check(key, len(rows), most, "tokens replayed"))
@@ -140,10 +140,10 @@ class Comparison:
         if (
             kind == "update"
             and not entry.norm
-            and (stands_still or (self.budget and not self.budget.noise(key)))
+            and (stands_still or (self.tolerances and not self.tolerances.noise(key)))
         ):
             return judge_zero_update(key, stats)
-        result = judge_tensor(key, stats, entry, self.budget, self.rule)
+        result = judge_tensor(key, stats, entry, self.tolerances, self.rule)
         buffer = self.reader.manifest.buffers.get(name) if kind == "new_buffer" else None
         if result.status == "fail" and self.splits_rows and buffer and buffer.follows_split:
             self.excused_buffers.append(name)
@@ -157,7 +157,7 @@ class Comparison:
     def _zeros_fail(self, keys: list[str], measurement: Measurement) -> bool:
         entries = self.reader.manifest.tensors
         return not all(
-            zeros_would_pass(key, measurement.stats[key], entries[key], self.budget, self.rule)
+            zeros_would_pass(key, measurement.stats[key], entries[key], self.tolerances, self.rule)
             for key in keys
             if structural_result(key, measurement) is None
         )
@@ -182,17 +182,19 @@ class Comparison:
         judged = [key for key, result in results.items() if result.checks and result.checks[0].name == "norm"]
         # An overridden tensor is known to be off, and must not pull the others with it.
         keys = [key for key in judged if parse_key(key).kind == "grad" and self.rule.factor(key) == 1]
-        if self.budget is None or not keys:
+        if self.tolerances is None or not keys:
             return None
         error = pooled_scale_error([measurement.stats[key] for key in keys])
-        limit = self.budget.pooled_scale_limit(step, keys)
+        limit = self.tolerances.pooled_scale_limit(step, keys)
         if step == 1:
             # What this run would have shown, in the direction that its own noise hides best.
             seen = [(abs(error), limit)]
             seen += [(c.value, c.limit) for key in keys for c in results[key].checks if c.name == "scale"]
             self.detectable_scale_error = _round_up(min(value + limit for value, limit in seen))
             sketched = {key: stats for key in keys if (stats := measurement.stats[key]).sketch}
-            rows = (row_sensitivity(stats, self.budget.limits(key, stats)) for key, stats in sketched.items())
+            rows = (
+                row_sensitivity(stats, self.tolerances.limits(key, stats)) for key, stats in sketched.items()
+            )
             if found := [error for error in rows if error is not None]:
                 self.detectable_row_error = _round_up(float(np.median(found)))
         return Check(key_of("pooled_scale", step=step), abs(error), limit, f"fitted × {1 + error:.6g}")
@@ -205,21 +207,21 @@ class Comparison:
         if self.rule.strict and statuses - {"pass"}:
             return "fail", "strict: every tensor must be given, and none may be weak"
         if "pass" not in statuses:
-            reason = f"Every tensor is weak or not given, so nothing was checked. {self._sharper()}"
+            reason = f"Every tensor is weak or not given, so nothing was checked. {self._how_to_tighten()}"
             return "error", reason
         what = next((what for what in ("gradients", "updates") if what in self._earned), None)
         if what and not self._earned[what]:
-            return "error", f"The run would also pass with all its {what} zeroed. {self._sharper()}"
+            return "error", f"The run would also pass with all its {what} zeroed. {self._how_to_tighten()}"
         return ("error", self.refusal) if self.refusal else ("pass", None)
 
-    def _sharper(self) -> str:
+    def _how_to_tighten(self) -> str:
         of_parameters = [t for t in self.tensors if parse_key(t.name).kind in ("grad", "update")]
         if of_parameters and all(tensor.status == "not_given" for tensor in of_parameters):
             return "Check a model that has some of the golden's parameters."
-        if self.budget is None:
+        if self.tolerances is None:
             return "Lower atol and rtol, or drop them."
         if not self.precision.has_master_weights and all(
-            not self.budget.judges(t.name) for t in of_parameters
+            not self.tolerances.judges(t.name) for t in of_parameters
         ):
             return f"Without fp32 master weights only the first gradients count. Use {self.precision.name}-mixed."
         return "Use a higher precision" + (", or narrow the overrides." if self.rule.overrides else ".")

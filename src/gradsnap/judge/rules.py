@@ -1,4 +1,4 @@
-"""How a candidate is judged: measured budgets, or the classic elementwise check."""
+"""How a candidate is judged: measured tolerances, or the classic elementwise check."""
 
 import fnmatch
 import math
@@ -45,7 +45,7 @@ class Rule:
 
     @property
     def elementwise(self) -> tuple[float, float] | None:
-        """`(rtol, atol)`, unless measured budgets judge."""
+        """`(rtol, atol)`, unless measured tolerances judge."""
         return None if self.name == "measured" else (self.rtol or 0.0, self.atol or 0.0)
 
     def flags(self) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.tolerances import Budget
+from gradsnap.judge.tolerances import Tolerances
 from gradsnap.judge.verdict import judge_tensor
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.measure.statistics import GOLDEN, Stats, block_starts
@@ -46,7 +46,8 @@ def plant_faults(reader: Reader, dtypes: list[str], device_type: str) -> list[Se
     keys = [key for key in reader.manifest.keys("grad", step=1) if reader.manifest.tensors[key].norm]
     planted = {key: _measure_faults(reader, key) for key in keys}
     return [
-        _sensitivity(reader, Budget(reader, precision_named(dtype), device_type), planted) for dtype in dtypes
+        _sensitivity(reader, Tolerances(reader, precision_named(dtype), device_type), planted)
+        for dtype in dtypes
     ]
 
 
@@ -76,14 +77,14 @@ def _smallest(fails: Callable[[float], bool]) -> float:
     return high
 
 
-def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, Stats]]) -> Sensitivity:
+def _sensitivity(reader: Reader, tolerances: Tolerances, planted: dict[str, dict[str, Stats]]) -> Sensitivity:
     names = [*FAULTS, "row", "band"] if reader.manifest.sketched else [*FAULTS, "row"]
-    result = Sensitivity(budget.precision.name, counts={name: [0, 0] for name in names})
+    result = Sensitivity(tolerances.precision.name, counts={name: [0, 0] for name in names})
     scales = []
     for key, faults in planted.items():
 
         def status(stats: Stats, key: str = key) -> str:
-            return judge_tensor(key, stats, reader.manifest.tensors[key], budget, Rule()).status
+            return judge_tensor(key, stats, reader.manifest.tensors[key], tolerances, Rule()).status
 
         whole = faults["zero"]
         result.weak += status(_scaled(whole, 0)) == "weak"
@@ -96,11 +97,11 @@ def _sensitivity(reader: Reader, budget: Budget, planted: dict[str, dict[str, St
                     result.unremarked.append(f"{name} {key}")
         if len(whole.shape) > 1:
             # A zeroed row's error is its own norm, all of it in its block.
-            limits, norms = budget.limits(key, whole), np.sqrt(whole.axes[0][GOLDEN])
+            limits, norms = tolerances.limits(key, whole), np.sqrt(whole.axes[0][GOLDEN])
             blocks = np.searchsorted(block_starts(whole.shape)[0], np.arange(len(norms)), side="right") - 1
             counts = result.counts["band" if whole.sketch else "row"]
             counts[0] += int((norms > np.minimum(limits.blocks[blocks], limits.norm)).sum())
             counts[1] += int((norms > 0).sum())
     result.one_scale = float(np.median(scales))
-    result.all_scale = min(*scales, budget.pooled_scale_limit(1, reader.manifest.keys("grad", step=1)))
+    result.all_scale = min(*scales, tolerances.pooled_scale_limit(1, reader.manifest.keys("grad", step=1)))
     return result

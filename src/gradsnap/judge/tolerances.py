@@ -42,7 +42,7 @@ def noise_length(shape: list[int]) -> int:
     return 2 + sum(map(len, block_starts(working_shape(shape))))
 
 
-class Budget:
+class Tolerances:
     """The limits for one dtype on one kind of device."""
 
     def __init__(

@@ -10,7 +10,7 @@ from gradsnap.golden.keys import GRADIENT_KINDS, parse_key
 from gradsnap.golden.manifest import TensorEntry
 from gradsnap.judge.results import Check, TensorResult
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.tolerances import Budget, Limits
+from gradsnap.judge.tolerances import Limits, Tolerances
 from gradsnap.launch.collective import name_ranks
 from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.measure.statistics import ERROR, Floats, Stats, block_span, block_starts
@@ -42,13 +42,13 @@ def structural_result(key: str, measurement: Measurement) -> TensorResult | None
 
 
 def judge_tensor(
-    key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule
+    key: str, stats: Stats, entry: TensorEntry, tolerances: Tolerances | None, rule: Rule
 ) -> TensorResult:
-    if budget is None:
+    if tolerances is None:
         return _judge_elementwise(key, stats, entry, rule)
-    if not budget.judges(key):
+    if not tolerances.judges(key):
         return TensorResult(key, "weak", [Check("non_finite", 0, 0)])
-    limits = budget.limits(key, stats, rule.factor(key))
+    limits = tolerances.limits(key, stats, rule.factor(key))
     # Relative to the golden's norm, unless that is zero.
     unit = stats.norm or 1.0
     checks = [Check("norm", stats.error / unit, limits.norm / unit)]
@@ -107,10 +107,14 @@ def judge_zero_update(key: str, stats: Stats) -> TensorResult:
     return TensorResult(key, "pass" if check.passed else "fail", [check])
 
 
-def zeros_would_pass(key: str, stats: Stats, entry: TensorEntry, budget: Budget | None, rule: Rule) -> bool:
-    if budget is None:
+def zeros_would_pass(
+    key: str, stats: Stats, entry: TensorEntry, tolerances: Tolerances | None, rule: Rule
+) -> bool:
+    if tolerances is None:
         return _zeros_are_close(entry, rule)
-    return not budget.judges(key) or _zeros_are_within(stats, budget.limits(key, stats, rule.factor(key)))
+    return not tolerances.judges(key) or _zeros_are_within(
+        stats, tolerances.limits(key, stats, rule.factor(key))
+    )
 
 
 def block_usage(stats: Stats, limits: Limits) -> Floats:

@@ -12,7 +12,7 @@ from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.full import counted_pieces
-from gradsnap.observe.measure.ranks import Measurement, Tolerances
+from gradsnap.observe.measure.ranks import Elementwise, Measurement
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import Observed, State, StepRecord
@@ -71,7 +71,7 @@ def measured(
     step: int = 1,
     kinds: tuple[str, ...] = BACKWARD_KINDS,
     ranks: Sequence[StepRecord] = (),
-    elementwise: Tolerances = None,
+    elementwise: Elementwise = None,
 ) -> Phase:
     """The phase whose results the ranks of this process group hold. Collective."""
     return Phase(step, kinds, measure_against(snapshot, reader, elementwise), list(ranks), snapshot)

@@ -15,7 +15,7 @@ from gradsnap.diagnosis.observed import (
     only_buffers,
     without_a_failing_phase,
 )
-from gradsnap.diagnosis.optimizers import sharpness
+from gradsnap.diagnosis.optimizers import optimizer_notes
 from gradsnap.diagnosis.resuming import what_was_lost
 from gradsnap.environment import environment_changes
 from gradsnap.golden.unexercised import first_few
@@ -60,7 +60,7 @@ def build_report(
     report.verdict, report.reason = comparison.verdict()
     report.notes += [note for run in runs for note in run.notes] + judgement.notes
     report.notes += _routing_notes(comparison, report.verdict) + _buffer_notes(comparison)
-    report.notes += sharpness(manifest, tensors)
+    report.notes += optimizer_notes(manifest, tensors)
     explained = dataclasses.replace(report, notes=[*report.notes])
     if report.verdict == "fail":
         is_certain = _explain(explained, judgement, layout_of, tried_causes)
@@ -91,7 +91,7 @@ def _explain(
         if (scale := max((rank.loss_scale for rank in phase.ranks), default=1.0)) != 1:
             facts.numbers = facts.numbers | {"the loss scale": scale}
         evidence = Evidence(
-            comparison.reader, phase.measurement, results, comparison.budget, phase.step, facts,
+            comparison.reader, phase.measurement, results, comparison.tolerances, phase.step, facts,
             comparison.device, layout_of(phase.step).tokens(),
         )  # fmt: skip
         causes, report.first_module = diagnose(evidence)
@@ -136,19 +136,19 @@ def _routing_notes(comparison: Comparison, verdict: str) -> list[str]:
         notes.append(
             f"{comparison.replayed} near-ties in expert routing were replayed as the golden has them."
         )
-    if not comparison.routed_freely or comparison.budget is None:
+    if not comparison.routed_freely or comparison.tolerances is None:
         return notes
     remedy = (
         "It is replayed where the model has the golden's routers, uncompiled; in a loop, after load_weights."
     )
-    if not comparison.budget.free_routing:
-        allowance = "and this golden has no budget for that, so a flipped near-tie may be all that differs"
+    if not comparison.tolerances.free_routing:
+        allowance = "and this golden has no tolerance for that, so a flipped near-tie may be all that differs"
         if verdict == "fail":
             notes.append(f"Expert routing was not replayed, {allowance}. Record it again.")
         return notes
     return [
         *notes,
-        f"Expert routing was not replayed, so the budget is that of free routing, which is blunter. {remedy}",
+        f"Expert routing was not replayed, so the tolerances are those of free routing, which are looser. {remedy}",
     ]
 
 

@@ -60,7 +60,7 @@ class _TopK(TorchFunctionMode):
 
     @torch.compiler.disable
     def _route(self, kind: str, choices: Callable[[], Tensor], scores: Tensor) -> Tensor | None:
-        """Out of the noise probes' sight: a replayed choice is no kink, and nor are our own comparisons."""
+        """Out of the noise probes' sight: a replayed choice is no discontinuity, and nor are our own comparisons."""
         with _disable_current_modes():
             indices = choices()
             if indices.shape[:-1] != scores.shape[:-1] or indices.shape[:-1].numel() != self._count:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsnap.golden.manifest import TensorEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
-from gradsnap.observe.measure.ranks import Tolerances
+from gradsnap.observe.measure.ranks import Elementwise
 from gradsnap.observe.measure.statistics import Part, Stats, working_shape
 from gradsnap.observe.measure.summing import SliceSums
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
@@ -28,7 +28,7 @@ class FullMeasurer:
         return working_shape(self.reader.manifest.tensors[key].shape)
 
     @torch.no_grad()
-    def parts(self, snapshot: Snapshot, elementwise: Tolerances) -> dict[str, list[Part]]:
+    def parts(self, snapshot: Snapshot, elementwise: Elementwise) -> dict[str, list[Part]]:
         pieces = {key: held for key, held in snapshot.pieces.items() if key in self.reader.manifest.tensors}
         parts: dict[str, list[Part]] = {}
         for key, held in pieces.items():

@@ -16,14 +16,14 @@ from gradsnap.launch import collective
 from gradsnap.observe.measure.statistics import Floats, Part, Stats, merge, spread_over_rows
 from gradsnap.observe.snapshot.pieces import Problem, Snapshot
 
-Tolerances = tuple[float, float] | None  # rtol and atol, where elements are judged one by one
+Elementwise = tuple[float, float] | None  # rtol and atol, where elements are judged one by one
 _Box = tuple[str, tuple[int, ...], tuple[int, ...]]  # key, offset and shape
 
 
 class Measurer(Protocol):
     """Holds a snapshot against a golden in whatever form that is stored."""
 
-    def parts(self, snapshot: Snapshot, elementwise: Tolerances) -> dict[str, list[Part]]:
+    def parts(self, snapshot: Snapshot, elementwise: Elementwise) -> dict[str, list[Part]]:
         """This rank's sums. Not collective."""
 
     def shape(self, key: str) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ class Measurement:
     not_given: set[str] = field(default_factory=set)
 
 
-def measure(snapshot: Snapshot, measurer: Measurer, elementwise: Tolerances = None) -> Measurement:
+def measure(snapshot: Snapshot, measurer: Measurer, elementwise: Elementwise = None) -> Measurement:
     """What `combine` gives for all ranks' sums. Collective, and the same on every rank.
 
     On several ranks `Stats.parts` are outlines: a part's totals are right, but spread evenly over its rows.

@@ -13,7 +13,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
 from gradsnap.launch import collective
 from gradsnap.observe.measure.full import HEAT_MAP_CELLS, FullMeasurer
-from gradsnap.observe.measure.ranks import Measurement, Tolerances, measure
+from gradsnap.observe.measure.ranks import Elementwise, Measurement, measure
 from gradsnap.observe.measure.sketching import Item, cells_under, empty_cells, sketch_pieces
 from gradsnap.observe.measure.statistics import (
     CROSS,
@@ -51,7 +51,7 @@ class Summed:
         return ((copy, self.own[copy]) for copy in self.tiling.copies[box] if copy in self.own)
 
 
-def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Tolerances = None) -> Measurement:
+def measure_against(snapshot: Snapshot, reader: Reader, elementwise: Elementwise = None) -> Measurement:
     """In whatever form the golden stores each tensor. Collective, and the same on every rank."""
     entries = {key: entry for key, entry in reader.manifest.tensors.items() if entry.bands}
     whole = {key: held for key, held in snapshot.pieces.items() if key not in entries}

@@ -11,14 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradsnap.observe.perturb import near_ties
 
 aten = torch.ops.aten
-Kinks = Iterable[Tensor | float]
+Jumps = Iterable[Tensor | float]
 Arguments = dict[str, Any]
 
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
 # How far rounding can move a value, as a share of its size. Winograd's convolutions round ten times as much.
 _WIDTH, _WINOGRAD_WIDTH = 4e-6, 3e-5
 _LOW_ROUNDINGS = 6  # the same for a low precision, in its rounding units
-# In a low precision an honest run makes only some of these flips. Each limit is four times its noise or more,
+# In a low precision a correct run makes only some of these flips. Each limit is four times its noise or more,
 # so this share of their error, taken as noise, covers them all.
 LOW_FLIPS_SHARE = 1 / 3
 # Shared by all instances, since a forward pass and its recomputation may run under different ones.
@@ -37,7 +37,7 @@ def _width(value: Any) -> float:
     return max(map(_width, value), default=0.0) if isinstance(value, list | tuple) else 0.0
 
 
-def _hinges(given: Arguments) -> Kinks:
+def _hinges(given: Arguments) -> Jumps:
     """Where a class's score is one margin behind a target's."""
     scores = torch.atleast_2d(given["self"])
     targets = given["target"].reshape(len(scores), -1)
@@ -48,9 +48,9 @@ def _hinges(given: Arguments) -> Kinks:
 
 # For each operation, the argument that decides, and the values at which it jumps. Autograd writes the
 # gradients of clamp, maximum, abs, and the L1 and ranking losses with comparisons and signs.
-_STEPS: dict[Any, tuple[str, Callable[[Arguments], Kinks]]] = {
-    op: (argument, kinks)
-    for ops, argument, kinks in [
+_STEPS: dict[Any, tuple[str, Callable[[Arguments], Jumps]]] = {
+    op: (argument, jumps)
+    for ops, argument, jumps in [
         ("relu relu_ sign sgn heaviside _prelu_kernel_backward", "self", lambda _: [0]),
         ("leaky_relu_backward rrelu_with_noise_backward", "self", lambda _: [0]),
         ("elu_backward", "self_or_result", lambda _: [0]),
@@ -89,10 +89,10 @@ def _pixels(given: Arguments) -> Tensor:
     return (((grid + 1) * half - shift).round() + shift) / half - 1
 
 
-class FlippedKinks(TorchDispatchMode):
+class FlippedTies(TorchDispatchMode):
     """Takes the other side of every decision that is within rounding of a tie: fp32's, or a coarser `roundoff`.
 
-    An honest run may land on either side, and the gradient jumps there. Enter it around both passes.
+    A correct run may land on either side, and the gradient jumps there. Enter it around both passes.
     It draws no random numbers, so a recomputed forward pass decides as the first did.
     """
 
@@ -155,9 +155,9 @@ def _in_gradient_formula(*operands: Any) -> bool:
 
 
 def _step(func: Any, given: Arguments, width: float) -> Any:
-    """Move the values that are nearly at a kink to its other side."""
+    """Move the values that are nearly at a discontinuity to its other side."""
     family = func.overloadpacket
-    name, kinks = _STEPS[family]
+    name, jumps = _STEPS[family]
     values = given[name]
     if family is aten.threshold_backward and not (values < given["threshold"]).any():
         return _call(func, given)  # a ReLU's result, which was flipped on the way forward
@@ -167,7 +167,7 @@ def _step(func: Any, given: Arguments, width: float) -> Any:
             return plain  # a bound that all keep, as in an assertion that probabilities are at most 1
     if given.get("self_is_result") and (slope := given.get("negative_slope")):
         values = values.where(values > 0, values / slope)
-    result = _call(func, given, **{name: near_ties.across(values, kinks(given), width)})
+    result = _call(func, given, **{name: near_ties.across(values, jumps(given), width)})
     return given[name].copy_(result) if family.__name__.endswith("_") else result
 
 

@@ -61,7 +61,7 @@ class WideAccumulation(TorchDispatchMode):
 class FreshRoundings(WideAccumulation):
     """For an optimizer that computes in a low dtype, as Muon does, whatever the step's precision.
 
-    The truth holds one draw of its roundings. Nearly equal gradients would repeat that draw, and another
+    The reference holds one draw of its roundings. Nearly equal gradients would repeat that draw, and another
     machine or layout would not.
     """
 

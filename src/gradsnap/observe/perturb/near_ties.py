@@ -1,4 +1,4 @@
-"""Which values are so close, to a kink or to each other, that fp32's rounding could put them either way.
+"""Which values are so close, to a discontinuity or to each other, that fp32's rounding could put them either way.
 
 A `width` is how far it can move a value, in units of its own size or its tensor's, whichever is larger.
 """
@@ -43,18 +43,18 @@ def by_chance(ties: Tensor) -> Tensor:
     return ties & (ties.sum() <= _CHANCE_TIES) & (ties.numel() >= _CHANCE_ELEMENTS)
 
 
-def across(values: Tensor, kinks: Iterable[Tensor | float], width: float) -> Tensor:
-    """`values`, with those that are within rounding of a kink put on its other side."""
+def across(values: Tensor, jumps: Iterable[Tensor | float], width: float) -> Tensor:
+    """`values`, with those that are within rounding of a discontinuity put on its other side."""
     usual, moved, signed = _reach(values, width), values, bool((values < 0).any())
-    for kink in kinks:
+    for jump in jumps:
         # Probabilities, variances and distances round in proportion, however small their floor or tolerance.
-        is_floor = not signed and bool(torch.as_tensor(kink > 0).any())
-        gap, reach = values - kink, values * width if is_floor else usual
+        is_floor = not signed and bool(torch.as_tensor(jump > 0).any())
+        gap, reach = values - jump, values * width if is_floor else usual
         close = gap.abs() < reach
         if close.any():
             tied = gap == 0
             close = (close & ~tied) | by_chance(tied)
-            moved = torch.where(close, kink + torch.where(gap > 0, -reach, reach), moved).to(values.dtype)
+            moved = torch.where(close, jump + torch.where(gap > 0, -reach, reach), moved).to(values.dtype)
     return moved
 
 

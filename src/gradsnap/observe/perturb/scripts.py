@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsnap.frameworks.adapter import Held
-from gradsnap.observe.perturb.discontinuities import FlippedKinks
+from gradsnap.observe.perturb.discontinuities import FlippedTies
 from gradsnap.observe.perturb.emulation import (
     PRODUCTS,
     TOKEN_SUMS,
@@ -100,7 +100,7 @@ class ScriptProbe:
 
     def __init__(self, plan: Plan) -> None:
         self._probe = plan.probe or Probe("fp32", "fp32", 0)
-        self.ties = FlippedKinks(self._probe.tie_roundoff)
+        self.ties = FlippedTies(self._probe.tie_roundoff)
         self._updating = contextlib.ExitStack()
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach

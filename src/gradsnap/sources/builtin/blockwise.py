@@ -32,10 +32,10 @@ from gradsnap.observe.snapshot.pieces import Piece, Problem, Snapshot
 from gradsnap.observe.structure import find_blocks
 from gradsnap.sources.builtin.context import Batch, Context
 from gradsnap.sources.builtin.tasks.placeholders import (
-    StandInWatch,
+    PlaceholderWatch,
     are_unchanged,
     owned_by_blocks,
-    stand_in,
+    placeholder,
     swapped,
 )
 
@@ -43,7 +43,7 @@ _INSTEAD = "Run it whole, with --strategy fsdp2 on enough ranks if it is too lar
 
 
 class _Fetch(torch.autograd.Function):
-    """A stand-in's values. Their gradient goes on to the parameter, so that hooks on it still act."""
+    """A placeholder's values. Their gradient goes on to the parameter, so that hooks on it still act."""
 
     @staticmethod
     def forward(ctx: Any, parameter: nn.Parameter, fetch: Callable[[], Tensor]) -> Tensor:
@@ -60,7 +60,7 @@ class BlockByBlock:
     """A run's `context.shared` instance. It does nothing unless `build` was called."""
 
     def __init__(self) -> None:
-        self.stand_ins: dict[int, nn.Parameter] = {}  # by id
+        self.placeholders: dict[int, nn.Parameter] = {}  # by id
         self.recomputing = False
         # Changes a parameter's fp32 weights, given with its number. It must do the same each time.
         self.perturb: Callable[[nn.Parameter, int, Tensor], Tensor] | None = None
@@ -77,7 +77,7 @@ class BlockByBlock:
         self._context = context
         if not getattr(backend, "accepts_meta", False):
             self._load(model)
-        with StandInWatch(self.stand_ins.values()) as watch:
+        with PlaceholderWatch(self.placeholders.values()) as watch:
             model = backend(model, context)
         if not isinstance(model, nn.Module):
             raise CouldNotRun(
@@ -87,9 +87,9 @@ class BlockByBlock:
             self._load(model)
         else:
             self._require_untouched(model, watch)
-            with swapped(model, dict.fromkeys(self.stand_ins)):
+            with swapped(model, dict.fromkeys(self.placeholders)):
                 allocate(model, context.device)
-        if not self.stand_ins:
+        if not self.placeholders:
             raise CouldNotRun(f"No block has weights that are left to load block by block. {_INSTEAD}")
         self._attach(model)
         context.notes.append("It ran block by block.")
@@ -101,22 +101,22 @@ class BlockByBlock:
         # Two that hold the same weight are replicas, whose gradients are compared and not added.
         holders = collections.Counter(name for each in bound for name in each.golden_names)
         alone = (b.storage.parameter for b in bound if all(holders[name] == 1 for name in b.golden_names))
-        self.stand_ins = {id(p): p for p in alone if id(p) in inside and type(p) is nn.Parameter}
-        for parameter in self.stand_ins.values():
+        self.placeholders = {id(p): p for p in alone if id(p) in inside and type(p) is nn.Parameter}
+        for parameter in self.placeholders.values():
             if parameter.is_meta:  # in place, for those who hold it
-                other = nn.Parameter(stand_in(parameter.shape, parameter.dtype, context.device))
+                other = nn.Parameter(placeholder(parameter.shape, parameter.dtype, context.device))
                 vars(other).update(vars(parameter))
                 torch.utils.swap_tensors(parameter, other.requires_grad_(parameter.requires_grad))
             else:
-                parameter.data = stand_in(parameter.shape, parameter.dtype, context.device)
-        with swapped(model, dict.fromkeys(self.stand_ins)):
+                parameter.data = placeholder(parameter.shape, parameter.dtype, context.device)
+        with swapped(model, dict.fromkeys(self.placeholders)):
             allocate(model, context.device)
             context.load_weights(model)
 
-    def _require_untouched(self, model: nn.Module, watch: StandInWatch) -> None:
+    def _require_untouched(self, model: nn.Module, watch: PlaceholderWatch) -> None:
         """What a backend does to weights is under test, and would be lost when they are fetched."""
         held = set(map(id, model.parameters()))
-        for number, parameter in self.stand_ins.items():
+        for number, parameter in self.placeholders.items():
             if number not in held or not watch.watches(parameter) or watch.touched(parameter):
                 raise CouldNotRun(
                     f"{self._context.run.backend} reads, changes or replaces a block's weights, which are not loaded "
@@ -126,7 +126,7 @@ class BlockByBlock:
     def _attach(self, model: nn.Module) -> None:
         context, fetches = self._context, {}
         self._parameters = Parameters(model, context.reader.manifest, context.mapping)
-        self._bound = [b for b in self._parameters.bound if id(b.storage.parameter) in self.stand_ins]
+        self._bound = [b for b in self._parameters.bound if id(b.storage.parameter) in self.placeholders]
         for number, bound in enumerate(self._bound):
             parameter = bound.storage.parameter
             fetches[id(parameter)] = functools.partial(self._fetch, number, bound)
@@ -222,7 +222,7 @@ class BlockByBlock:
         return {key: summed.cells for key, summed in add_up(tilings, bands).items()}
 
     def require_plain_step(self, loop_is_changed: bool) -> None:
-        if self.stand_ins and (
+        if self.placeholders and (
             loop_is_changed or self._context.hooks.before_step or self._context.hooks.after_backward
         ):
             raise CouldNotRun(
@@ -231,12 +231,12 @@ class BlockByBlock:
             )
 
     def require_fetched(self, loss: Tensor) -> None:
-        """Refuse a forward pass that computed with a stand-in itself."""
-        if not self.stand_ins:
+        """Refuse a forward pass that computed with a placeholder itself."""
+        if not self.placeholders:
             return
         for node in (node for node in graph_nodes(loss) if not getattr(node, "fetches", False)):
             for following, _ in node.next_functions:
-                if (parameter := self.stand_ins.get(id(getattr(following, "variable", None)))) is not None:
+                if (parameter := self.placeholders.get(id(getattr(following, "variable", None)))) is not None:
                     name = next(b.names[0] for b in self._bound if b.storage.parameter is parameter)
                     raise CouldNotRun(
                         f"'{name}' is used outside its block's forward pass, or through a reference kept from "
@@ -245,7 +245,7 @@ class BlockByBlock:
 
     def add_gradients(self, snapshot: Snapshot, divisor: float) -> None:
         """In the place of the gradients that the parameters no longer have."""
-        if self.stand_ins and not are_unchanged(list(self.stand_ins.values())):
+        if self.placeholders and not are_unchanged(list(self.placeholders.values())):
             raise CouldNotRun(f"A block's weights were changed while they were not loaded. {_INSTEAD}")
         for key in self._reached:
             snapshot.problems.pop(key, None)
@@ -257,7 +257,7 @@ class BlockByBlock:
 
     def leave_out_weights(self, snapshot: Snapshot) -> None:
         """They come straight from the golden each time, and are checked against its checksums."""
-        if not self.stand_ins:
+        if not self.placeholders:
             return
         for name in (name for bound in self._bound for name in bound.golden_names):
             snapshot.pieces.pop(key_of("weight", name), None)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.observe.perturb.discontinuities import FlippedKinks
+from gradsnap.observe.perturb.discontinuities import FlippedTies
 from gradsnap.observe.perturb.emulation import (
     LOW,
     FreshRoundings,
@@ -23,7 +23,7 @@ from gradsnap.observe.plan import Probe
 from gradsnap.observe.structure import cast_running_statistics
 from gradsnap.sources.builtin.blockwise import BlockByBlock
 from gradsnap.sources.builtin.step import Loop, Replay
-from gradsnap.sources.builtin.tasks.placeholders import stand_in
+from gradsnap.sources.builtin.tasks.placeholders import placeholder
 
 
 class Emulation:
@@ -36,7 +36,7 @@ class Emulation:
         self._headroom = random.Random(probe.seed).uniform(0.5, 1.0)
         self._quantized = emulate_fp8(task.fp8_part(model), self._headroom) if probe.noise == "fp8" else set()
         self._needs_masters = context.reader.manifest.optimizer is not None
-        self.kinks, self._step = FlippedKinks(probe.tie_roundoff), 0
+        self.ties, self._step = FlippedTies(probe.tie_roundoff), 0
         self._masters: list[tuple[nn.Parameter, Tensor]] = []
         self._modes = context.cleanup.enter_context(contextlib.ExitStack())
         self._blocks = context.shared(BlockByBlock)
@@ -62,8 +62,8 @@ class Emulation:
     def _begin(self) -> None:
         self._step += 1
         for parameter in self._model.parameters():
-            if id(parameter) in self._blocks.stand_ins:
-                parameter.data = stand_in(parameter.shape, self._dtype, parameter.device)
+            if id(parameter) in self._blocks.placeholders:
+                parameter.data = placeholder(parameter.shape, self._dtype, parameter.device)
                 continue
             master = to_local(parameter)
             sharded = isinstance(parameter, DTensor)  # then FSDP's policy does the cast
@@ -75,11 +75,11 @@ class Emulation:
             else:
                 parameter.data = noisy.to(self._dtype)
         if self._dtype in LOW:
-            is_large = bool(self._blocks.stand_ins)
+            is_large = bool(self._blocks.placeholders)
             wide = WideAccumulation(self._probe, is_large and self._dtype == torch.bfloat16)
             self._blocks.rewound = [self._modes.enter_context(wide).random]
         elif self._probe.flip_ties and self._step >= self._probe.first_flipped_step:
-            self._modes.enter_context(self.kinks)
+            self._modes.enter_context(self.ties)
         elif self._probe.truncate_attention:
             self._modes.enter_context(RoughConvolutions())
             if self._generator.device.type == "cpu":
@@ -102,7 +102,7 @@ class Emulation:
 
     def _end(self) -> None:
         self._modes.close()
-        self._monitor.record.met_ties = self.kinks.met_one
+        self._monitor.record.met_ties = self.ties.met_one
         while self._masters:
             parameter, master = self._masters.pop()
             if isinstance(parameter, DTensor):

@@ -197,7 +197,7 @@ class Replay:
             before = SavedBuffers(self.model) if self.loss_scale > 1 else None
             snapshot, ranks = self._backward(step)
             # As a gradient scaler does, only without skipping the step.
-            while before and self.loss_scale > 1 and _overflowed(snapshot, bool(self.blocks.stand_ins)):
+            while before and self.loss_scale > 1 and _overflowed(snapshot, bool(self.blocks.placeholders)):
                 before.restore()
                 self.loss_scale /= 4
                 snapshot, ranks = self._backward(step)

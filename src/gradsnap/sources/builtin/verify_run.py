@@ -78,7 +78,7 @@ def _replaying(asked: Asked, dropout: bool = False, resumes: bool = False) -> It
     torch.manual_seed(0)
     source = OwnStep(open_task(reader, spec.case, spec.trust_remote_code), spec)
     with source.replay(plan, spec, deterministic=asked.rule.exact) as replay:
-        if asked.save is not None and replay.blocks.stand_ins and reader.manifest.sketched:
+        if asked.save is not None and replay.blocks.placeholders and reader.manifest.sketched:
             raise CouldNotRun("Block by block, only sketches of the gradients are kept. Drop --save.")
         yield replay
 

@@ -12,7 +12,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.judge.verdict import pooled_scale_error
 from gradsnap.observe.calls import stored_calls
 from gradsnap.observe.instruments.module_sums import add_module_sums
-from gradsnap.observe.measure.ranks import Measurement, Tolerances
+from gradsnap.observe.measure.ranks import Elementwise, Measurement
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import Observed, StepRecord
@@ -54,7 +54,7 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     return run
 
 
-def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Tolerances) -> Iterator[Phase]:
+def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwise) -> Iterator[Phase]:
     backward = combine_ranks([rank.backward for rank in ranks], reader)
     records, snapshot, key = [rank.record for rank in ranks], Snapshot(), key_of("loss", step=step)
     loss = mean_loss(records)

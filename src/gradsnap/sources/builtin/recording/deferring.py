@@ -23,7 +23,12 @@ from gradsnap.sources.builtin.recording.request import Request
 from gradsnap.sources.builtin.recording.storing import MOST_SMALL_ELEMENTS, drawing_device, seeded_like
 from gradsnap.sources.builtin.tasks.huggingface import source
 from gradsnap.sources.builtin.tasks.huggingface.empty_model import from_config
-from gradsnap.sources.builtin.tasks.placeholders import StandInWatch, owned_by_blocks, stand_in, swapped
+from gradsnap.sources.builtin.tasks.placeholders import (
+    PlaceholderWatch,
+    owned_by_blocks,
+    placeholder,
+    swapped,
+)
 
 CPU = torch.device("cpu")
 
@@ -57,7 +62,7 @@ def load_from_golden(model: nn.Module, reader: Reader, request: Request) -> None
     for (name, *_), parameter in named_parameters(model):
         key, entry = key_of("weight", name), manifest.tensors.get(key_of("weight", name))
         if id(parameter) in inside and entry and entry.is_derived and entry.shape == list(parameter.shape):
-            other = nn.Parameter(stand_in(parameter.shape, torch.float32, CPU), parameter.requires_grad)
+            other = nn.Parameter(placeholder(parameter.shape, torch.float32, CPU), parameter.requires_grad)
             torch.utils.swap_tensors(parameter, other)
             fetch = functools.partial(_derived, reader, key)
             vars(parameter)["deferred"] = Deferred(fetch, entry.seeded if request.sketch else None)
@@ -75,9 +80,9 @@ def _derived(reader: Reader, key: str, device: torch.device) -> Tensor:
 
 def _build(
     task: TaskEntry, trusted: bool, only: set[int] | None = None
-) -> tuple[nn.Module, StandInWatch, dict[int, nn.Parameter]]:
-    """With stand-ins for its large matrices, or `only` some. They are numbered as they are registered."""
-    watch, made, numbers = StandInWatch(), {}, itertools.count()
+) -> tuple[nn.Module, PlaceholderWatch, dict[int, nn.Parameter]]:
+    """With placeholders for its large matrices, or `only` some. They are numbered as they are registered."""
+    watch, made, numbers = PlaceholderWatch(), {}, itertools.count()
 
     def replace(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         number = next(numbers)
@@ -88,7 +93,7 @@ def _build(
             and parameter.numel() > MOST_SMALL_ELEMENTS
             and parameter.dtype == torch.float32
         ):
-            parameter.data = stand_in(parameter.shape, parameter.dtype, CPU)
+            parameter.data = placeholder(parameter.shape, parameter.dtype, CPU)
             watch.watch(parameter)
             made[number] = parameter
 

@@ -22,7 +22,7 @@ _DRAWS: dict[Any, Callable[..., tuple[float, float]]] = {
 }
 
 
-def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
 
 
@@ -53,7 +53,7 @@ def swapped(root: nn.Module, others: dict[int, Any]) -> Iterator[None]:
             table[name] = held
 
 
-class StandInWatch(TorchDispatchMode):
+class PlaceholderWatch(TorchDispatchMode):
     """Notes what code does to placeholders and their views. What it would write to them is dropped."""
 
     def __init__(self, watched: Iterable[Tensor] = ()) -> None:

@@ -144,7 +144,7 @@ def make(folder, name, run, rank_dtypes):
             return own_loop(folder, name, **options)
         manifest = manifest_of(folder)
         (spec,), _ = expand(str(folder), manifest.task.default_backend, options | case | {"device": "cpu"})
-        return verify_run(spec, folder, manifest.digest, describe_run(spec, []), Rule(), None)
+        return verify_run((spec, folder, manifest.digest, describe_run(spec, []), Rule(), None))
 
 
 def findings(report):

@@ -1,6 +1,8 @@
 """A census's results as the tables of benchmarks/README.md."""
 
+import runpy
 from collections import Counter
+from pathlib import Path
 
 LANGUAGE = ("causal_lm", "masked_lm")
 _COLUMNS = ("record", "fsdp2", "tp", "sp", "cp", "pp", "ep", "packed", "ddp", "eager")
@@ -53,7 +55,7 @@ def _by_task(results, columns):
 
 def _lists(results):
     """A FAIL is explained if transformers_faults.py has a case of that model type, for that kind of run."""
-    from transformers_faults import shown
+    shown = runpy.run_path(str(Path(__file__).parent.parent / "tools/transformers_faults.py"))["shown"]
 
     groups = {}
     for r in results:

@@ -6,6 +6,7 @@ from support import LLAMA, snap
 from torch import nn
 
 import gradsnap
+from gradsnap.judge.dtypes import untrue_dtype
 from gradsnap.observe.instruments.precision import observe_precision
 from gradsnap.precision import PRECISIONS
 
@@ -105,10 +106,9 @@ def test_autocast_is_seen_after_the_fact():
 def test_an_optimizer_may_hold_the_masters():
     model, claimed = nn.Linear(4, 4).bfloat16(), PRECISIONS["bf16-mixed"]
     masters = torch.optim.SGD([parameter.detach().float() for parameter in model.parameters()])
-    assert observe_precision(model, optimizers=[masters]).refusal(claimed) is None
-    assert "master" in observe_precision(model, optimizers=[torch.optim.SGD(model.parameters())]).refusal(
-        claimed
-    )
+    assert untrue_dtype(observe_precision(model, optimizers=[masters]), claimed) is None
+    plain = torch.optim.SGD(model.parameters())
+    assert "master" in untrue_dtype(observe_precision(model, optimizers=[plain]), claimed)
 
 
 def test_a_backend_is_held_to_its_dtype_and_fp8_must_show():

@@ -37,6 +37,8 @@ NO_MODULE_FOR_A_COMMAND = {
 CASES = Path(__file__).with_name("policy_cases.py")
 KINDS = GOLDENS | {
     "experts": GOLDENS["experts"] | {"calibrate": "fp32,bf16"},
+    "scheduled-bf16": GOLDENS["scheduled"] | {"calibrate": "bf16"},
+    "convolution-bf16": GOLDENS["convolution"] | {"calibrate": "bf16"},
     "format-1": {"folder": ROOT / "tests/compat/frozen/format-1-experts"},
     "buffers": {"case": f"{CASES}:averaging"},
     "batch-norm": {"case": f"{CASES}:batch_norm", "split": 2},
@@ -55,6 +57,11 @@ def planted(bug, golden, parallel="single", dtype="fp32"):
 
 FAULT_NAMED = {fault.name: fault for fault in FAULTS}
 TWINS = list(dict.fromkeys(trial_of(fault).twin() for fault in FAULTS))
+# A loop shows the least, and in bf16 these two bugs leave its loss within the tolerance.
+HIDDEN_BY_BF16 = [
+    dataclasses.replace(trial_of(fault, fault.dtypes[1]), golden=f"{fault.golden}-bf16")
+    for fault in (FAULT_NAMED["masters_from_bf16"], FAULT_NAMED["convolution_crosses_documents"])
+]
 SOUND_BUFFERS = Trial("buffers")
 SPOILT_BUFFERS = {
     Trial("buffers", case=f"{CASES}:average_misshapen"): "new_buffer/average",
@@ -94,6 +101,13 @@ def failing(report):
     return [tensor.name for tensor in report.tensors if tensor.status == "fail"]
 
 
+def assert_caught(way, fault, report):
+    assert (report.verdict, report.first_step) == ("fail", fault.step), str(report)
+    other_right = OTHER_RIGHT_CAUSES.get((way, fault.name), set())
+    assert set(fault.wrong_causes(causes_of(report))) <= other_right, str(report)
+    assert not fault.is_wrong_module(report.first_module), str(report)
+
+
 def test_every_bug_goes_through_all_ways_or_has_a_reason():
     assert sorted([*LAYOUT_OF, *BUILT_IN_ONLY]) == sorted(fault.name for fault in CATALOG)
     assert {bug for _, bug in OTHER_RIGHT_CAUSES} <= LAYOUT_OF.keys()
@@ -103,15 +117,17 @@ def test_every_bug_goes_through_all_ways_or_has_a_reason():
 @through(map(trial_of, FAULTS))
 def test_a_bug_fails_at_its_step_with_no_wrong_cause_or_module(report_of, trial, way):
     fault, report = FAULT_NAMED[trial.bug], report_of(way, trial)
-    assert (report.verdict, report.first_step) == ("fail", fault.step), str(report)
-    other_right = OTHER_RIGHT_CAUSES.get((way, fault.name), set())
-    assert set(fault.wrong_causes(causes_of(report))) <= other_right, str(report)
-    assert not fault.is_wrong_module(report.first_module), str(report)
+    assert_caught(way, fault, report)
     if way == "built-in":
         assert fault.causes & set(causes_of(report)) and report.first_module == fault.module, str(report)
     if way == "command":
         module = None if fault.name in NO_MODULE_FOR_A_COMMAND else fault.module
         assert report.first_module == module, str(report)
+
+
+@through(HIDDEN_BY_BF16, ["loop"])
+def test_a_loop_in_bf16_fails_with_no_wrong_cause_or_module(report_of, trial, way):
+    assert_caught(way, FAULT_NAMED[trial.bug], report_of(way, trial))
 
 
 @through(TWINS)

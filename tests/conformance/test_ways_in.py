@@ -36,7 +36,13 @@ NO_MODULE_FOR_A_COMMAND = {
 
 CASES = Path(__file__).with_name("policy_cases.py")
 KINDS = GOLDENS | {
-    "experts": GOLDENS["experts"] | {"calibrate": "fp32,bf16"},
+    # The benchmark's, with fewer steps and tokens.
+    "decoder": GOLDENS["decoder"] | {"max_length": 31},
+    "steps": GOLDENS["steps"] | {"steps": 2, "max_length": 31},
+    "esm": GOLDENS["esm"] | {"max_length": 31},
+    "window": GOLDENS["window"] | {"rows": 5},
+    "experts": GOLDENS["experts"] | {"calibrate": "fp32,bf16", "max_length": 31},
+    # And those of the policies below.
     "scheduled-bf16": GOLDENS["scheduled"] | {"calibrate": "bf16"},
     "convolution-bf16": GOLDENS["convolution"] | {"calibrate": "bf16"},
     "format-1": {"folder": ROOT / "tests/compat/frozen/format-1-experts"},

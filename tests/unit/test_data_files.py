@@ -13,7 +13,7 @@ from support import snap
 
 from gradsnap.errors import InputError
 from gradsnap.golden.parsing import read_manifest
-from gradsnap.sources.builtin.data import streams
+from gradsnap.sources.builtin.data import json_records, streams
 from gradsnap.sources.builtin.data.tensors import read_tensors
 
 TEXTS = ["The café opens at nine.", 'She said "no", twice.', "A line\u2028separator is not a line break"]
@@ -58,6 +58,7 @@ def test_how_a_file_was_saved_does_not_matter(tmp_path, name, saved):
         ("a", '{ "sequence": "MKT", "id": 1 }', ["MKT"]),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2), TEXTS),
         ("a.json", json.dumps(TEXTS), TEXTS),
+        ("a.json", '[\n"a,]",\n"b",\n]\n', ["a,]", "b"]),
     ],
 )
 def test_the_format_is_told_from_the_name_and_the_content(tmp_path, name, content, expected):
@@ -99,6 +100,13 @@ def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"a" * 2**22))
     with pytest.raises(InputError, match="has a line of over 1 MiB"):
         read_examples(tmp_path / "a.gz")
+
+
+def test_a_json_array_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_records, "MAX_CHARACTERS", 2**20)
+    (tmp_path / "a.json").write_text(json.dumps(["a" * 2**10] * 2**11, indent=2))
+    with pytest.raises(InputError, match=r"over 1 MiB.*jq -c"):
+        read_examples(tmp_path / "a.json")
 
 
 def save_batch(path, **changes):

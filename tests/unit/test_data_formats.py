@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from gradsnap.errors import InputError
-from gradsnap.sources.builtin.data import streams
 from gradsnap.sources.builtin.data.corpus import SENTENCES
 from gradsnap.sources.builtin.data.examples import Chat, Pair, Row
 
@@ -83,13 +82,10 @@ SAVERS = {
     "indented.dat": lambda rows: json.dumps(rows, indent=2),
     "indented.txt": lambda rows: json.dumps(rows, indent=2),
     "pasted": lambda rows: f"```json\n// two rows\n{json_lines(rows)}```",
-    "from jq": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
     "from pandas.csv": lambda rows: table([rows[0], *(row.values() for row in rows)]),
     "a.parquet": lambda rows: save_columnar("parquet", rows),
-    "a.bin": lambda rows: save_columnar("parquet", rows),
     "a.feather": lambda rows: save_columnar("file", rows),
     "a.arrow": lambda rows: save_columnar("stream", rows),
-    "a.arrow.gz": lambda rows: gzip.compress(save_columnar("stream", rows)),
 }
 
 
@@ -120,15 +116,13 @@ def test_json_lines_of_bare_lists_and_strings(read):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
-@given(st.lists(st.text().map("x{}".format), min_size=1), st.integers(2, 9), st.sampled_from([None, 1]))
-def test_where_a_piece_ends_does_not_matter(tmp_path_factory, texts, piece, indent):
-    path = tmp_path_factory.getbasetemp() / "pieces.json"
+@given(st.lists(st.text().map("x{}".format), min_size=1), st.sampled_from([None, 1]))
+def test_any_text_survives_json(tmp_path_factory, texts, indent):
+    path = tmp_path_factory.getbasetemp() / "texts.json"
     rows = [{"n": -1.5e-7, "text": text, "more": [True, None, float("-inf")]} for text in texts]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "_PIECE", piece)
-        for content in (json.dumps(rows, indent=indent), json_lines(rows)):
-            path.write_text(content)
-            assert read_examples(path) == texts
+    for content in (json.dumps(rows, indent=indent), json_lines(rows)):
+        path.write_text(content)
+        assert read_examples(path) == texts
 
 
 @pytest.mark.parametrize("name", ["a.fastq", *UNFAMILIAR])
@@ -208,8 +202,11 @@ def test_other_sequence_formats_are_refused(read, name, format_name, content):
         ("a.parquet", save_columnar("parquet", [{"text": 7}]), None, 'row 1, has 7 as "text"'),
         ("a.json", '{"data": [{"text": "a"}]}', None, "save that list alone"),
         ("a.json", '{"text": ["a", "b"]}', None, "one row in each record"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"}', None, "item 3, is not JSON"),
-        ("a.jsonl", '["a", "b"]\n["c", "d"]\n', None, "more follows the array"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', None, "is not JSON (Expecting ',' delimiter: line 2"),
+        ("a.json", '{\n"text": "a"\n}\n{\n"text": "b"\n}\n', None, "`jq -c .`"),
+        ("a.bin", save_columnar("parquet", [{"text": "a"}]), None, "a file named .parquet"),
+        ("a.arrow.gz", gzip.compress(save_columnar("stream", [{"text": "a"}])), None, "unpack it"),
+        ("a.jsonl", '["a", "b"]\n["c", "d"]\n', None, "is not JSON (Extra data: line 2"),
         ("a.jsonl", '{"input_ids": [4, 5], "labels": [5, -100]}', None, "unshifted"),
         ("a.jsonl", '{"input_ids": [4, 5], "attention_mask": [1]}', None, "2 token ids and 1"),
         ("a.jsonl", '{"input_ids": [4, 5.5]}', None, 'has 5.5 in "input_ids"'),

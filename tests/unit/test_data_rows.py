@@ -14,7 +14,6 @@ from transformers import EsmTokenizer
 
 import gradsnap
 from gradsnap.errors import InputError
-from gradsnap.sources.builtin.data import json_records
 from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.data.rows import read_rows
@@ -240,12 +239,10 @@ def test_a_long_line_gives_the_tokens_of_the_whole(read, side):
         ("a.txt", "", "the cat\n", 32),
         ("a.csv", "id,text\n", "1,the cat\n", 32),
         ("a.jsonl", "", '{"text": "the cat"}\n', 32),
-        ("one line.json", "[", '{"text": "the cat"}, ', 32),
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, start, repeated, count):
-    monkeypatch.setattr(json_records, "DOCUMENT_CHARACTERS", 2**20)
+def test_memory_does_not_grow_with_the_file(tmp_path, name, start, repeated, count):
     path, tokenizer = tmp_path / name, text_tokenizer()
     path.write_text(start + repeated * (2**25 // len(repeated)))
     tracemalloc.start()

@@ -12,10 +12,13 @@ from gradsnap.sources.builtin.data.streams import MAX_CHARACTERS, Record, Text
 
 DELIMITERS = "\t,;|"
 _ONE_COLUMN = "\0"  # which no text holds
+SAMPLE = 2**16  # characters of a line, within csv's default limit for a cell
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return [
+        cell.strip() for cell in next(csv.reader([line[:SAMPLE]], delimiter=delimiter, skipinitialspace=True))
+    ]
 
 
 def find_header(head: list[str], column: str | None) -> tuple[int, str] | None:
@@ -48,7 +51,7 @@ def read_delimited(text: Text, column: str | None) -> Iterator[Record]:
     widest = max(DELIMITERS, key=text.head[0].count)
     titles, delimiter = find_header(text.head, column) or (0, widest)
     padded = f"{delimiter} " in text.head[titles]  # typed with spaces after the delimiters
-    numbered = enumerate(text.whole_lines(), 1)
+    numbered = enumerate(text.whole_lines, 1)
     above = max(itertools.islice((number for number, line in numbered if line.strip()), titles), default=0)
     rows = _reader((line for _, line in numbered), delimiter, padded, text.head[titles:])
     names, where = list[str](), text.at(above + 1)

@@ -2,16 +2,17 @@
 
 import contextlib
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import refuse_lfs_pointer
 from gradsnap.sources.builtin.data.columnar import read_columnar
-from gradsnap.sources.builtin.data.delimited import DELIMITERS, cells_of, find_header, read_delimited
+from gradsnap.sources.builtin.data.delimited import DELIMITERS, SAMPLE, cells_of, find_header, read_delimited
 from gradsnap.sources.builtin.data.json_records import read_json
 from gradsnap.sources.builtin.data.sequences import read_fasta, read_fastq
-from gradsnap.sources.builtin.data.streams import Record, Text, open_stream
+from gradsnap.sources.builtin.data.streams import Record, Text
 
 _SUFFIXES = {
     "Parquet": ".parquet",
@@ -20,14 +21,8 @@ _SUFFIXES = {
     "a table": ".csv .tsv",
     "FASTA": ".fasta .fa .faa .fas .fna .ffn .a2m .a3m",
     "FASTQ": ".fastq .fq",
-    "a spreadsheet": ".xlsx .xls .ods",
 }
 _READERS = {"JSON": read_json, "a table": read_delimited, "FASTA": read_fasta, "FASTQ": read_fastq}
-_FIRST_BYTES = {
-    "Parquet": rb"PAR1[\0-\x1f]",
-    "Arrow": rb"ARROW1\0|\xff{4}",
-    "an archive": rb"PK\x03\x04|\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd",
-}
 _OTHER_SEQUENCES = "in a format for annotated sequences, alignments or structures"
 _FIRST_LINES = {
     _OTHER_SEQUENCES: (
@@ -41,10 +36,8 @@ _FIRST_LINES = {
     "JSON": r"""((//|#|```).*\n)*((\[\s*)*{\s*("|'\w+':)|\[\s*(".*"\s*(,|]\n)|\d+,[\d\s,]*]\n)|(".*"\n)+$)""",
 }
 _NEXT_STEPS = {
-    "a spreadsheet": "Save it as CSV.",
     "a table with spaces between its columns": "Save it as CSV.",
     _OTHER_SEQUENCES: "Convert its sequences to FASTA.",
-    "an archive": "Unpack it, or use gzip.",
     "XML or HTML": "Save its texts as JSON Lines, or to read each line as text, name it .txt.",
     "a table with no header": 'Add one that names a column "text", or to read each line as text, name it .txt.',
 }
@@ -57,35 +50,45 @@ def open_records(path: Path, column: str | None, notes: list[str]) -> Iterator[t
     """The format's name, and the records."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     name = next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes.split()), None)
-    with open_stream(path) as stream:
-        refuse_lfs_pointer(path, start := stream.peek(64))
-        if name != "a spreadsheet":  # which is a zip archive
-            name = next((name for name, magic in _FIRST_BYTES.items() if re.match(magic, start)), name)
-        if name in ("Parquet", "Arrow"):
-            yield name, read_columnar(path, stream, name, column)
-            return
-        if name not in _NEXT_STEPS:
-            if not (text := Text(path, stream)).head:
-                raise InputError(f"{path} is empty. Give a file with one text or sequence on each line.")
-            if name is None or (
-                name == "FASTA" and re.match(_FIRST_LINES[_OTHER_SEQUENCES], "".join(text.head))
-            ):
-                name = _format_by_start(text.head, column)
-        # A line of brackets alone cannot be meant as a row.
-        if suffix == ".txt" and name in _MAY_BE_LINES and not column and text.head[0].strip("[{ \n"):
-            notes.append(f"{path.name} looks like {name}, but was read as lines of text, as .txt asks.")
-            name = None
-        if name is None:
-            yield "lines of text", (Record(text.at(number), line) for number, line in text.lines())
-        elif name in _READERS:
-            yield name, _READERS[name](text, column)
-        else:
-            raise InputError(f"{path} is {name}. {_NEXT_STEPS[name]}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name one file in it, such as its first .parquet or .arrow.")
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.peek(64))
+            if name in ("Parquet", "Arrow"):
+                yield name, read_columnar(path, name, column)
+            else:
+                yield _read_text(Text(path, file), name, suffix, column, notes)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot read {path}: {cause}. Check the path, and that the file is whole."
+        ) from None
+
+
+def _read_text(
+    text: Text, name: str | None, suffix: str, column: str | None, notes: list[str]
+) -> tuple[str, Iterator[Record]]:
+    if not text.head:
+        raise InputError(f"{text.path} is empty. Give a file with one text or sequence on each line.")
+    if name is None or (name == "FASTA" and re.match(_FIRST_LINES[_OTHER_SEQUENCES], "".join(text.head))):
+        name = _format_by_start(text.head, column)
+    # A line of brackets alone cannot be meant as a row.
+    if suffix == ".txt" and name in _MAY_BE_LINES and not column and text.head[0].strip("[{ \n"):
+        notes.append(f"{text.path.name} looks like {name}, but was read as lines of text, as .txt asks.")
+        name = None
+    if name is None:
+        return "lines of text", (Record(text.at(number), line) for number, line in text.lines())
+    if name not in _READERS:
+        raise InputError(f"{text.path} is {name}. {_NEXT_STEPS[name]}")
+    return name, _READERS[name](text, column)
 
 
 def _format_by_start(head: list[str], column: str | None) -> str | None:
     """None for lines of text."""
-    start = "".join(f"{line.strip()}\n" for line in head)
+    start = "".join(f"{line[:SAMPLE].strip()}\n" for line in head)
     if name := next((name for name, pattern in _FIRST_LINES.items() if re.match(pattern, start)), None):
         return name
     header = find_header(head, column)

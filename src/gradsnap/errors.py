@@ -8,6 +8,19 @@ class InputError(Exception):
     """Bad usage, or a bad or missing input. Exit code 2."""
 
 
+class DamagedGolden(InputError):
+    """A golden's files are not as they were recorded."""
+
+    problem: str  # the message without its next step, for a caller that knows a better one
+
+    @classmethod
+    def because(cls, problem: str) -> "DamagedGolden":
+        step = "Fetch the golden again (`snap pull`), restore it from version control, or record it again."
+        error = cls(f"{problem} {step}")
+        error.problem = problem
+        return error
+
+
 class CouldNotRun(Exception):
     """Nothing was compared, because the run could not be made. Exit code 3."""
 

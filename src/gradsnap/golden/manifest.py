@@ -14,7 +14,6 @@ from gradsnap.golden.keys import key_of, parse_key
 
 FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
-RESTORE_HINT = "Fetch the golden again (`snap pull`), restore it from version control, or record it again."
 ELEMENT_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
     "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gradsnap.errors import InputError
+from gradsnap.errors import DamagedGolden, InputError
 from gradsnap.golden.keys import RESULT_KINDS, SKETCHED_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import (
     ELEMENT_BYTES,
     FORMAT_VERSION,
     MANIFEST_NAME,
-    RESTORE_HINT,
     SHARD_NAME,
     Manifest,
     TensorEntry,
@@ -38,7 +37,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise InputError(f"There is no golden folder at {folder}. Check the path, or run `snap record`.")
     if not path.is_file():
-        raise InputError(f"{path} is missing, so {folder} is not a golden. {RESTORE_HINT}")
+        raise DamagedGolden.because(f"{path} is missing, so {folder} is not a golden.")
     try:
         return _migrated(*_parse(path, read_limited(path, MAX_MANIFEST_BYTES)))
     except OSError as error:
@@ -46,7 +45,7 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, OverflowError) as error:  # SchemaError, or a number too long for Python
         cause = str(error).rstrip(".")
         cause += "" if cause.endswith("?") else "."
-        raise InputError(f"{path} is not a valid manifest: {cause} {RESTORE_HINT}") from None
+        raise DamagedGolden.because(f"{path} is not a valid manifest: {cause}") from None
 
 
 def _parse(path: Path, data: bytes) -> tuple[Manifest, int]:

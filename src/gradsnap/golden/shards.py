@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from gradsnap.errors import InputError
-from gradsnap.golden.manifest import RESTORE_HINT, FileEntry, Manifest, TensorEntry, refuse_lfs_pointer
+from gradsnap.errors import DamagedGolden, InputError
+from gradsnap.golden.manifest import FileEntry, Manifest, TensorEntry, refuse_lfs_pointer
 
 
 def checksum(data: Any) -> str:
@@ -20,20 +20,20 @@ def checksum(data: Any) -> str:
 def check_file(path: Path, entry: FileEntry) -> None:
     """The quick check: the file is there, whole, and has the recorded header."""
     if not path.is_file():
-        raise InputError(f"{path} is missing. {RESTORE_HINT}")
+        raise DamagedGolden.because(f"{path} is missing.")
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
             size = path.stat().st_size
             if size != entry.size:
                 cause = "truncated" if size < entry.size else "too long"
-                raise InputError(f"{path} is {cause}: {size} bytes, not {entry.size}. {RESTORE_HINT}")
+                raise DamagedGolden.because(f"{path} is {cause}: {size} bytes, not {entry.size}.")
             file.seek(0)
             header = file.read(min(entry.header_bytes, size))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     if checksum(header) != entry.header_checksum:
-        raise InputError(f"{path} is damaged: its header fails its checksum. {RESTORE_HINT}")
+        raise DamagedGolden.because(f"{path} is damaged: its header fails its checksum.")
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
@@ -56,7 +56,7 @@ def open_shard(path: Path) -> Iterator[Shard]:
         finally:
             os.close(descriptor)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {RESTORE_HINT}") from None
+        raise DamagedGolden.because(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_rows(shard: Shard, key: str, entry: TensorEntry, first_row: int, buffer: memoryview) -> None:
@@ -65,10 +65,10 @@ def read_rows(shard: Shard, key: str, entry: TensorEntry, first_row: int, buffer
     while filled < len(buffer):
         count = os.preadv(shard.descriptor, [buffer[filled:]], position + filled)
         if not count:
-            raise InputError(f"{shard.path} is truncated. {RESTORE_HINT}")
+            raise DamagedGolden.because(f"{shard.path} is truncated.")
         filled += count
     if not is_intact(entry, first_row, buffer):
-        raise InputError(f"{shard.path} is damaged: '{key}' fails its checksum. {RESTORE_HINT}")
+        raise DamagedGolden.because(f"{shard.path} is damaged: '{key}' fails its checksum.")
 
 
 def is_intact(entry: TensorEntry, first_row: int, buffer: memoryview) -> bool:

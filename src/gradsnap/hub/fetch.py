@@ -1,5 +1,6 @@
 """Bring a golden into huggingface_hub's cache: its manifest, then the files it lists, at one commit."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,8 +16,8 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from gradsnap.errors import InputError
-from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest
+from gradsnap.errors import DamagedGolden, InputError
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
 from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_content, check_files
 from gradsnap.hub.errors import HUB_FAILURES, explained
@@ -88,15 +89,13 @@ def _only(manifest: Manifest, name: str) -> Manifest:
 
 
 def _checked(uri: Uri, name: str, check: Callable[[], T], repair: bool) -> T:
+    step = f"That is the cached copy. Run `snap pull {uri}`, which downloads it again."
+    if repair:
+        with contextlib.suppress(InputError):
+            return check()
+        _download(uri, name, force=True)
+        step = f"A fresh download is no better, so {uri} is damaged on the Hub. Push the golden again."
     try:
         return check()
-    except InputError as error:
-        if not repair:
-            hint = f"That is the cached copy. Run `snap pull {uri}`, which downloads it again."
-            raise InputError(str(error).replace(RESTORE_HINT, hint)) from None
-    _download(uri, name, force=True)
-    try:
-        return check()
-    except InputError as error:
-        hint = f"A fresh download is no better, so {uri} is damaged on the Hub. Push the golden again."
-        raise InputError(str(error).replace(RESTORE_HINT, hint)) from None
+    except DamagedGolden as error:
+        raise InputError(f"{error.problem} {step}") from None

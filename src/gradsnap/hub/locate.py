@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from gradsnap.errors import InputError
+from gradsnap.errors import DamagedGolden
 from gradsnap.golden.keys import key_of
-from gradsnap.golden.manifest import MANIFEST_NAME, RESTORE_HINT, Manifest
+from gradsnap.golden.manifest import MANIFEST_NAME, Manifest
 from gradsnap.golden.parsing import read_manifest
 from gradsnap.golden.shards import check_files
 from gradsnap.golden.task_kinds import TASKS
@@ -24,7 +24,7 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Manifest]:
         folder, manifest = Path(source), read_manifest(Path(source))
         check_files(folder, manifest)
     if problem := _task_problem(manifest):
-        raise InputError(f"{folder / MANIFEST_NAME} is not a valid manifest: {problem}. {RESTORE_HINT}")
+        raise DamagedGolden.because(f"{folder / MANIFEST_NAME} is not a valid manifest: {problem}.")
     return folder, manifest
 
 

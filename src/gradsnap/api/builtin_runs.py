@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import re
 import socket
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gradsnap.api.expectations import apply_expectations
-from gradsnap.api.resumed_runs import check_resuming, run_in_halves
 from gradsnap.api.settings import Matrix, Observer, Settings
 from gradsnap.environment import choose_device, require_device
 from gradsnap.errors import CouldNotRun, InputError, Unavailable
@@ -31,6 +31,7 @@ from gradsnap.sources.builtin.matrix import (
     expand,
     parse_strategy,
     run_id,
+    second_half,
 )
 from gradsnap.sources.builtin.registry import BACKEND_NAMES, LAYOUTS, STRATEGIES, is_plugged_over
 from gradsnap.sources.builtin.tasks.huggingface.config import refuse_code
@@ -159,7 +160,15 @@ def _check_fit(run: RunSpec, rule: Rule, folder: Path, manifest: Manifest) -> No
             f"{run.golden} was recorded from a command, and a golden never runs one. Give the command to check: "
             f"snap verify {run.golden} -- COMMAND"
         )
-    check_resuming(run, manifest)
+    if run.resume_after and outer_job() is not None:
+        raise InputError(
+            "--resume-after ends its ranks and starts new ones. Run it outside torchrun and srun."
+        )
+    if run.resume_after and (manifest.optimizer is None or run.resume_after >= manifest.steps):
+        raise InputError(
+            f"--resume-after {run.resume_after} leaves no optimizer step of {run.golden} to check. Record it "
+            f"with --steps {run.resume_after + 1} or more."
+        )
     kind = TASKS[manifest.task.kind]
     if run.case and not kind.from_case:
         raise InputError(f"{run.golden} was not recorded from a case. Drop --case.")
@@ -187,19 +196,17 @@ def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
     save = settings.save and settings.save / f"{name}.safetensors"
     arguments = (run, item.folder, item.manifest.digest, fields, rule, save)
 
-    def run_on_ranks(function: str, count: int, more: tuple[Any, ...]) -> Any:
-        placement, code = (
-            dataclasses.replace(item.ranks, count=count),
-            f"gradsnap.sources.builtin.verify_run:{function}",
-        )
+    def run_on_ranks(function: str, count: int, *more: Any) -> Any:
+        placement = dataclasses.replace(item.ranks, count=count)
+        code = f"gradsnap.sources.builtin.verify_run:{function}"
         return ranks.run(Job(placement, code, (arguments, *more), settings.timeout), print)
 
     try:
         require_device(run.device, ranks.gpu_count())
         if run.resume_after:
-            report = run_in_halves(run, ranks, run_on_ranks)
+            report = _save_and_resume(run, ranks, run_on_ranks)
         else:
-            report = run_on_ranks("dropout_run" if run.dropout else "verify_run", run.nproc, ())
+            report = run_on_ranks("dropout_run" if run.dropout else "verify_run", run.nproc)
     except CouldNotRun as error:
         skipped = isinstance(error, Unavailable) and settings.allow_skip
         report = Report(verdict="skip" if skipped else "error", reason=str(error), **fields)
@@ -214,6 +221,20 @@ def _execute(item: _Planned, ranks: Launcher, settings: Settings) -> Report:
         note = f"The {rule.name} rule is meant for a golden recorded in {run.dtype}, not {recorded}."
         report = dataclasses.replace(report, notes=[*report.notes, note])
     return apply_expectations(report, item.matrix.expected_failures)
+
+
+def _save_and_resume(run: RunSpec, ranks: Launcher, run_on_ranks: Callable[..., Any]) -> Report:
+    """Two jobs, on ranks that share nothing but the checkpoint."""
+    if not PRECISIONS[run.dtype].has_master_weights:
+        raise CouldNotRun(
+            f"Without fp32 master weights only the first gradients count, and resuming comes later. Use "
+            f"{run.dtype}-mixed."
+        )
+    with tempfile.TemporaryDirectory(prefix="checkpoint-") as scratch:
+        if (failure := run_on_ranks("run_and_save", run.nproc, Path(scratch))) is not None:
+            return failure
+        ranks.release()
+        return run_on_ranks("load_and_run", second_half(run).nproc, Path(scratch))
 
 
 def _runs_foreign_code(run: RunSpec) -> bool:

@@ -12,6 +12,7 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.environment import package_version
 from gradsnap.errors import InputError
 from gradsnap.reports.report import Report
+from gradsnap.sources.builtin.matrix import RunSpec
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,8 @@ class ExpectedFailure:
     packages: Sequence[str] = ()  # requirements, such as transformer-engine<2.14
 
     def applies(self, report: Report) -> bool:
-        fields: dict[str, Any] = {
-            "accumulate": 1,
-            "compile": False,
-            "checkpointing": False,
-            "block_by_block": False,
-            "async_save": False,
-            "dropout": False,
-        }
-        fields |= vars(report) | report.options
+        # A report lists only the options that are not at their default.
+        fields = vars(RunSpec(report.golden)) | vars(report) | report.options
         return (
             all(fields.get(name) in values for name, values in self.runs.items())
             and (self.gpu_architecture is None or _ran_on(report, self.gpu_architecture))

@@ -1,6 +1,5 @@
 """Record a golden for each split that a matrix of runs needs. Imports no torch."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +39,11 @@ def goldens_for_splits(
         observer.on_note(note)
     folders = {entry.split: golden}
     for split in sorted(set(splits.values()) - {entry.split}):
-        check_destination(_folder(golden, split), replace)
+        out = golden.with_name(f"{golden.name}-split{split}")
+        check_destination(out, replace)
         try:
-            folders[split] = _record(golden, manifest, split, options, replace, observer.on_start)
+            record_golden(_request(golden, manifest, split, options), out, replace, observer.on_start)
+            folders[split] = out
         except (InputError, CouldNotRun) as error:
             observer.on_note(f"No golden could be recorded in {split} parts: {str(error).splitlines()[0]}")
     return [
@@ -54,10 +55,6 @@ def goldens_for_splits(
     ]
 
 
-def _folder(golden: Path, split: int) -> Path:
-    return golden.with_name(f"{golden.name}-split{split}")
-
-
 def _parts(run: RunSpec) -> int:
     parts = run.accumulate
     for name, size in strategy_sizes(run.strategy, run.nproc).items():
@@ -65,23 +62,13 @@ def _parts(run: RunSpec) -> int:
     return parts
 
 
-def _record(
-    golden: Path,
-    manifest: Manifest,
-    split: int,
-    options: Options,
-    replace: bool,
-    progress: Callable[[str], None],
-) -> Path:
-    out, reference = _folder(golden, split), manifest.reference
-    request = Request(
+def _request(golden: Path, manifest: Manifest, split: int, options: Options) -> Request:
+    return Request(
         from_golden=str(golden),
         split=split,
         case=options.get("case"),
         optimizer={"name": own} if is_reference(own := options.get("optimizer") or "") else {},
-        device=reference["device"],
+        device=manifest.reference["device"],
         trust_remote_code=bool(options.get("trust_remote_code")),
         calibrate=[name for name, precision in PRECISIONS.items() if precision.noise in manifest.noise],
     )
-    record_golden(request, out, replace, progress)
-    return out

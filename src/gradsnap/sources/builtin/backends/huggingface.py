@@ -1,7 +1,6 @@
 """Hugging Face's own attention implementations: eager, sdpa, flex and flash."""
 
 import contextlib
-import inspect
 import warnings
 from collections.abc import Iterator
 
@@ -13,10 +12,11 @@ from gradsnap.environment import NO_GPU, package_problem, package_version
 from gradsnap.errors import CouldNotRun, Unavailable
 from gradsnap.observe.instruments.precision import attention_kernel
 from gradsnap.sources.builtin.backends.span_attention import use_span_attention
-from gradsnap.sources.builtin.backends.spans import first_position, provide_spans
+from gradsnap.sources.builtin.backends.spans import provide_spans
 from gradsnap.sources.builtin.context import Batch, Context, accepts_meta
 from gradsnap.sources.builtin.step import Loop
 from gradsnap.sources.builtin.tasks.layouts import Shapes
+from gradsnap.sources.builtin.tasks.positions import first_position, takes_positions
 
 IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "flex": "flex_attention", "flash": "flash_attention_2"}
 SDPA_KERNELS = {
@@ -80,7 +80,7 @@ def huggingface(model: nn.Module, context: Context) -> nn.Module:
     if pinned == "flash" and causal:
         context.shared(Shapes).prepare.append(_drop_needless_mask)
     if context.run.layout == "packed":
-        if "position_ids" not in inspect.signature(model.forward).parameters:
+        if not takes_positions(model):
             raise CouldNotRun(
                 f"{type(model).__name__} takes no position_ids, so it cannot tell packed sequences apart."
             )

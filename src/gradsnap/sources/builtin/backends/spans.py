@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradsnap.sources.builtin.context import Batch, Context
 from gradsnap.sources.builtin.tasks.layouts import Shapes, require_right_padding
+from gradsnap.sources.builtin.tasks.positions import first_position
 from gradsnap.sources.builtin.tasks.splitting import balanced_chunks
 
 # ESM was trained with 15% of tokens chosen and 80% of those masked, and rescales to match.
@@ -56,13 +57,6 @@ class Spans:
 
 def _offsets(lengths: Tensor) -> Tensor:
     return nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-
-
-def first_position(model: Any) -> int:
-    """RoBERTa and its kin number learned positions from after the padding index."""
-    embeddings = getattr(model.base_model, "embeddings", None)
-    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
-    return 0 if padding is None else padding + 1
 
 
 def provide_spans(model: Any, context: Context) -> None:

@@ -1,21 +1,19 @@
 """Read a batch of ready tensors."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
 from gradsnap.errors import InputError
 from gradsnap.golden.manifest import refuse_lfs_pointer
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 BATCH_KEYS = ("input_ids", "attention_mask", "labels")
 
 
-def _load(path: Path) -> "dict[str, Tensor]":
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
+def _load(path: Path) -> dict[str, Tensor]:
     if path.is_fifo():
         raise InputError(f"{path} is a pipe, and safetensors cannot be read from one. Save it to a file.")
     try:
@@ -32,10 +30,8 @@ def holds_only_text(path: Path) -> bool:
     return path.suffix.lower() != ".safetensors" or _load(path).keys() <= set(BATCH_KEYS)
 
 
-def read_inputs(path: Path) -> "tuple[dict[str, Tensor], list[str]]":
+def read_inputs(path: Path) -> tuple[dict[str, Tensor], list[str]]:
     """Any model's arguments and labels, by row; and those that the file has with the rows end to end."""
-    import torch
-
     tensors = _load(path)
     if "labels" not in tensors or not tensors["labels"].ndim or len(tensors) < 2:
         raise InputError(f"{path} needs 'labels', with one entry for each row, and the model's arguments.")
@@ -56,10 +52,8 @@ def read_inputs(path: Path) -> "tuple[dict[str, Tensor], list[str]]":
     }, flattened
 
 
-def read_tensors(path: Path) -> "dict[str, Tensor]":
+def read_tensors(path: Path) -> dict[str, Tensor]:
     """A language model's batch."""
-    import torch
-
     tensors = _load(path)
     for name in BATCH_KEYS:
         if name not in tensors:

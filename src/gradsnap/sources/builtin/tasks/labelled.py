@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
 from gradsnap.observe.calls import IGNORE
-from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.observe.structure import evaluating, lists_in_running_order
 from gradsnap.sources.builtin.context import Batch, Context
-from gradsnap.sources.builtin.data.rows import step_spans
 from gradsnap.sources.builtin.data.tensors import read_inputs
 from gradsnap.sources.builtin.registry import BACKEND_NAMES, STRATEGIES, backend_named
 from gradsnap.sources.builtin.tasks import config_lengths as reach
@@ -79,9 +77,7 @@ class Labelled(ModelTask):
                 f"and {data} is not. Save what your collator returns, or drop --data."
             )
         tensors, manifest.task.flattened = read_inputs(Path(data))
-        count = len(tensors["labels"])
-        spans = step_spans(data, count, options.rows or count, options.steps, manifest.warnings)
-        return [{name: values[span] for name, values in tensors.items()} for span in spans]
+        return self.by_step(tensors, options)
 
     def completed(self, model: Any, batches: Batches) -> Batches:
         """The user's batches, with what the task stores besides."""
@@ -147,18 +143,9 @@ class Labelled(ModelTask):
             f"{refused} is for causal and masked language models, and this golden's task is {kind}. Use {instead}."
         )
 
-    def count(self, batch: dict[str, Tensor], step: int) -> float:
-        return len(batch["labels"])
-
     def arguments(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         flattened = self.reader.manifest.task.flattened
         return {name: values.flatten(0, 1) if name in flattened else values for name, values in batch.items()}
-
-    def select(self, step: int, rows: list[int]) -> dict[str, Tensor]:
-        batch = super().select(step, rows)
-        if self.has_labels:
-            batch["labels"][torch.tensor(rows, device="cpu") == FILLER] = IGNORE
-        return batch
 
     def lengths(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """For each input that is padded on the right, how much of each row is real."""
@@ -243,19 +230,7 @@ class TokenLabelled(Labelled):
     """Each of some tokens has a label, and the loss is a mean over those."""
 
     has_labels = True
-    shift = 0  # how far after its logits a label stands
     sequences = (*Labelled.sequences, "labels")
-
-    def count(self, batch: dict[str, Tensor], step: int) -> float:
-        if "labels" not in batch:
-            raise InputError("rescale_loss counts the batch's 'labels', and it has none. Keep them in it.")
-        return int((self.targets(batch) != IGNORE).sum())
-
-    def targets(self, batch: dict[str, Tensor]) -> Tensor:
-        return nn.functional.pad(batch["labels"][:, self.shift :], (0, self.shift), value=IGNORE)
-
-    def layout(self, step: int) -> RowLayout:
-        return TokenLayout(self.reader.tensor(key_of("batch", "attention_mask", step)))
 
     def check_objective(self, model: nn.Module, batch: dict[str, Tensor], adopt: bool) -> None:
         most = (self.targets(batch) != IGNORE).sum(1).argsort(descending=True, stable=True)[:2]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.task_kinds import TASKS
 from gradsnap.launch import collective
 from gradsnap.observe.calls import IGNORE
-from gradsnap.observe.snapshot.layout import RowLayout, TokenLayout
 from gradsnap.observe.structure import find_blocks, find_prologue, name_of
 from gradsnap.plugins import load_plugin
 from gradsnap.sources.builtin.context import Batch, Context
 from gradsnap.sources.builtin.data.examples import Row
+from gradsnap.sources.builtin.data.tensors import read_tensors
 from gradsnap.sources.builtin.registry import LAYOUTS
 from gradsnap.sources.builtin.tasks import config_lengths as reach
 from gradsnap.sources.builtin.tasks.case import CaseSource
@@ -69,18 +70,16 @@ class LanguageModel(ModelTask):
         self.trims = not (reader.manifest.task.sees_padding and reader.manifest.task.split > 1)
 
     @abstractmethod
-    def targets(self, batch: dict[str, Tensor]) -> Tensor:
-        """What each position's logits are scored against."""
-
-    @abstractmethod
     def label(self, rows: list[Row], maker: BatchMaker) -> list[tuple[list[int], list[int]]]:
         """Each row's input and labels."""
 
     def make_batches(self, options: BatchOptions) -> Batches:
         manifest = self.reader.manifest
+        if options.data is not None and options.data.lower().endswith(".safetensors"):
+            return self.by_step(read_tensors(Path(options.data)), options)
         tokenizer = source.load_tokenizer(manifest.task, self.trusted)
         maker = BatchMaker(manifest, self.text_config, tokenizer, options, TASKS[manifest.task.kind].causal)
-        return maker.make(self.label)
+        return [maker.padded(self.label(rows, maker)) for rows in maker.rows_by_step()]
 
     def first_inputs(self, options: BatchOptions) -> tuple[nn.Module, Batches]:
         manifest, batches = self.reader.manifest, self.make_batches(options)
@@ -136,19 +135,6 @@ class LanguageModel(ModelTask):
 
     def check_batch(self, batch: dict[str, Tensor], where: str) -> None:
         check_tokens(batch, self.targets(batch), self.text_config["vocab_size"], where)
-
-    def count(self, batch: dict[str, Tensor], step: int) -> float:
-        if "labels" not in batch:
-            raise InputError("rescale_loss counts the batch's 'labels', and it has none. Keep them in it.")
-        return int((self.targets(batch) != IGNORE).sum())
-
-    def select(self, step: int, rows: list[int]) -> dict[str, Tensor]:
-        batch = super().select(step, rows)
-        batch["labels"][torch.tensor(rows, device="cpu") == FILLER] = IGNORE
-        return batch
-
-    def layout(self, step: int) -> RowLayout:
-        return TokenLayout(self.reader.tensor(key_of("batch", "attention_mask", step)))
 
     def unpadded(self, batch: dict[str, Tensor]) -> Batches:
         rows = [(row.pop("attention_mask").bool(), row) for row in super().unpadded(batch)]

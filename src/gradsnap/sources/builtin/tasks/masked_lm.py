@@ -1,7 +1,5 @@
 """Predict hidden tokens from the rest of their row."""
 
-from torch import Tensor
-
 from gradsnap.observe.calls import IGNORE
 from gradsnap.sources.builtin.data.examples import Row
 from gradsnap.sources.builtin.tasks.language_model import LanguageModel
@@ -10,9 +8,6 @@ from gradsnap.sources.builtin.tasks.token_batches import BatchMaker
 
 class MaskedLM(LanguageModel):
     head, model_types = "ForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES"
-
-    def targets(self, batch: dict[str, Tensor]) -> Tensor:
-        return batch["labels"]
 
     def label(self, rows: list[Row], maker: BatchMaker) -> list[tuple[list[int], list[int]]]:
         labelled, random = [], maker.random

@@ -15,16 +15,20 @@ def takes_positions(model: Any) -> bool:
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin number learned positions from after the padding index."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
+    return 0 if padding is None else padding + 1
+
+
 def number_positions(model: Any, batch: dict[str, Tensor], offset: int) -> dict[str, Tensor]:
     if not takes_positions(model):
         raise InputError(
             f"{type(model).__name__} takes no position_ids, so --position-offset cannot apply. Use --max-length."
         )
-    embeddings = getattr(model.base_model, "embeddings", None)
-    # RoBERTa and its kin number learned positions from after the padding index.
-    padding = getattr(embeddings, "padding_idx", None) if hasattr(embeddings, "position_embeddings") else None
     rows, width = batch["input_ids"].shape
-    first = offset + (0 if padding is None else padding + 1)
+    first = offset + first_position(model)
     return batch | {"position_ids": torch.arange(first, first + width).repeat(rows, 1)}
 
 

@@ -2,8 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,10 +14,9 @@ from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.calls import IGNORE
 from gradsnap.sources.builtin.data.corpus import PROTEINS, SENTENCES
 from gradsnap.sources.builtin.data.examples import Row
-from gradsnap.sources.builtin.data.rows import read_rows, step_spans
-from gradsnap.sources.builtin.data.tensors import read_tensors
+from gradsnap.sources.builtin.data.rows import read_rows
 from gradsnap.sources.builtin.tasks import config_lengths as reach
-from gradsnap.sources.builtin.tasks.task import Batches, BatchOptions
+from gradsnap.sources.builtin.tasks.task import BatchOptions
 
 # A prime count of rows and an odd width, so that nothing divides evenly by luck.
 BUILT_IN_ROWS = 19
@@ -31,9 +29,6 @@ MOST_LOGITS = 2**27
 MOST_ATTENTION_SCORES = 2**26
 # A smaller batch has no row to spare for each oddity.
 _ROWS_FOR_ONE_ODDITY = 4
-
-
-Labeller = Callable[[list[Row], "BatchMaker"], list[tuple[list[int], list[int]]]]
 
 
 class BatchMaker:
@@ -54,15 +49,6 @@ class BatchMaker:
     def _special_id(self, name: str, default: int) -> int:
         found = (self._config.get(name), getattr(self.tokenizer, name, None))
         return next((i for i in found if i is not None and 0 <= i < self._vocabulary), default)
-
-    def make(self, label: Labeller) -> Batches:
-        data, steps, most = self._options.data, self._options.steps, self._options.rows
-        if data is not None and data.lower().endswith(".safetensors"):
-            tensors = read_tensors(Path(data))
-            count = len(tensors["labels"])
-            spans = step_spans(data, count, most or count, steps, self._notes)
-            return [{name: values[span] for name, values in tensors.items()} for span in spans]
-        return [self.padded(label(rows, self)) for rows in self.rows_by_step()]
 
     def rows_by_step(self) -> Iterable[list[Row]]:
         """From a file of text, or built in."""

@@ -1,4 +1,4 @@
-"""Saving after a step, and carrying on in new ranks. test_faults.py has the bugs that this must catch."""
+"""Saving after a step, and carrying on in new ranks. The conformance suite has the bugs that this must catch."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""A step with dropout on. test_faults.py has new masks in a built-in strategy's recomputation."""
+"""A step with dropout on. The conformance suite has new masks in a built-in strategy's recomputation."""
 
 import pickle
 

@@ -72,6 +72,7 @@ class Golden:
         self._fed = LoopSamples(self._task)
         self._checked: loop.LoopStep | None = None  # whose update comes next
         self._own_dropout = weakref.WeakKeyDictionary[nn.Module, dict[str, float]]()  # that was turned off
+        self._unrounded: dict[int, set[str]] = {}  # by the step of the last update
         self._loaded_buffers = weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]]()
 
     def __fspath__(self) -> str:
@@ -238,7 +239,15 @@ class Golden:
         checked, snapshot = collective.fail_together(prepare)
         modules = model.modules() if isinstance(model, nn.Module) else []
         buffers = next((self._loaded_buffers[m] for m in modules if m in self._loaded_buffers), {})
-        report = checked.check(model, snapshot, loss_scale, self._fed, self._accumulates, buffers)
+        report = checked.check(
+            model,
+            snapshot,
+            loss_scale,
+            self._fed,
+            self._accumulates,
+            buffers,
+            self._unrounded.get(step - 1, set()),
+        )
         self._go_to(self._step)
         if self._manifest.optimizer is not None:
             self._checked = checked
@@ -256,7 +265,9 @@ class Golden:
             raise InputError(
                 "check_update needs a golden recorded with --steps, and a call of check before the step."
             )
-        return checked.check_update(model, grad_norm)
+        report = checked.check_update(model, grad_norm)
+        self._unrounded = {checked.step: checked.unrounded}
+        return report
 
     def check_dropout(
         self, model: nn.Module, step: Callable[[], object], *, mapping: Mapping | None = None

@@ -5,7 +5,7 @@ from gradsnap.diagnosis.other_samples import explain_samples
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader
-from gradsnap.judge.judge import other_weights
+from gradsnap.judge.start import other_weights
 from gradsnap.observe.calls import stored_fingerprints
 from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.measure.statistics import Floats

@@ -4,7 +4,7 @@ import math
 
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.other_samples import explain_samples
-from gradsnap.golden.keys import OPTIMIZER_KINDS, parse_key
+from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.judge import Judgement
@@ -14,18 +14,47 @@ from gradsnap.observe.records import StepRecord, even_tokens, rates_of
 
 def causes_at_the_start(comparison: Comparison) -> list[Cause]:
     """Wrong weights explain everything after them."""
-    failed = {t.name: t.checks[0].name for t in comparison.tensors if t.name.startswith("weight/")}
+    starting = (t for t in comparison.tensors if parse_key(t.name).kind in ("weight", "buffer"))
+    failed = {tensor.name: tensor.checks[0].name for tensor in starting}
     if split := [key for key, check in failed.items() if check == "replicas"]:
         text = (
             f"replicas disagree before the first step: ranks start from different values of {len(split)} "
             f"weights, first {split[0]}. Seed every rank alike, or broadcast the weights"
         )
         return [Cause("replicas", text)]
+    if rounded := [parse_key(key).name for key, check in failed.items() if check == "rounded"]:
+        text = f"the fp32 master weights were lost: since the last update, {first_few(rounded)} were rounded to 16 bits"
+        return [Cause("master_weights", f"{text}. Save and load the master copies")]
+    if comparison.reader.manifest.command and (found := _wrong_start(comparison, failed)):
+        return [Cause("initialisation", found)]
     if wrong := [key for key, check in failed.items() if check != "missing"]:
         found = f"the model's weights are not the golden's ({len(wrong)} differ, first {wrong[0]})"
         advice = "Load them with golden.load_weights, and check before the optimizer steps"
         return [Cause("weights", f"{found}. {advice}")]
     return []
+
+
+def _wrong_start(comparison: Comparison, failed: dict[str, str]) -> str | None:
+    def names(*checks: str) -> list[str]:
+        return [parse_key(key).name for key, check in failed.items() if check in checks]
+
+    if spoilt := names("non_finite"):
+        return f"starting weights hold NaN or infinity: {first_few(spoilt)}. Initialise them after to_empty"
+    if fixed := names("start"):
+        return (
+            f"starting values that depend on no seed are not the golden's: {first_few(fixed)}. A checkpoint may not "
+            "have been loaded, or these were not initialised"
+        )
+    if drawn := names("repeated", "spread", "mean", "zeros"):
+        check = next(t.checks[0] for t in comparison.tensors if t.name == key_of("weight", drawn[0]))
+        how = f"{check.name}: {check.where}"
+        return f"starting weights are drawn otherwise than the golden's: {first_few(drawn)} ({how})"
+    return None
+
+
+def causes_in_settings(comparison: Comparison) -> list[Cause]:
+    checks = (tensor.checks[0] for tensor in comparison.tensors if parse_key(tensor.name).kind == "setting")
+    return [Cause(check.name, check.where or "") for check in checks]
 
 
 def causes_in_a_script(judgement: Judgement) -> list[Cause]:

@@ -152,12 +152,44 @@ class NoiseEntry:
 
 
 @dataclass
+class Draw:
+    """What a weight that depends on the seed looked like at the start."""
+
+    mean: float
+    variance: float
+    kurtosis: float
+    zeros: float  # their share
+    twin: str  # the first weight with the same values, which is usually itself
+
+
+@dataclass
+class StartEntry:
+    """Which starting values depend on the seed. All others must be the golden's."""
+
+    draws: dict[str, Draw | None]  # None for a weight whose draws look too unlike each other to be judged
+    drawn_buffers: list[str]
+
+
+@dataclass
+class SettingsEntry:
+    """What a script was seen to set, by its last step."""
+
+    # By setting, and then by its value: the parameters that have it. An engine's groups name none.
+    optimizer: dict[str, dict[str, list[str]]]
+    clipping: list[float] | None  # the largest norms allowed. None if the optimizer may clip by itself
+    clipping_acted: bool
+    dropout: list[dict[str, list[float]]]  # for each step, the rates in force by where they are set
+
+
+@dataclass
 class CommandEntry:
-    """What a watched command did besides its results. It never fails a run, and `text` is never run."""
+    """What a watched command did besides its results. `text` is never run."""
 
     text: str
     feedable: bool = False
     random: bool = False  # the model's forward pass, even without dropout
+    start: StartEntry | None = None
+    settings: SettingsEntry | None = None
     interacting_module: str | None = None  # the first in which one sample reaches another
     # For each step:
     learning_rates: list[list[float]] = field(default_factory=list)

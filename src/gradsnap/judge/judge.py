@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.checkpoint import lost_tensors
 from gradsnap.judge.comparison import Comparison
-from gradsnap.judge.dtypes import choose_dtype, dtype_name, untrue_dtype
-from gradsnap.judge.results import Check, TensorResult
+from gradsnap.judge.dtypes import choose_dtype, untrue_dtype
 from gradsnap.judge.rules import Rule
+from gradsnap.judge.settings import judge_settings
 from gradsnap.judge.splits import randomness_objection, split_objection
-from gradsnap.observe.measure.ranks import Measurement
+from gradsnap.judge.start import judge_start
 from gradsnap.observe.records import Observed, StepRecord
 from gradsnap.observe.run import Run
-from gradsnap.precision import PRECISIONS, ROUNDOFF
 
+_ANY_SPLIT = ("weight", "buffer", "setting")  # kinds of result that no split or draw changes
 _NO_FP8 = (
     "FP8: no FP8 tensor or module was seen. Turn FP8 on in the model, or check it as bf16, which is tighter."
 )
@@ -48,11 +47,16 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
     dtype, notes = choose_dtype(last, reader.manifest, rule)
     comparison = Comparison(reader, rule, dtype, first.device)
     judgement = Judgement(comparison, runs, notes=notes)
-    if first.weights is not None:
-        _judge_start(judgement, first.weights, first.weights_replaced)
+    if first.weights is not None and first.starts:
+        failures, judgement.unexercised = judge_start(reader, first.weights, first.starts, dtype)
+        comparison.tensors += failures
+    elif first.weights is not None:
+        comparison.add_weights(first.weights)
     _judge_steps(judgement, first)
     if last is not first:
         _judge_resumed(judgement, first, last)
+    if reader.manifest.command and reader.manifest.command.settings and first.starts:
+        comparison.tensors += judge_settings(reader.manifest, judgement.records)
     if last.problem is not None:
         if not judgement.failed:
             raise last.problem
@@ -64,35 +68,6 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
     if comparison.verdict()[0] == "fail":
         judgement.objection = _objection(judgement)
     return judgement
-
-
-def _judge_start(judgement: Judgement, weights: Measurement, replaced: bool) -> None:
-    """Other weights fail, unless the golden's were put in their place. Replicas must agree in any case."""
-    comparison = judgement.comparison
-    if not replaced:
-        return comparison.add_weights(weights)
-    split = {key: stats for key, stats in weights.stats.items() if stats.replica_gap > 1e-5 * stats.error}
-    for key, stats in split.items():
-        check = Check("replicas", stats.replica_gap / (stats.norm or 1.0), 0, "between ranks, at the start")
-        comparison.tensors.append(TensorResult(key, "fail", [check]))
-    ran = dtype_name(judgement.runs[0].precision or Observed()) or "fp32"
-    if split or not (other := other_weights(weights, ran)):
-        return
-    if comparison.reader.manifest.sketched:
-        raise CouldNotRun(
-            f"{len(other)} starting weights are not the golden's, first {other[0]}, and a sketched golden has "
-            "none to put in. Give both commands one seed or one checkpoint, or record without --sketch."
-        )
-    judgement.unexercised.append(
-        f"initialisation: {len(other)} starting weights were not the golden's, so the golden's were put in. Load "
-        "one checkpoint in both commands to check it"
-    )
-
-
-def other_weights(weights: Measurement, dtype: str) -> list[str]:
-    """Those that are not the golden's, to within one rounding."""
-    rounding = 1.001 * ROUNDOFF[PRECISIONS[dtype].noise if dtype != "tf32" else "fp32"]
-    return [key for key, stats in weights.stats.items() if not stats.error <= rounding * stats.norm]
 
 
 def _judge_steps(judgement: Judgement, run: Run) -> None:
@@ -128,7 +103,7 @@ def _objection(judgement: Judgement) -> str | None:
         failed = {check.name for check in tensor.checks if not check.passed}
         if (
             failed & {"missing", "shape", "non_finite", "checkpoint"}
-            or parse_key(tensor.name).kind == "weight"
+            or parse_key(tensor.name).kind in _ANY_SPLIT
         ):
             return None
     phase = comparison.first_failure.phase if comparison.first_failure else None

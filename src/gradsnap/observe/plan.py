@@ -37,6 +37,7 @@ class Plan:
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
     feed: bool = False  # put the golden's samples in the place of its own
     redraws: bool = False  # give its model other random numbers
+    reseeds: bool = False  # give it other random numbers from its start, and stop before its first step
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     sketch: bool = False  # the reference's large tensors
     gradient_norms: dict[str, float] | None = None  # of the placeholders, for a sketched reference

@@ -8,6 +8,8 @@ import numpy as np
 # Kernels may differ between a pass and its recomputation, and TF32 does not show in a dtype.
 FINEST_ROUNDING = 2.0**-10
 
+# Among the places of dropout rates: calls of torch's functions that give one, in training mode or not.
+CALLED, CALLED_IN_EVAL = "()", "(eval)"
 # A sample's tokens without its padding, or for other data a few mixtures of its values.
 Fingerprint = tuple[int, ...] | tuple[float, ...]
 
@@ -33,6 +35,24 @@ class MicroBatch:
     trimmed: bool = False  # to its longest sample, by our own step
     pack: int | None = None  # tells packs apart, where samples have been joined into a longer one
     has_filler: bool = False  # in a pack
+
+
+class Moments(NamedTuple):
+    """Of one box of a starting weight."""
+
+    box: tuple[tuple[int, ...], tuple[int, ...]]  # its offset and shape in the golden's tensor
+    sums: tuple[float, ...]  # of its values to the powers 0 to 4
+    zeros: int
+
+
+@dataclass
+class StartRecord:
+    """One rank's values, before any were replaced."""
+
+    moments: dict[str, list[Moments]]  # by the golden's name of each weight
+    other_buffers: dict[str, float] = field(
+        default_factory=dict
+    )  # than the golden's, with the relative errors
 
 
 class ModuleSums(NamedTuple):
@@ -105,6 +125,8 @@ class StepRecord:
     model_gave_loss: bool = False
     model_drew: bool = False  # random numbers
     had_dropout: bool = False
+    dropout_rates: dict[str, set[float]] = field(default_factory=dict)  # asked for, by where they are set
+    branches: dict[str, bool] = field(default_factory=dict)  # of the loss, and whether each acted
     dropout: DropoutRecord | None = None
     met_ties: bool = False  # known only under a probe that flips them
     # The samples.
@@ -126,6 +148,11 @@ class StepRecord:
     learning_rates: set[float] = field(default_factory=set)
     scheduler_steps: int = 0
     unoptimized: set[str] = field(default_factory=set)  # the parameters here that no optimizer holds
+    # By setting and value, the parameters that an optimizer stepped with it, as far as they can be named.
+    settings: dict[str, dict[float, set[str]]] = field(default_factory=dict)
+    may_clip_unseen: bool = False  # in an optimizer that is not plainly torch's
+    clipping_limits: set[float] = field(default_factory=set)
+    stale_weights: set[str] = field(default_factory=set)  # whose copy in use has not followed its master
     clipping_acted: bool | None = None  # None where no clipping by norm was seen
     state: State | None = None  # after it, in a run that saves
 

@@ -15,7 +15,7 @@ from gradsnap.observe.measure.full import counted_pieces
 from gradsnap.observe.measure.ranks import Elementwise, Measurement
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.plan import Plan
-from gradsnap.observe.records import Observed, State, StepRecord
+from gradsnap.observe.records import Observed, StartRecord, State, StepRecord
 from gradsnap.observe.snapshot.pieces import Snapshot, assemble
 
 
@@ -50,7 +50,9 @@ class Run:
     precision: Observed | None = None  # if the run chose its own
     facts: RunFacts = field(default_factory=RunFacts)
     weights: Measurement | None = None  # that it started from
-    weights_replaced: bool = False  # by the golden's, once they had been measured
+    starts: list[StartRecord] = field(
+        default_factory=list
+    )  # each rank's, if the golden's values then replaced them
     saved: list[State] = field(default_factory=list)  # each rank's, in the checkpoint that the next run loads
     loaded: list[State] = field(default_factory=list)
     problem: CouldNotRun | None = None  # why it ended before the plan's last step

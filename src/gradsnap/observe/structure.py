@@ -25,7 +25,7 @@ def is_random_setting(name: str, value: object) -> bool:
     return numeric and name not in _NOT_RANDOM and bool(RANDOMNESS.search(name))
 
 
-def _random_attributes(module: nn.Module) -> dict[str, float]:
+def random_attributes(module: nn.Module) -> dict[str, float]:
     drops = isinstance(module, nn.modules.dropout._DropoutNd) or type(module).__name__ == "StochasticDepth"
     return {
         name: v for name, v in vars(module).items() if is_random_setting(name, v) or (drops and name == "p")
@@ -34,7 +34,7 @@ def _random_attributes(module: nn.Module) -> dict[str, float]:
 
 def disable_dropout(model: nn.Module) -> None:
     for module in model.modules():
-        for name, value in _random_attributes(module).items():
+        for name, value in random_attributes(module).items():
             setattr(module, name, type(value)(0))
         # Speech models read their layer drop and SpecAugment from the config, at each step.
         config = vars(module).get("config")
@@ -51,7 +51,7 @@ def dropout_in_model(model: nn.Module) -> dict[str, float]:
     found = (
         (prefix, item)
         for prefix, module in model.named_modules()
-        for item in _random_attributes(module).items()
+        for item in random_attributes(module).items()
     )
     return {f"{prefix}.{name}".lstrip("."): float(value) for prefix, (name, value) in found if value}
 

@@ -12,6 +12,7 @@ from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.observed import (
     causes_at_the_start,
     causes_in_a_script,
+    causes_in_settings,
     only_buffers,
     without_a_failing_phase,
 )
@@ -101,10 +102,14 @@ def _explain(
     report.diagnosis = (
         causes_at_the_start(comparison) or seen or list(tried) or only_buffers(comparison) or causes
     )
-    report.diagnosis = report.diagnosis or [without_a_failing_phase(comparison, report.reason)]
+    # Settings that differ are the cause where no result shows them, and otherwise may be one more.
+    settings = causes_in_settings(comparison)
+    if report.diagnosis:
+        report.notes += [f"Also, {cause.evidence}." for cause in settings]
+    report.diagnosis = report.diagnosis or settings or [without_a_failing_phase(comparison, report.reason)]
     if comparison.refusal:
         report.notes.append(comparison.refusal)
-    if comparison.precision.noise != "fp32" and report.reason is None:
+    if comparison.precision.noise != "fp32" and comparison.first_failure is not None:
         report.notes.append("Run the same layout in fp32, which is thousands of times tighter.")
     report.notes += run.failure_notes
     task = comparison.reader.manifest.task

@@ -3,6 +3,7 @@
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradsnap.environment import describe_environment
@@ -29,7 +30,7 @@ from gradsnap.observe.snapshot.layout import Positions
 from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.outputs import Outputs
 from gradsnap.observe.snapshot.parameters import Parameters
-from gradsnap.observe.snapshot.pieces import Snapshot
+from gradsnap.observe.snapshot.pieces import Problem, Snapshot
 from gradsnap.precision import PRECISIONS, precision_named
 from gradsnap.reports.building import build_report
 from gradsnap.reports.report import Report
@@ -38,6 +39,7 @@ from gradsnap.sources.builtin.tasks.splitting import FILLER, rows_of_rank
 from gradsnap.sources.builtin.tasks.task import Task
 from gradsnap.sources.loop_samples import LoopSamples
 
+_SAMPLED_ELEMENTS = 16
 Scalar = Tensor | float | None
 
 
@@ -61,6 +63,18 @@ def add_scalar(snapshot: Snapshot, key: str, value: float | None) -> None:
         snapshot.add_scalar(key, value)
 
 
+def _by_fineness(parameters: Parameters, unrounded: bool) -> set[str]:
+    """The fp32 weights whose first values here are too fine for 16 bits, or those whose first values are not."""
+    found = set()
+    for bound in parameters.bound:
+        values = bound.storage.weight().values.reshape(-1)[:_SAMPLED_ELEMENTS]
+        if values.dtype == torch.float32 and len(values) == _SAMPLED_ELEMENTS and values.all():
+            fits = any(torch.equal(values.to(low).float(), values) for low in (torch.bfloat16, torch.float16))
+            if fits != unrounded:
+                found.add(bound.golden_names[0])
+    return found
+
+
 class LoopStep:
     """One step of the user's loop, from `check` to `check_update`. It keeps no hold on the model."""
 
@@ -74,12 +88,13 @@ class LoopStep:
                 f"dtype is {dtype!r}, and must be a name, which also says whether there are master weights. "
                 f"Choose from: {', '.join(PRECISIONS)}."
             )
-        self._source, self._task, self._step, self._share = source, task, step, share
+        self._source, self._task, self.step, self._share = source, task, step, share
         self._precision, self._rule, self._mapping = precision_named(dtype), rule, mapping or Mapping()
         self._own_rows = rows_of_rank(task.row_count(step), *(share or (0, 1)))
         self._loss: float | None = None
         self._loss_sum: float | None = None
         self._tokens: int | None = None
+        self.unrounded: set[str] = set()  # the weights that were too fine for 16 bits, after the update
         self._outputs: list[Any] = []  # whose graphs show the precision and the kernel
 
     def given(
@@ -95,12 +110,12 @@ class LoopStep:
         if loss is not None and loss_sum is not None:
             raise InputError("Give loss= (the global mean) or loss_sum= (this rank's sum), not both.")
         self._loss, self._loss_sum = number("loss", loss), number("loss_sum", loss_sum)
-        reader, snapshot, layout = self._task.reader, Snapshot(), self._task.layout(self._step)
-        outputs = Outputs(reader.manifest, layout, snapshot, self._step, self._mapping)
+        reader, snapshot, layout = self._task.reader, Snapshot(), self._task.layout(self.step)
+        outputs = Outputs(reader.manifest, layout, snapshot, self.step, self._mapping)
         own_rows = self._own_rows
         if loss_sum is not None and own_rows == [FILLER] and not self._task.has_labels:
             self._loss_sum = 0.0
-        key = key_of("logits", step=self._step)
+        key = key_of("logits", step=self.step)
         if logits is None:
             snapshot.not_given.add(key)
         elif key not in reader.manifest.tensors:
@@ -113,7 +128,7 @@ class LoopStep:
             self._tokens = hash(tuple(layout.stored_rows(places).tolist()))
         if input_grads is None:
             snapshot.not_given |= {
-                key_of("input_grad", n, self._step) for n in reader.manifest.task.input_gradients
+                key_of("input_grad", n, self.step) for n in reader.manifest.task.input_gradients
             }
         for name, gradient in (input_grads or {}).items():
             if name not in reader.manifest.task.input_gradients:
@@ -143,9 +158,10 @@ class LoopStep:
         samples: LoopSamples,
         accumulates: bool,
         loaded_buffers: dict[str, Tensor],
+        unrounded: set[str],
     ) -> Report:
-        """`snapshot` is from `given`. Collective."""
-        reader, step, weights = self._task.reader, self._step, None
+        """`snapshot` is from `given`, and `unrounded` from the step before. Collective."""
+        reader, step, weights = self._task.reader, self.step, None
         if len(set(collective.gather((step, self._precision, self._rule)))) > 1:
             raise InputError(
                 "The ranks called check with different steps, dtypes or rules. Give all the same."
@@ -162,6 +178,11 @@ class LoopStep:
                 monitor.backward(output)
             monitor.gradients(parameters, snapshot, loss_scale)
             monitor.findings(snapshot)
+            # A low precision's forward pass is the same either way.
+            for name in unrounded & _by_fineness(parameters, unrounded=False):
+                snapshot.problems[key_of("weight", name, step)] = Problem(
+                    "rounded", "to 16 bits, since its update"
+                )
 
         collective.fail_together(observe)
         record, taken = monitor.record, tuple(max(0, row) for row in self._own_rows)
@@ -183,14 +204,16 @@ class LoopStep:
         own = None if self._loss_sum is None else (self._share, self._tokens, self._loss_sum)
         # Tensor-parallel ranks hold the same tokens and report the same sum, which counts once.
         sums = [entry[2] for entry in dict.fromkeys(collective.gather(own)) if entry is not None]
-        return sum(sums) / self._task.reader.manifest.task.num_targets[self._step - 1] if sums else self._loss
+        return sum(sums) / self._task.reader.manifest.task.num_targets[self.step - 1] if sums else self._loss
 
     def check_update(self, model: nn.Module, grad_norm: Scalar) -> Report:
         """Collective."""
 
         def observe() -> Snapshot:
-            snapshot = Monitor([], self._step).update(self.parameters(model), self._before)
-            add_scalar(snapshot, key_of("grad_norm", step=self._step), number("grad_norm", grad_norm))
+            parameters = self.parameters(model)
+            snapshot = Monitor([], self.step).update(parameters, self._before)
+            self.unrounded = _by_fineness(parameters, unrounded=True)
+            add_scalar(snapshot, key_of("grad_norm", step=self.step), number("grad_norm", grad_norm))
             return snapshot
 
         snapshot, backward = collective.fail_together(observe), self._ranks[collective.rank()]
@@ -215,11 +238,11 @@ class LoopStep:
         if size != dp_size:
             numbers["the world size"] = size
             numbers["the model-parallel size"] = size / dp_size if dp_size > 1 else 1
-        phases = [measured(snapshot, reader, self._step, kinds, self._ranks, self._rule.elementwise)]
+        phases = [measured(snapshot, reader, self.step, kinds, self._ranks, self._rule.elementwise)]
         run = Run(self._source, phases, device, self._precision.name, weights=weights)
         run.facts = RunFacts(numbers, own_loop=True)
         name = f"{self._source} check nproc={size} {self._precision.name} {device}"
         if reader.manifest.steps > 1:
-            name += f" step={self._step}"
+            name += f" step={self.step}"
         fields: dict[str, Any] = {"id": name, "nproc": size, "environment": describe_environment(device)}
         return build_report(judge(reader, [run], self._rule), self._task.layout, **fields)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
@@ -35,10 +36,12 @@ class Binding:
         self.parameters = Parameters(self.model, manifest, mapping)
         self._bound: dict[int, dict[int, Bound]] = {}  # by a tensor's id. A flat one has several
         self._training: set[int] = set()  # those that have been unfrozen at some time
+        self._shown: dict[int, Storage] = {}  # by the id of a master copy, the parameter that the model uses
         self._is_reference = not plan.golden
         for number, shown in enumerate(self.parameters.bound):
             own = shown
             if (master := trained.masters.get(id(shown.storage.parameter))) is not None:
+                self._shown[id(master)] = shown.storage
                 own = self.parameters.bound[number] = dataclasses.replace(
                     shown, storage=storage_of(shown.names[0], master)
                 )
@@ -70,6 +73,14 @@ class Binding:
                     for name in found[number].golden_names:
                         self._manifest.parameters[name].gradient = "recorded"
         return {number: bound for number, bound in found.items() if number in self._training}
+
+    def copies_in_use(self, bound: Bound) -> list[Tensor]:
+        """What the forward pass reads, where that is not what the optimizer steps."""
+        shown = self._shown.get(id(bound.storage.parameter))
+        copies = (held.values for held in ([shown.weight()] if shown else bound.storage.copies()))
+        return [
+            v for v in copies if type(v) is Tensor and v.numel() and v.is_floating_point() and v.itemsize > 1
+        ]
 
     def unoptimized(self) -> set[str]:
         """The golden's names for the parameters here that no optimizer holds."""

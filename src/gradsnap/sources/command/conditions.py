@@ -1,6 +1,7 @@
 """The conditions that a watched script runs under: no dropout, the precision asked for, and shared GPUs."""
 
 import functools
+import glob
 import os
 import random
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.sources.command.channel import LOWERED_MARK
@@ -31,6 +33,7 @@ class Conditions:
     full_precision: bool
     folder: Path
     had_dropout: bool = False
+    dropout_calls: set[tuple[float, bool]] = field(default_factory=set)  # rates, and whether in training mode
     autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
     tf32: bool = False
@@ -60,16 +63,17 @@ class Conditions:
             if self.full_precision:
                 torch.set_float32_matmul_precision("highest")
 
-    def _note_dropout(self, share: float) -> None:
-        if share:
+    def _note_dropout(self, rate: float, training: bool = True) -> None:
+        if rate and training:
             mark_run_changed()
-        if share and not torch.compiler.is_compiling():
-            self.had_dropout = True
+        if rate and not torch.compiler.is_compiling():
+            self.had_dropout |= bool(training)
+            self.dropout_calls.add((float(rate), bool(training)))
 
     def _dropout(
         self, call: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        self._note_dropout(p * training)
+        self._note_dropout(p, training)
         return input
 
     def _attention(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -162,3 +166,25 @@ def shift_seeds() -> None:
     wrap(random, "seed", shifted)
     for name in ("seed", "default_rng"):
         after_import("numpy.random", functools.partial(wrap, name=name, around=shifted))
+
+
+class DrawTwice(TorchDispatchMode):
+    """Takes the second of two draws, which is another one whichever generator a script uses."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            mark_run_changed()
+            func(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def require_working_gpu() -> None:
+    """For a run on the CPU, to which many scripts fall back in silence."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.version.cuda and not hidden and glob.glob("/dev/nvidia[0-9]*") and not torch.cuda.is_available():
+        raise CouldNotRun(
+            "The command trains on the CPU, and this machine has a GPU that torch cannot use. Check the driver with "
+            "nvidia-smi, or set CUDA_VISIBLE_DEVICES= to mean the CPU."
+        )

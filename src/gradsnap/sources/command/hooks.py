@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.channel import send, wait_to_be_stopped
-from gradsnap.sources.command.conditions import Conditions, share_gpus, shift_seeds, skipped_step
+from gradsnap.sources.command.conditions import Conditions, DrawTwice, share_gpus, shift_seeds, skipped_step
 from gradsnap.sources.command.engines import deepspeed, megatron
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.patching import after_import, wrap
@@ -222,7 +222,9 @@ class _Hooks:
             scale = getattr(optimizer, "grad_scale", None)
             divisor = float(scale) if isinstance(scale, Tensor) else 1.0
             groups = [group for group in optimizer.param_groups if group["params"]]
-            self._before_update(Update(_tensors_of(optimizer), groups, divisor))
+            is_plain = type(optimizer).__module__.startswith("torch.optim.") and scale is None
+            may_clip = not is_plain or bool(optimizer._optimizer_step_pre_hooks)
+            self._before_update(Update(_tensors_of(optimizer), groups, divisor, may_clip))
 
     def _before_update(self, update: Update) -> None:
         if self.watcher is not None:
@@ -257,19 +259,33 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def _with_call(call: Callable[..., Any], initialize: Callable[..., None], compiled: nn.Module) -> None:
+    """torch.compile starts from the module's own call. From ours, all modules would share one limit on recompiling."""
+    ours = nn.Module.__call__
+    nn.Module.__call__ = call  # type: ignore[method-assign]
+    try:
+        initialize(compiled)
+    finally:
+        nn.Module.__call__ = ours  # type: ignore[method-assign]
+
+
 def install(plan: Plan, folder: Path) -> None:
     hooks = _Hooks(plan, folder)
     hooks.conditions.install()
     if not plan.dropout:
         hooks.conditions.turn_dropout_off()
     share_gpus()
-    if plan.feed and plan.probe:
+    if plan.reseeds or (plan.feed and plan.probe):
         shift_seeds()
+    if plan.reseeds:
+        DrawTwice().__enter__()
     wrap(torch.optim.Optimizer, "add_param_group", hooks.add_param_group)
     # A global forward hook sees no keyword arguments, and torch.compile would trace it in every module.
+    unwatched = functools.partial(_with_call, nn.Module.__call__)
     wrap(nn.Module, "__call__", hooks.call_module)
+    after_import("torch._dynamo.eval_frame", lambda m: wrap(m.OptimizedModule, "_initialize", unwatched))
     wrap(torch.autograd, "backward", hooks.backward)
-    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "_clip_grads_with_norm_"):
         for owner in (nn.utils, nn.utils.clip_grad):
             if hasattr(owner, name):
                 wrap(owner, name, hooks.clip)

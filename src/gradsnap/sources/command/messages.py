@@ -9,7 +9,7 @@ import torch
 from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.calls import Call
 from gradsnap.observe.measure.ranks import RankSums
-from gradsnap.observe.records import State, StepRecord
+from gradsnap.observe.records import StartRecord, State, StepRecord
 
 
 def no_sums() -> RankSums:
@@ -19,6 +19,7 @@ def no_sums() -> RankSums:
 @dataclass
 class Start:
     weights: RankSums  # before anything replaced them
+    record: StartRecord
     device: str
     environment: dict[str, str]
     model: Manifest | None  # the reference's parameters and buffers

@@ -14,8 +14,10 @@ from gradsnap.calibrate.probes import few_probes
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.atomic import start_syncing
 from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
+from gradsnap.golden.manifest import StartEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.splits import RANDOM
+from gradsnap.judge.start import describe_draws
 from gradsnap.observe.calls import stored_calls
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import StepRecord
@@ -128,9 +130,24 @@ class RecordedCommand(contextlib.ExitStack):
     def sums_over_tokens(self, parameter: str) -> bool:
         return True
 
+    def _find_draws(self) -> StartEntry | None:
+        self._progress("Starting the command again, to see which starting values depend on the seed")
+        with launch(
+            self._command, dataclasses.replace(self.plan, reseeds=True), self._folder, self._timeout
+        ) as running:
+            running.give(self._manifest)
+            running.wait(for_start=True)
+            if running.problem is None:
+                return describe_draws(self._results.starts, [start.record for start in running.records(0)])
+        self._manifest.warnings.append(
+            f"Other starting values cannot be judged: with other seeds, the reference failed. {running.problem}"
+        )
+        return None
+
     def examine(self, reader: Reader, calibration: Calibration) -> None:
         manifest, recorded = reader.manifest, reader.manifest.command
         assert recorded is not None
+        recorded.start = self._find_draws()
         # Many models draw for a layer drop that is zero. One that was fed has matched under other seeds.
         if not recorded.feedable and any(rank.model_drew for rank in self._results.records[0]):
             self._progress("Running the command again, to see whether the model's random numbers matter")

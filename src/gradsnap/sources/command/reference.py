@@ -17,8 +17,10 @@ from gradsnap.calibrate.results import write_result, write_routers
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest, TensorEntry
+from gradsnap.golden.unexercised import first_few
 from gradsnap.golden.writer import Writer
 from gradsnap.judge.dtypes import dtype_name
+from gradsnap.judge.settings import describe_settings
 from gradsnap.observe.calls import Call, fingerprints
 from gradsnap.observe.instruments.module_sums import add_module_sums
 from gradsnap.observe.measure.ranks import RankSums
@@ -43,6 +45,7 @@ class ReferenceResults:
     def __init__(self, launch: Launch, text: str) -> None:
         starts: list[Start] = launch.records(0)
         self.steps: list[list[Step]] = [launch.records(step) for step in range(1, launch.steps_made() + 1)]
+        self.starts = [start.record for start in starts]
         self.records = [[rank.record for rank in ranks] for ranks in self.steps]
         self.manifest, self._weights = (
             _describe(starts, self.records, text),
@@ -203,6 +206,7 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
         learning_rates=list(map(rates_of, steps)),
         scheduler_steps=[ranks[0].scheduler_steps for ranks in steps],
         even_tokens=list(map(even_tokens, steps)),
+        settings=describe_settings(steps),
     )
     dtype = dtype_name(functools.reduce(Observed.__or__, (rank.precision for rank in last)))
     manifest.reference = {"dtype": dtype, "device": starts[0].device, "nproc": len(starts)}
@@ -212,6 +216,18 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
     if {rank.clipping_acted for ranks in steps for rank in ranks} - {None} == {False}:
         manifest.unexercised.append(
             "clipping, for no step's norm reached its limit. Lower the limit in both commands"
+        )
+    if any(ranks[0].scheduler_steps for ranks in steps) or any(
+        rates_of(ranks) != rates_of(last) for ranks in steps
+    ):
+        manifest.unexercised.append(
+            f"the learning rate's schedule after step {len(steps)}. Record more --steps"
+        )
+    acted = {name for rank in last for name, took_both in rank.branches.items() if took_both}
+    if idle := sorted({name for rank in last for name in rank.branches} - acted):
+        manifest.unexercised.append(
+            f"a side of some branches in the loss, which no value took: {first_few(idle)}. Record more --steps, or "
+            "start from a later checkpoint"
         )
     if not all(manifest.command.even_tokens):
         manifest.warnings.append(

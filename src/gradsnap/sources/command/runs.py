@@ -19,6 +19,7 @@ from gradsnap.observe.records import Observed, StepRecord
 from gradsnap.observe.run import Phase, Run, RunFacts
 from gradsnap.observe.samples import KnownSamples
 from gradsnap.observe.snapshot.pieces import Snapshot
+from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.sketches import combine_ranks
 from gradsnap.sources.command.supervisor import Launch
@@ -33,7 +34,7 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     phases = (
         phase for step in steps for phase in _phases(launch.records(step), reader, step, plan.elementwise)
     )
-    run = Run(golden, phases, starts[0].device, weights_replaced=True)
+    run = Run(golden, phases, starts[0].device, starts=[start.record for start in starts])
     run.weights = combine_ranks([start.weights for start in starts], reader)
     if launch.problem is not None:
         run.problem = CouldNotRun(launch.problem, launch.output)
@@ -107,10 +108,15 @@ def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measuremen
 
 def is_clipped_by_hand(manifest: Manifest) -> bool:
     """Gradients that have one norm at every step were read after some clipping."""
+    if manifest.keys("grad_norm"):  # they were read before a clipping that was seen
+        return False
     steps = (manifest.keys("grad", step=step) for step in range(1, manifest.steps + 1))
     exact = manifest.command.gradient_norms if manifest.command else {}  # a sketch's is only near
     norms = [
         math.hypot(*(exact.get(key, manifest.tensors[key].norm) or 0.0 for key in keys)) for keys in steps
     ]
     moved = any(manifest.tensors[key].norm for key in manifest.keys("update"))
-    return moved and len(norms) > 1 and max(norms) < (1 + 1e-5) * min(norms)
+    slack = 1 + max(1e-5, 2 * ROUNDOFF[PRECISIONS[manifest.reference["dtype"]].noise])
+    # One step has no other to compare with, but a norm to clip to is a round number.
+    others = norms[1:] or [float(f"{norms[0]:.1g}")]
+    return moved and max(norms[0], *others) < slack * min(norms[0], *others)

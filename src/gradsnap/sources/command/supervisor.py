@@ -35,6 +35,7 @@ class Launch:
         self.output = ""  # the end of what it printed, if it has a problem. It may hold secrets
         self.written: dict[str, int] = {}  # once it has stopped, the size of each file written in training
         self.crashed, self._stopped, self.first_step = False, False, 1
+        self.restarted = False
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
         changes = ("dropout" if plan.dropout else "no-dropout") + ("-fp32" if plan.full_precision else "")
@@ -74,6 +75,14 @@ class Launch:
         while True:
             ended = self._has_ended()  # before looking, so that its last steps are seen
             refusals = [event for event in read_events(self.folder) if event.step < 0]
+            starts = Counter(event.rank for event in read_events(self.folder) if event.step == 0)
+            if restarted := [rank for rank, count in starts.items() if count > 1]:
+                self.problem = (
+                    f"Rank {restarted[0]} began to train twice, as when a launcher restarts it after a crash. Mend "
+                    "the crash, which --max-restarts 0 shows."
+                )
+                self.output, self.restarted = self._tail(), True
+                break
             if for_start and 0 in self._finished():
                 return
             if self.steps_made() == self._plan.steps:
@@ -103,8 +112,8 @@ class Launch:
         return {step for step, count in ranks.items() if count >= world}
 
     def steps_made(self) -> int:
-        """The number of the last one."""
-        finished = self._finished()
+        """The number of the last one. After a restart none counts, since two runs' records are mixed."""
+        finished = set() if self.restarted else self._finished()
         return next(step for step in itertools.count(self.first_step) if step not in finished) - 1
 
     def records(self, step: int) -> list[Any]:

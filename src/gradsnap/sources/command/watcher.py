@@ -24,14 +24,18 @@ from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import key_of
 from gradsnap.observe.calls import call_of, map_tensors, split_arguments, stored_calls
+from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
+from gradsnap.observe.instruments.dropout_rates import DropoutRates
 from gradsnap.observe.instruments.instrument import CallTable, Instrument
 from gradsnap.observe.instruments.losses import Losses
 from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.module_sums import ModuleSketches, held_boundaries, inner_modules
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
+from gradsnap.observe.instruments.start import describe_start
 from gradsnap.observe.instruments.state import summarize
+from gradsnap.observe.instruments.updates import WeightsInUse, note_settings
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.monitor import Monitor
 from gradsnap.observe.perturb.scripts import ScriptProbe
@@ -45,7 +49,7 @@ from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 from gradsnap.observe.structure import disable_dropout, find_boundaries
 from gradsnap.sources.command.binding import Binding, golden_names, load_mapping
 from gradsnap.sources.command.channel import FIRST_STEP, loss_scale_file, send, wait_for, wait_to_be_stopped
-from gradsnap.sources.command.conditions import Conditions, skipped_step
+from gradsnap.sources.command.conditions import Conditions, require_working_gpu, skipped_step
 from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.feeding import Feeder
@@ -74,7 +78,7 @@ class Watcher:
         self._entry: nn.Module | None = None  # the module that is given the samples
         self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
         self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
-        self._in_training_pass = False
+        self._in_training_pass, self._in_use = False, WeightsInUse()
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._undo: list[Callable[[], object]] = []
         self.optimizer_steps = 0
@@ -98,17 +102,21 @@ class Watcher:
             optimized, called, golden_names(measuring.manifest, mapping) if measuring else None
         )
         model = trained.model
-        settings = _dropout_settings(model)
+        if device == "cpu":
+            require_working_gpu()
+        settings, rates = _dropout_settings(model), DropoutRates(model, self._conditions.dropout_calls)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
         self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
         self._binding = Binding(trained, sink.manifest, plan, mapping)
-        self._monitor = Monitor([self._losses, self._samples])
+        self._monitor = Monitor([self._losses, self._samples, rates])
         weights = self._monitor.weights(self._binding.parameters)
+        buffers = named_buffers(model, persistent_only=True)
         if isinstance(sink, ReferenceSink):
-            add_buffers(weights, named_buffers(model, persistent_only=True), "buffer", 1)
-        start = Start(sink.take(weights), device, describe_environment(device), None)
+            add_buffers(weights, buffers, "buffer", 1)
+        described = describe_start(weights, buffers, measuring.reader if measuring else None)
+        start = Start(sink.take(weights), described, device, describe_environment(device), None)
         if isinstance(sink, ReferenceSink):
             start.model = sink.manifest
         elif plan.resumes:
@@ -120,6 +128,8 @@ class Watcher:
         if plan.full_precision:
             start.environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and not the user's
         send(self._folder, 0, *self._place, start)
+        if plan.reseeds:
+            wait_to_be_stopped(self._folder)
         return int(wait_for(self._folder, FIRST_STEP).read_text()) if plan.resumes else 1
 
     def _instruments(self, model: nn.Module) -> Iterator[Instrument]:
@@ -130,7 +140,7 @@ class Watcher:
         modules = dict(reversed(list(named_modules(model))))
         if isinstance(sink, ReferenceSink):
             sink.manifest.boundaries = find_boundaries(modules)
-            yield RoutingRecorder(model, self._calls)
+            yield from (RoutingRecorder(model, self._calls), Branches())
         else:
             yield RoutingReplay(model, sink.reader, self._calls, probe=self._plan.probe)
             yield (buffers := Buffers(model, sink.reader, mapping))
@@ -244,9 +254,13 @@ class Watcher:
         return bool(fresh.bound)
 
     def after_clipping(self, norm: Tensor | float | None, most: float | None) -> None:
+        if most is not None:
+            self.record.clipping_limits.add(float(most))
         if norm is not None and most is not None:
-            self._norms.append(float(to_local(reduced(norm)) if isinstance(norm, Tensor) else norm))
-            self.record.clipping_acted = bool(self.record.clipping_acted or self._norms[-1] > most)
+            value = float(to_local(reduced(norm)) if isinstance(norm, Tensor) else norm)
+            if value not in self._norms:  # groups may be clipped by one norm
+                self._norms.append(value)
+            self.record.clipping_acted = bool(self.record.clipping_acted or value > most)
 
     def before_step(self, update: Update) -> None:
         self._binding.require_known(update.tensors)
@@ -256,6 +270,12 @@ class Watcher:
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
         self._before = stepping, self._monitor.before_update(stepping, update.groups), update
+        self.record.may_clip_unseen |= update.may_clip
+        for group in (group for group in update.groups if group["params"]):
+            held = self._binding.of(group["params"]).values()
+            note_settings(self.record, group, {name for bound in held for name in bound.golden_names})
+        for bound in stepping.bound:
+            self._in_use.before_update(self.record, bound, self._binding.copies_in_use(bound))
         self._probe.before_update(self._device)
 
     def after_step(self) -> None:
@@ -263,6 +283,8 @@ class Watcher:
             return
         (stepping, before, update), self._before, found = self._before, None, Snapshot()
         self._probe.after_update(stepping, before, update.groups)
+        for bound, copy in zip(stepping.bound, before, strict=True):
+            self._in_use.after_update(bound, self._binding.copies_in_use(bound), copy)
         _merge(self._message.update, self._sink.take(self._monitor.update(stepping, before)))
         self._monitor.findings(found, self.record.loss_scale)
         if isinstance(self._sink, ReferenceSink):

@@ -15,8 +15,9 @@ class Update:
     """One step of an optimizer or an engine, whose gradients are complete."""
 
     tensors: list[Tensor]
-    groups: list[dict[str, Any]]  # for their learning rates
+    groups: list[dict[str, Any]]  # for their settings
     loss_scale: float = 1.0  # that the gradients still carry
+    may_clip: bool = True  # by itself, unseen
     # An engine fills these in, once it has stepped:
     norm: Tensor | float | None = None
     most: float | None = None  # that it clips the norm to

@@ -1,0 +1,124 @@
+"""Hold what a script sets against what its reference set, where a few steps' results would not show it.
+
+Under a warm-up the first updates drown in the weights' rounding, Adam hides clipping, and dropout is off.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import Manifest, SettingsEntry
+from gradsnap.golden.unexercised import first_few
+from gradsnap.judge.results import Check, TensorResult
+from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, StepRecord
+
+_SAME = 1e-6  # a setting may be held in an fp32 tensor
+
+
+def describe_settings(steps: list[list[StepRecord]]) -> SettingsEntry:
+    """From each step's records."""
+    records, optimizer = [rank for ranks in steps for rank in ranks], dict[str, dict[str, list[str]]]()
+    for rank in steps[-1]:
+        for setting, values in rank.settings.items():
+            for value, names in values.items():
+                known = optimizer.setdefault(setting, {})
+                known[repr(value)] = sorted(names.union(known.get(repr(value), [])))
+    limits = sorted({limit for rank in records for limit in rank.clipping_limits if 0 < limit < math.inf})
+    unseen = not limits and any(rank.may_clip_unseen for rank in records)
+    acted = any(rank.clipping_acted for rank in records)
+    return SettingsEntry(optimizer, None if unseen else limits, acted, list(map(_dropout_rates, steps)))
+
+
+def _dropout_rates(ranks: list[StepRecord]) -> dict[str, list[float]]:
+    places = dict.fromkeys(place for rank in ranks for place in rank.dropout_rates)
+    return {
+        place: sorted({r for rank in ranks for r in rank.dropout_rates.get(place, ())}) for place in places
+    }
+
+
+def judge_settings(manifest: Manifest, records: dict[int, list[StepRecord]]) -> list[TensorResult]:
+    """A failure for each that differs. Its check is named after its cause."""
+    assert manifest.command is not None and manifest.command.settings is not None
+    golden, own = manifest.command.settings, describe_settings(list(records.values()))
+    found = [("optimizer", "clipping", max(records), text) for text in _clipping(own, golden)]
+    if max(records) == manifest.steps:
+        found += [
+            ("optimizer", name, manifest.steps, text) for name, text in _optimizer(own, golden, manifest)
+        ]
+    for step, rates in zip(records, own.dropout, strict=True):
+        if texts := list(_dropout(rates, golden.dropout[step - 1])):
+            found.append(("dropout", "dropout", step, texts[0]))
+            break
+    for step, ranks in records.items():
+        if stale := sorted(set().union(*(rank.stale_weights for rank in ranks))):
+            text = f"the optimizer has moved the master copies of {first_few(stale)}, and the model's stand still"
+            found.append(("stale_state", "weights_in_use", step, text))
+            break
+    return [
+        TensorResult(key_of("setting", name, step), "fail", [Check(cause, 1, 0, text)])
+        for cause, name, step, text in found
+    ]
+
+
+def _differ(own: Iterable[float], golden: Iterable[float]) -> bool:
+    def lacks(values: Iterable[float], others: Iterable[float]) -> bool:
+        return any(not any(math.isclose(value, other, rel_tol=_SAME) for other in others) for value in values)
+
+    return lacks(own, golden) or lacks(golden, own)
+
+
+def _both(own: Iterable[float], golden: Iterable[float]) -> str:
+    mine, theirs = (" and ".join(f"{value:.6g}" for value in sorted(values)) for values in (own, golden))
+    return f"{mine}, and the golden's is {theirs}"
+
+
+def _optimizer(own: SettingsEntry, golden: SettingsEntry, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Only settings that both optimizers have. Parameter by parameter, where both can name them."""
+    trained = [name for name, entry in manifest.parameters.items() if entry.gradient == "recorded"]
+    for setting in (setting for setting in golden.optimizer if setting in own.optimizer):
+        sides = own.optimizer[setting], golden.optimizer[setting]
+        mine, theirs = (
+            {name: float(value) for value, names in side.items() for name in names} for side in sides
+        )
+        if mine and theirs:
+            wrong = [n for n in trained if n in mine and n in theirs and _differ([mine[n]], [theirs[n]])]
+            if wrong:
+                yield (
+                    setting,
+                    f"{setting} for {first_few(wrong)} is {_both([mine[wrong[0]]], [theirs[wrong[0]]])}",
+                )
+        else:
+            values = [list(map(float, side)) for side in sides]
+            if _differ(*values):
+                yield setting, f"{setting} is {_both(*values)}"
+
+
+def _clipping(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
+    if own.clipping is None or golden.clipping is None:
+        return
+    if own.clipping and golden.clipping:
+        if _differ(own.clipping, golden.clipping):
+            yield f"the gradients' norm is clipped to {_both(own.clipping, golden.clipping)}"
+    elif golden.clipping_acted:
+        yield f"the gradients are not clipped, and the reference clips their norm to {golden.clipping[0]:g}"
+    elif own.clipping_acted:
+        yield f"the gradients' norm is clipped to {own.clipping[0]:g}, and the reference's is not"
+
+
+def _dropout(own: dict[str, list[float]], golden: dict[str, list[float]]) -> Iterator[str]:
+    """Kernels keep their rates in different places, so only a place that both have is compared."""
+    for place in (place for place in golden if place in own and place not in (CALLED, CALLED_IN_EVAL)):
+        if _differ(own[place], golden[place]):
+            why = ". A module in eval mode has the rate 0" if 0 in (*own[place], *golden[place]) else ""
+            yield f"the dropout rate at {place} is {_both(own[place], golden[place])}{why}"
+    mine, theirs = (
+        {rate for place, rates in side.items() if place != CALLED_IN_EVAL for rate in rates}
+        for side in (own, golden)
+    )
+    added, lost = set(own.get(CALLED, ())) - theirs, set(golden.get(CALLED, ())) - mine
+    if added and lost and _differ(added, lost):
+        yield f"dropout is called with the rate {_both(added, lost)}"
+    if lost.intersection(own.get(CALLED_IN_EVAL, ())):
+        yield "dropout is called in eval mode, and the reference's in training mode"
+    if added.intersection(golden.get(CALLED_IN_EVAL, ())):
+        yield "dropout is called in training mode, and the reference's in eval mode"

@@ -1,0 +1,111 @@
+"""What gradsnap replaces or turns off in a command is judged first, and so is what three steps cannot show."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+from warm_launcher import serve
+
+import gradsnap
+from gradsnap.observe.plan import Plan
+from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.supervisor import launch
+
+SCRIPT = ROOT / "tests" / "scripts" / "settings.py"
+
+
+@pytest.fixture(scope="module")
+def train():
+    with serve() as on:
+        yield lambda words="", ranks=1: on(ranks, SCRIPT, *words.split())
+
+
+@pytest.fixture(scope="module")
+def golden(train, tmp_path_factory):
+    return gradsnap.record(tmp_path_factory.mktemp("golden"), command=train(), calibrate="fp32")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def verify(golden, command):
+    (report,) = gradsnap.verify(golden, command=command, timeout=200)
+    return report
+
+
+@pytest.mark.parametrize(("words", "ranks"), [("other_seed fused in_groups", 1), ("fused_dropout", 2)])
+def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
+    report = verify(golden, train(words, ranks))
+    assert report.passed and "2 starting weights were drawn otherwise" in str(report), report
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks", "cause", "phrase"),
+    [
+        ("not_loaded", 1, "initialisation", "depend on no seed are not the golden's: loaded.weight"),
+        ("lost_mask", 1, "initialisation", "depend on no seed are not the golden's: mask"),
+        ("nan", 1, "initialisation", "NaN or infinity: layers.0.weight"),
+        ("wide", 1, "initialisation", "spread: 2 ×"),
+        ("shifted", 1, "initialisation", "mean: 0.0"),
+        ("half_zero", 1, "initialisation", "zeros: 50.0%"),
+        ("same_layers", 1, "initialisation", "it has the values of"),
+        ("same_shards", 2, "initialisation", "shards have the same values"),
+        ("beta2", 1, "optimizer", "is 0.999, and the golden's is 0.95"),
+        ("one_undecayed", 1, "optimizer", "weight_decay for loaded.weight is 0,"),
+        ("other_limit", 1, "optimizer", "clipped to 0.02, and the golden's is 0.01"),
+        ("unclipped", 1, "optimizer", "the gradients are not clipped"),
+        ("module_rate", 1, "dropout", "at drop.p is 0.5, and the golden's is 0.1"),
+        ("eval", 1, "dropout", "eval mode"),
+        ("call_rate", 1, "dropout", "with the rate 0.3, and the golden's is 0.2"),
+        ("call_in_eval", 1, "dropout", "called in eval mode"),
+    ],
+)
+def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, words, ranks, cause, phrase):
+    report = verify(golden, train(words, ranks))
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", [cause]), report
+    assert phrase in report.diagnosis[0].evidence, report
+
+
+def test_master_weights_must_reach_the_model(train):
+    gradsnap.record("golden", command=train("fast acting"))
+    report = verify("golden", train("fast acting masters"))
+    assert report.passed and "branches" not in str(report), report
+    report = verify("golden", train("fast acting masters never_copied"))
+    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "stale_state"), report
+
+
+def test_a_pass_lists_the_schedule_and_a_clamp_that_never_acted(golden, train):
+    listed = " ".join(verify(golden, train()).unexercised)
+    assert "schedule after step 3" in listed and "clamp 1" in listed and "initialisation" not in listed
+
+
+def test_a_doubled_loss_is_not_excused_where_clipping_hides_the_scale(train):
+    gradsnap.record("golden", command=train("bf16 by_hand"), steps=1)
+    assert verify("golden", train("bf16 by_hand")).passed
+    assert verify("golden", train("bf16 by_hand doubled")).verdict == "fail"
+
+
+def test_a_restarted_rank_is_no_pass(golden):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    report = verify(golden, [*torchrun, "--max-restarts", "1", SCRIPT, "crash_once"])
+    assert report.verdict == "error" and "began to train twice" in report.reason, report
+
+
+COMPILES = """
+import torch
+graphs = []
+for number in range(12):
+    exec(f"class Layer(torch.nn.Module):\\n def forward(self, x): return x + {number}")
+    torch.compile(Layer(), backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+print("compiled", len(graphs))
+"""
+
+
+def test_a_watched_script_compiles_what_it_would_alone(tmp_path):
+    Path("many.py").write_text(COMPILES)
+    with launch(Command([sys.executable, "many.py"]), Plan(1), tmp_path, 200) as running:
+        running.wait()
+        assert "compiled 12" in running.output, running.output

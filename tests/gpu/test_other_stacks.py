@@ -66,8 +66,8 @@ def test_zero(tmp_path):
     cases["zero2 --precision bf16 --bug divided_twice"] = "fail"
     for flags, verdict in cases.items():
         command = [*TORCHRUN, "--nproc-per-node=2", script, *flags.split(), "--device=cuda", "--accumulate=2"]
-        (report,) = gradsnap.verify(golden, command=command, timeout=200)
-        assert report.verdict == verdict, str(report)
+        reports = gradsnap.verify(golden, command=command, timeout=200)
+        assert {report.verdict for report in reports} == {verdict}, str(reports)
 
 
 @pytest.mark.gpu("deepspeed")

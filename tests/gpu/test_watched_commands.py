@@ -32,7 +32,10 @@ def golden(tmp_path_factory):
 )
 def test_ranks_share_the_card_and_their_precision_is_observed(golden, ranks, flags, asked, dtype, causes):
     command = [*TORCHRUN, "--nproc-per-node", ranks, LOOP, "--device", "cuda", *flags.split()]
-    (report,) = gradsnap.verify(golden, command=command, dtype=asked, timeout=200)
+    report, *lifted = gradsnap.verify(golden, command=command, dtype=asked, timeout=200)
+    assert [(other.verdict, other.dtype) for other in lifted] == (
+        [] if dtype == "fp32" else [("pass", "fp32")]
+    )
     found = (report.verdict, report.nproc, report.dtype, [cause.cause for cause in report.diagnosis][:1])
     assert found == ("fail" if causes else "pass", ranks, dtype, causes), str(report)
 

@@ -43,7 +43,9 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def verify(golden, command, **options):
-    (report,) = gradsnap.verify(golden, command=command, timeout=200, **options)
+    """The report of the command as it is. Any run in fp32 that follows must agree with it."""
+    report, *lifted = gradsnap.verify(golden, command=command, timeout=200, **options)
+    assert all(other.verdict == report.verdict for other in lifted), (report, *map(str, lifted))
     return report
 
 
@@ -137,8 +139,7 @@ def test_fp32_turns_low_precision_off_or_cannot_run(golden, loop):
     for flags in ("--batch 8 --precision bf16-mixed --wrap fsdp2", "--batch 8 --precision fp16-mixed"):
         report = passes(golden, loop(2, flags), dtype="fp32")
         assert report.dtype == "fp32" and report.detectable_scale_error < 1e-4
-    refused = verify(golden, loop(1, "--precision bf16"), dtype="fp32")
-    assert refused.verdict == "error" and "cannot turn off" in refused.reason
+    assert passes(golden, loop(1, "--precision bf16"), dtype="fp32").detectable_scale_error < 1e-4
 
 
 def test_the_truth_is_recorded_without_autocast_and_on_several_ranks(golden, loop):
@@ -150,19 +151,16 @@ def test_the_truth_is_recorded_without_autocast_and_on_several_ranks(golden, loo
     assert passes("mixed", loop(1, "--precision bf16-mixed")).dtype == "bf16-mixed"
 
 
-def test_a_golden_of_bf16_weights_says_how_loose_it_is(loop):
-    result = snap("record", "--out", "blunt", "--steps", 1, "--", *loop(1, "--precision bf16"))
-    assert result.code == 0 and "this golden is loose" in result.output, result.output
-    passes("blunt", loop(2, "--batch 8 --precision bf16"))
-    fails("blunt", loop(1, "--precision bf16 --bug doubled_loss"), "scale", "2.0")
-    assert snap("verify", "blunt", "--dtype", "fp32", "--", *loop(1)).code == 3
+def test_bf16_weights_hide_no_bug_of_a_later_step(golden, loop):
+    low, lifted = gradsnap.verify(golden, command=loop(1, "--precision bf16 --bug never_zeroed"))
+    assert (low.dtype, lifted.dtype, lifted.verdict, lifted.first_step) == ("bf16", "fp32", "fail", 2)
 
 
 @pytest.mark.parametrize(("activation", "kink_probes"), [("gelu", 0), ("relu", 1)])
 def test_only_a_model_with_kinks_is_launched_for_them(loop, activation, kink_probes):
     request, lines = Request(command=loop(1, f"--activation {activation}"), calibrate="fp32", steps=1), []
     record_golden(request, Path("counted"), False, lines.append)
-    assert sum("near-ties" in line for line in lines) == kink_probes and len(lines) <= 4 + kink_probes
+    assert sum("near-ties" in line for line in lines) == kink_probes and len(lines) <= 5 + kink_probes
 
 
 def test_several_optimizers_and_no_clipping(loop):

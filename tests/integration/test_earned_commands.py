@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, snap
 from warm_launcher import serve
 
 import gradsnap
@@ -31,8 +31,8 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def verify(golden, command):
-    (report,) = gradsnap.verify(golden, command=command, timeout=200)
+def verify(golden, command, **options):
+    (report,) = gradsnap.verify(golden, command=command, timeout=200, **options)
     return report
 
 
@@ -69,12 +69,38 @@ def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, words, rank
     assert phrase in report.diagnosis[0].evidence, report
 
 
-def test_master_weights_must_reach_the_model(train):
-    gradsnap.record("golden", command=train("fast acting"))
-    report = verify("golden", train("fast acting masters"))
-    assert report.passed and "branches" not in str(report), report
-    report = verify("golden", train("fast acting masters never_copied"))
+@pytest.fixture(scope="module")
+def lifted(train, tmp_path_factory):
+    return gradsnap.record(tmp_path_factory.mktemp("lifted"), command=train("fast acting ema bf16"))
+
+
+def test_a_low_precision_command_runs_as_it_is_and_in_fp32(lifted, train):
+    low, tight = gradsnap.verify(lifted, command=train("fast acting ema bf16", 2))
+    assert (low.verdict, low.dtype, tight.verdict, tight.dtype) == ("pass", "bf16", "pass", "fp32"), (
+        low,
+        tight,
+    )
+    assert tight.detectable_scale_error < 1e-5 < low.detectable_scale_error and "branches" not in str(tight)
+
+
+def test_a_command_that_cannot_be_lifted_is_judged_as_it_is(lifted, train):
+    report = verify(lifted, train("fast acting bf16 only_bf16"))
+    assert report.passed and "Lifted to fp32, which some kernels lack" in " ".join(report.unexercised), report
+
+
+def test_master_weights_must_reach_the_model(lifted, train):
+    assert verify(lifted, train("fast acting masters"), dtype="bf16-mixed").passed
+    report = verify(lifted, train("fast acting masters never_copied"), dtype="bf16-mixed")
     assert (report.verdict, report.diagnosis[0].cause) == ("fail", "stale_state"), report
+
+
+def test_a_moving_average_is_compared_or_listed(lifted, train):
+    report = verify(lifted, train("fast acting ema other_seed"))
+    assert report.passed and {t.status for t in report.tensors if "average/" in t.name} == {"pass"}, report
+    report = verify(lifted, train("fast acting ema other_decay"))
+    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "average"), report
+    report = verify(lifted, train("fast acting"))
+    assert report.passed and "moving average" in " ".join(report.unexercised), report
 
 
 def test_a_pass_lists_the_schedule_and_a_clamp_that_never_acted(golden, train):
@@ -83,9 +109,11 @@ def test_a_pass_lists_the_schedule_and_a_clamp_that_never_acted(golden, train):
 
 
 def test_a_doubled_loss_is_not_excused_where_clipping_hides_the_scale(train):
-    gradsnap.record("golden", command=train("bf16 by_hand"), steps=1)
-    assert verify("golden", train("bf16 by_hand")).passed
-    assert verify("golden", train("bf16 by_hand doubled")).verdict == "fail"
+    recorded = snap("record", "--out", "golden", "--steps", 1, "--", *train("bf16 only_bf16 by_hand"))
+    assert "this golden is loose" in recorded.output, recorded.output
+    assert snap("verify", "golden", "--dtype", "fp32", "--", *train("by_hand")).code == 3
+    assert verify("golden", train("bf16 only_bf16 by_hand")).passed
+    assert verify("golden", train("bf16 only_bf16 by_hand doubled")).verdict == "fail"
 
 
 def test_a_restarted_rank_is_no_pass(golden):

@@ -53,6 +53,7 @@ if "not_loaded" not in words:
     (model.loaded.weight.detach().to_local() if world > 1 else model.loaded.weight.detach()).copy_(pretrained)
 model.mask.fill_("lost_mask" not in words)
 model.features.normal_(generator=torch.Generator().manual_seed(int("other_seed" in words)))
+assert "only_bf16" not in words or model.loaded.weight.dtype == torch.bfloat16  # as some kernels do
 if "eval" in words:
     model.eval()
 
@@ -66,6 +67,7 @@ betas = (0.9, 0.999 if "beta2" in words else 0.95)
 optimizer = torch.optim.AdamW(
     groups, 1e-4 if "fast" in words else 1e-8, betas, weight_decay=0.1, fused="fused" in words
 )
+shadows = [parameter.detach().clone() for parameter in model.parameters()] if "ema" in words else []
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1.0)
 for step, batch in enumerate(torch.randn(20, 2, 16, 32, generator=torch.Generator().manual_seed(1))):
     x, y = batch[:, rank::world]
@@ -90,5 +92,7 @@ for step, batch in enumerate(torch.randn(20, 2, 16, 32, generator=torch.Generato
     if "masters" in words and "never_copied" not in words:
         for master, parameter in zip(trained, model.parameters(), strict=True):
             parameter.data.copy_(master)
+    for shadow, parameter in zip(shadows, model.parameters(), strict=False):
+        shadow.lerp_(parameter.detach(), 0.2 if "other_decay" in words else 0.1)
     if "crash_once" in words and step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         os._exit(1)

@@ -17,6 +17,7 @@ from gradsnap.observe.plan import Plan
 from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
+from gradsnap.sources.command.channel import LIFTED_MARK
 from gradsnap.sources.command.command import Command
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
@@ -86,7 +87,7 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
             elementwise=matrix.rule.elementwise, working_folder=os.getcwd(),
         )  # fmt: skip
         for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
-            plan = dataclasses.replace(plan, full_precision=dtype == "fp32")
+            plan = dataclasses.replace(plan, full_precision=dtype == "fp32", lifts=dtype == "fp32")
             saving = dataclasses.replace(plan, saves=resume is not None)
             if options.get("dropout"):
                 planned.append(
@@ -108,25 +109,44 @@ def _command(given: Any) -> Command | None:
 
 
 def run_commands(planned: list[_Planned], settings: Settings, observer: Observer) -> list[Report]:
+    """A command that computes in a low precision runs once more, in fp32, unless a dtype was given."""
     reports = []
     for number, item in enumerate(planned, 1):
-        fields = describe_command(item.matrix, item.command, item.dtype, item.plan.dropout, item.resume)
-        observer.on_start(f"[{number}/{len(planned)}] {fields['id']}")
-        try:
-            report = _run(item, settings, fields)
-        except CouldNotRun as error:
-            # Damage is bad input, though a rank met it first.
-            check_content(Path(item.plan.golden or ""), item.manifest)
-            report = Report(
-                reason=str(error),
-                output=error.output,
-                dtype=item.dtype or "fp32",
-                rule=item.matrix.rule.name,
-                **fields,
-            )
-        reports.append(apply_expectations(report, item.matrix.expected_failures))
-        observer.on_report(reports[-1])
+        place = f"[{number}/{len(planned)}]"
+        made = [_report(item, settings, observer, place)]
+        if _can_be_tighter(item, made[0]):
+            plan = dataclasses.replace(item.plan, full_precision=True, lifts=True)
+            lifted = _report(dataclasses.replace(item, plan=plan, dtype="fp32"), settings, observer, place)
+            if lifted.verdict == "error":
+                why = (lifted.reason or "").splitlines()[0]
+                made[0].unexercised.append(
+                    f"the far tighter check in fp32, which the command cannot make: {why}"
+                )
+            else:
+                made.append(lifted)
+        for report in made:
+            reports.append(apply_expectations(report, item.matrix.expected_failures))
+            observer.on_report(reports[-1])
     return reports
+
+
+def _can_be_tighter(item: _Planned, report: Report) -> bool:
+    chosen = item.dtype or item.plan.dropout or item.plan.elementwise
+    expected = apply_expectations(report, item.matrix.expected_failures).verdict != report.verdict
+    is_low = report.observed_dtype not in (None, "fp32", "fp8")
+    return is_low and not chosen and not expected and item.manifest.reference["dtype"] == "fp32"
+
+
+def _report(item: _Planned, settings: Settings, observer: Observer, place: str) -> Report:
+    fields = describe_command(item.matrix, item.command, item.dtype, item.plan.dropout, item.resume)
+    observer.on_start(f"{place} {fields['id']}")
+    try:
+        return _run(item, settings, fields)
+    except CouldNotRun as error:
+        # Damage is bad input, though a rank met it first.
+        check_content(Path(item.plan.golden or ""), item.manifest)
+        dtype, rule = item.dtype or "fp32", item.matrix.rule.name
+        return Report(reason=str(error), output=error.output, dtype=dtype, rule=rule, **fields)
 
 
 def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
@@ -154,6 +174,8 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
             )
         running.wait()
         fields["guard"] = running.guard
+        if running.crashed and (running.folder / LIFTED_MARK).exists():
+            running.problem = f"Lifted to fp32, which some kernels lack, it could not run. {running.problem}"
         if running.problem is not None and (item.plan.dropout or not running.steps_made()):
             raise CouldNotRun(running.problem, running.output)
         if item.plan.dropout:

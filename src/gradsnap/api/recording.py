@@ -21,7 +21,7 @@ from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.matrix import split_list
 from gradsnap.sources.builtin.recording.inheriting import inherit
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.command.channel import LOWERED_MARK
+from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.command import Command
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     command, timeout = request.command, request.timeout or DEFAULT_TIMEOUT
     command = command if isinstance(command, Command) else Command(command)
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
-    plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, sketch=bool(request.sketch))
+    plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, lifts=True, sketch=bool(request.sketch))
     while True:
         for_norms = plan.sketch and plan.gradient_norms is None
         progress("Running the command for " + ("its gradients' norms" if for_norms else "its results"))
@@ -136,9 +136,13 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
 
             running.wait()
             if running.problem is not None:
-                if not (plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists()):
+                # Some kernels have no fp32, and a crash that we caused is not the script's.
+                if plan.lifts and (running.folder / LIFTED_MARK).exists():
+                    plan = dataclasses.replace(plan, lifts=False)
+                elif plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists():
+                    plan = dataclasses.replace(plan, full_precision=False, lifts=False)
+                else:
                     raise CouldNotRun(running.problem, running.output)
-                plan = dataclasses.replace(plan, full_precision=False)  # some kernels have no fp32
                 continue
             results = ReferenceResults(running, command.text)
             if not for_norms:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 # Results of these kinds locate a failure and never cause one.
 DIAGNOSTIC_KINDS = ("activation", "activation_grad")
 # These exist once the backward pass has run.
-BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad", "new_buffer")
+BACKWARD_KINDS = ("loss", "logits", "grad", "input_grad", "new_buffer", "average")
 GRADIENT_KINDS = ("grad", "input_grad")
 # These exist only once the optimizer has stepped.
 OPTIMIZER_KINDS = ("grad_norm", "update")
 RESULT_KINDS = (*BACKWARD_KINDS, *OPTIMIZER_KINDS, *DIAGNOSTIC_KINDS)
 # A sketched golden stores only a sketch of the large ones among these.
-SKETCHED_KINDS = ("logits", "grad", "input_grad", "update")
+SKETCHED_KINDS = ("logits", "grad", "input_grad", "update", "average")
 
 INPUT_SUFFIX = ":input"  # after a boundary's name, in the key of its input's sketch
 

@@ -19,6 +19,9 @@ _ANY_SPLIT = ("weight", "buffer", "setting")  # kinds of result that no split or
 _NO_FP8 = (
     "FP8: no FP8 tensor or module was seen. Turn FP8 on in the model, or check it as bf16, which is tighter."
 )
+_NO_AVERAGE = (
+    "the reference's moving average of the weights (an ema, or a teacher): none in fp32 was found in this run"
+)
 _NO_LATER_UPDATE = (
     "The optimizer's state after loading: every later update is weak or zero. Use a higher precision."
 )
@@ -65,6 +68,8 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
     judged_gradients = any(parse_key(tensor.name).kind == "grad" for tensor in comparison.tensors)
     if dtype == "fp8" and "fp8" not in judgement.observed.compute and judged_gradients:
         judgement.unexercised.append(_NO_FP8)
+    if any(parse_key(t.name).kind == "average" and t.status == "not_given" for t in comparison.tensors):
+        judgement.unexercised.append(_NO_AVERAGE)
     if comparison.verdict()[0] == "fail":
         judgement.objection = _objection(judgement)
     return judgement

@@ -35,6 +35,7 @@ class Plan:
     resumes: bool = False
     # The rest is for a command, whose script chooses these things unless it is told otherwise.
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
+    lifts: bool = False  # also answer its requests for 16-bit tensors with fp32
     feed: bool = False  # put the golden's samples in the place of its own
     redraws: bool = False  # give its model other random numbers
     reseeds: bool = False  # give it other random numbers from its start, and stop before its first step

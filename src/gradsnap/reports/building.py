@@ -109,7 +109,8 @@ def _explain(
     report.diagnosis = report.diagnosis or settings or [without_a_failing_phase(comparison, report.reason)]
     if comparison.refusal:
         report.notes.append(comparison.refusal)
-    if comparison.precision.noise != "fp32" and comparison.first_failure is not None:
+    # A command gets that run without being asked.
+    if comparison.precision.noise != "fp32" and comparison.first_failure and not run.starts:
         report.notes.append("Run the same layout in fp32, which is thousands of times tighter.")
     report.notes += run.failure_notes
     task = comparison.reader.manifest.task

@@ -86,6 +86,6 @@ def _phase(candidate: Snapshot, reader: Reader, step: int, is_update: bool) -> S
     known, is_first = reader.manifest.tensors, step == 1 and not is_update
     problems = {k: p for k, p in candidate.problems.items() if (belongs(k) if k in known else is_first)}
     pieces = {key: held for key, held in candidate.pieces.items() if belongs(key)}
-    optional = reader.manifest.keys("loss", "logits", "new_buffer", "grad_norm", step=step)
+    optional = reader.manifest.keys("loss", "logits", "new_buffer", "average", "grad_norm", step=step)
     sketches = {key: cells for key, cells in candidate.sketches.items() if belongs(key)}
     return Snapshot(pieces, problems, {*optional, *candidate.not_given}, sketches)

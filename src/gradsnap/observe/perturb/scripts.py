@@ -63,6 +63,10 @@ class _Bfloat16(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented
+        with torch._C.DisableTorchFunction():  # or lifting would undo these roundings
+            return self._rounded(func, args, kwargs)
+
+    def _rounded(self, func: Any, args: Any, kwargs: Any) -> Any:
         kwargs, family = kwargs or {}, func.overloadpacket
         if func._schema.is_mutable or not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)

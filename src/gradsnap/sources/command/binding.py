@@ -13,6 +13,7 @@ from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
+from gradsnap.observe.instruments.averages import Averages
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import load_buffers, load_weights, overwrite
 from gradsnap.observe.snapshot.mapping import Mapping, source_names
@@ -81,6 +82,16 @@ class Binding:
         return [
             v for v in copies if type(v) is Tensor and v.numel() and v.is_floating_point() and v.itemsize > 1
         ]
+
+    def find_averages(self) -> Averages:
+        trained = [self.parameters.bound[number] for number in sorted(self._training)]
+        own = [v for bound in trained for v in (bound.storage.weight().values, *self.copies_in_use(bound))]
+        return Averages(self.parameters, trained, own)
+
+    def is_exact(self, bound: Bound) -> bool:
+        """Whether the model itself holds this weight in fp32."""
+        held = (bound.storage.weight().values, *self.copies_in_use(bound))
+        return all(values.dtype == torch.float32 for values in held)
 
     def unoptimized(self) -> set[str]:
         """The golden's names for the parameters here that no optimizer holds."""

@@ -17,6 +17,7 @@ from gradsnap.observe.plan import Plan, Probe
 
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
 LOWERED_MARK = "low-precision-turned-off"  # a file there
+LIFTED_MARK = "lifted-to-fp32"
 MANIFEST = "manifest.pickle"  # another
 FIRST_STEP = "first-step"  # and one that a resuming command waits for
 # The supervisor touches the plan as it waits. Past this age, it is gone.

@@ -1,11 +1,12 @@
 """The conditions that a watched script runs under: no dropout, the precision asked for, and shared GPUs."""
 
+import contextlib
 import functools
 import glob
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsnap.errors import CouldNotRun
-from gradsnap.sources.command.channel import LOWERED_MARK
+from gradsnap.observe.perturb.lifting import Lifting
+from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.patching import after_import, wrap
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
 
@@ -36,6 +38,8 @@ class Conditions:
     dropout_calls: set[tuple[float, bool]] = field(default_factory=set)  # rates, and whether in training mode
     autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
+    lifted: set[torch.dtype] = field(default_factory=set)
+    lifting: Lifting | None = None
     tf32: bool = False
     loss_scale: float = 1.0
     loss_is_known: bool = True
@@ -51,6 +55,38 @@ class Conditions:
         wrap(torch.amp.GradScaler, "__init__", _new_scaler)
         wrap(torch.amp.GradScaler, "scale", self._scale)
         after_import("torch.distributed.fsdp", self._watch_policies)
+
+    def lift(self) -> None:
+        self.lifting = lifting = Lifting(self._note_lifted).__enter__()
+        wrap(torch, "set_default_dtype", lambda set_default, dtype: set_default(lifting.lifted(dtype)))
+
+    def _note_lifted(self, dtype: torch.dtype) -> None:
+        if not torch.compiler.is_compiling() and dtype not in self.lifted:
+            self.lifted.add(dtype)
+            mark_run_changed()
+            (self.folder / LIFTED_MARK).touch()
+            torch.compiler.set_stance("force_eager")  # the compiler would meet dtypes that it was not told
+
+    def start_training(self) -> None:
+        """A script that has made no 16-bit tensor so far keeps its compiler, and its kernels' own casts."""
+        if self.lifting is not None and not self.lifted:
+            self.lifting.remove()
+            self.lifting.paused, self.lifting = True, None
+
+    def pause_lifting(self, paused: bool) -> None:
+        """For an optimizer's step, whose own casts are the same for weights of any dtype, as Muon's are."""
+        if self.lifting is not None:
+            self.lifting.paused = paused
+
+    @contextlib.contextmanager
+    def unlifted(self) -> Iterator[None]:
+        """For gradsnap's own casts."""
+        was_paused = self.lifting is not None and self.lifting.paused
+        self.pause_lifting(True)
+        try:
+            yield
+        finally:
+            self.pause_lifting(was_paused)
 
     def _watch_policies(self, fsdp: Any) -> None:
         for kind in (fsdp.MixedPrecisionPolicy, fsdp.MixedPrecision):

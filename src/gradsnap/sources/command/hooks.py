@@ -51,7 +51,7 @@ class _Hooks:
     def _ours(self) -> Iterator[None]:
         """Our errors go to the supervisor. Raised in the script, they could be caught, or strand other ranks."""
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.conditions.unlifted():
                 yield
         except Exception as error:
             refusal = str(error), ""
@@ -126,6 +126,7 @@ class _Hooks:
     def _start_watching(self, called: nn.Module) -> None:
         from gradsnap.sources.command.watcher import Watcher
 
+        self.conditions.start_training()
         optimized = self.engine_tensors() or [
             t for each in self.optimizers.values() for t in _tensors_of(each)
         ]
@@ -186,9 +187,10 @@ class _Hooks:
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._step_depth += 1
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        self.conditions.pause_lifting(not callable(closure))
         if self._step_depth > 1 or self._in_engine:
             return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             return self._gradients_are_ready(optimizer)
         pending = [optimizer]
@@ -200,6 +202,7 @@ class _Hooks:
                     return closure()
             loss = closure()
             if pending:
+                self.conditions.pause_lifting(True)
                 self._gradients_are_ready(pending.pop())
             return loss
 
@@ -237,6 +240,7 @@ class _Hooks:
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._step_depth -= 1
+        self.conditions.pause_lifting(self._step_depth > 0)
         if self._watches() and not self._step_depth:
             with self._ours():
                 self.watcher.after_step()
@@ -274,6 +278,8 @@ def install(plan: Plan, folder: Path) -> None:
     hooks.conditions.install()
     if not plan.dropout:
         hooks.conditions.turn_dropout_off()
+    if plan.lifts:
+        hooks.conditions.lift()
     share_gpus()
     if plan.reseeds or (plan.feed and plan.probe):
         shift_seeds()

@@ -112,7 +112,7 @@ class RecordedCommand(contextlib.ExitStack):
     def floors(self, name: str, noise: Noise, table: NoiseTable) -> Noise:
         """Probes clip and step the golden's own gradients with the reference's kernels, so they miss two errors."""
         floors, tensors = table.zeros(), self._manifest.tensors
-        for key in self._manifest.keys(*OPTIMIZER_KINDS):
+        for key in self._manifest.keys(*OPTIMIZER_KINDS, "average"):
             kind, parameter, step = parse_key(key)
             span, norm = table.spans[key], tensors[key].norm or 0.0
             # The norm for clipping, summed in another order or taken from the candidate's own gradients.
@@ -120,7 +120,7 @@ class RecordedCommand(contextlib.ExitStack):
             floors[span][:2] = norm * max(
                 self._results.norm_error, pooled, 0.1 * table.level(noise.values, step=step)
             )
-            if kind == "update" and norm:
+            if kind != "grad_norm" and norm:
                 # Another kernel may round the new weights the other way.
                 weights = self._weights[key_of("weight", parameter)]
                 rounding = np.append([weights.norm, 0], weights.block_norms) * ROUNDOFF["fp32"]

@@ -165,6 +165,9 @@ class ReferenceResults:
                 norms.append(norm)
         if any(exact):
             self._norm_errors.append(abs(math.hypot(*rough) / math.hypot(*exact) - 1))
+        for key in (key_of("average", name, step) for name in self.manifest.parameters):
+            if _held(backward, key) and (values := self._stored(backward, key)).any():
+                self._describe_sketch(key, write_result(writer, key, values))
         self._write_modules(step, writer)
 
     def _write_modules(self, step: int, writer: Writer) -> None:

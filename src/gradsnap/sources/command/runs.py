@@ -49,9 +49,7 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
             "the loader, for --feed put the golden's rows in place of its own. Drop --feed to check it"
         )
     if plan.full_precision and (asked := sorted({name for rank in last for name in rank.asked_for})):
-        run.unexercised.append(
-            f"the script's {' and '.join(asked)}, which --dtype fp32 turned off. Verify without it too"
-        )
+        run.notes.append(f"This run had fp32 in the place of the script's {' and '.join(asked)}.")
     return run
 
 
@@ -63,6 +61,10 @@ def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwi
         backward.not_given.add(key)
     else:
         snapshot.add_scalar(key, loss)
+    for average in reader.manifest.keys("average", step=step):
+        backward.not_given.add(average)  # unless it was measured
+        if not any(record.averages_moved for record in records):
+            backward.stats.pop(average, None)
     token_count = KnownSamples(stored_calls(reader, step)).token_count
     add_module_sums(snapshot, records, reader.manifest, step, token_count)
     _fit_gradients_scale(snapshot, reader, step)

@@ -19,7 +19,7 @@ def precision_of_step(
     No graph is read, since a script may have compiled it, or cast a part of it down as its reference does.
     """
     autocasts = {dtype for device_type, dtype in conditions.autocasts if device_type == device.type}
-    chosen = dtype_names((autocasts | conditions.casts) & LOW_DTYPES.keys())
+    chosen = dtype_names((autocasts | conditions.casts | conditions.lifted) & LOW_DTYPES.keys())
     if _asks_for_tf32(model, device, conditions):
         chosen |= {"tf32"}
     ran = observe_precision(model, model.parameters()).compute

@@ -24,7 +24,7 @@ _SLAB_ELEMENTS = 2**24
 def bands_of(key: str, manifest: Manifest) -> list[int] | None:
     """A weight has its gradient's, since an update's rounding is worked out band by band."""
     kind, name, _ = parse_key(key)
-    if not manifest.sketched or kind not in ("weight", "grad", "update"):
+    if not manifest.sketched or kind not in ("weight", "grad", "update", "average"):
         return None
     return choose_bands(key_of("grad", name), manifest.parameter_shape(name))
 

@@ -111,6 +111,7 @@ class Watcher:
         self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
         self._binding = Binding(trained, sink.manifest, plan, mapping)
         self._monitor = Monitor([self._losses, self._samples, rates])
+        self._averages = self._binding.find_averages()  # before the golden's weights are in memory too
         weights = self._monitor.weights(self._binding.parameters)
         buffers = named_buffers(model, persistent_only=True)
         if isinstance(sink, ReferenceSink):
@@ -123,6 +124,7 @@ class Watcher:
             start.state = self._state()
         else:
             self._binding.load(sink.reader, weights)
+            self._averages.follow_weights()
             self._probe.disturb_weights(_all_pieces(weights))
         self._monitor.instruments += self._instruments(model)
         if plan.full_precision:
@@ -270,6 +272,9 @@ class Watcher:
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
         self._before = stepping, self._monitor.before_update(stepping, update.groups), update
+        moved = self._averages.changes(self.step)
+        self.record.averages_moved |= any(piece.values.any() for piece in _all_pieces(moved))
+        _merge(self._message.backward, self._sink.take(moved))
         self.record.may_clip_unseen |= update.may_clip
         for group in (group for group in update.groups if group["params"]):
             held = self._binding.of(group["params"]).values()
@@ -318,6 +323,7 @@ class Watcher:
         send(self._folder, self.step, *self._place, self._message)
         if is_last and stop:
             wait_to_be_stopped(self._folder)
+        self._averages.after_update(self._binding.is_exact)
         self._begin_step(self.step + 1)
 
 

@@ -3,7 +3,8 @@
     python benchmarks/command_campaign.py WORK [--goldens 20] [--first-seed 0] [--workers 1]
 
 Each golden is recorded from tests/scripts/loop.py with its own seed, width, activation, optimizer and clipping,
-or from the Trainer. Ten other layouts and precisions of the same training are then verified against it.
+from a model built on the meta device, or from the Trainer. Ten other layouts, precisions and initialisations of the
+same training are then verified against it. One in a low precision makes two runs, the second lifted to fp32.
 """
 
 import json
@@ -26,6 +27,7 @@ SPLITS = [(1, 2), (1, 4), (1, 16), (2, 1), (2, 2), (2, 8), (4, 1)]  # ranks and 
 def loop_commands(draw, seed):
     shared = [SCRIPTS / "loop.py", "--seed", seed, "--width", draw.choice([16, 32, 64, 128])]
     shared += ["--activation", draw.choice(["gelu", "relu", "silu"]), "--clip", draw.choice([0, 0.1, 10])]
+    shared += ["--experts", draw.choice([0, 0, 4])]
     optimizer = draw.choice(["adamw", "adamw", "adamw", "two"])
     yield 1, [*shared, "--optimizer", optimizer]
     for number in range(RUNS):
@@ -44,7 +46,20 @@ def loop_commands(draw, seed):
             "--wrap",
             wrap,
         ]
-        yield ranks, [*shared, *own, "--optimizer", kernel]
+        yield (
+            ranks,
+            [*shared, *own, "--optimizer", kernel, "--init-seed", seed + number % 2 * (1000 + number)],
+        )
+
+
+def meta_commands(draw):
+    """A model that is built on the meta device, and initialised once it is sharded."""
+    shared = [SCRIPTS / "settings.py", *(word for word in ("fast", "ema", "acting") if draw.random() < 0.6)]
+    yield 1, [*shared, draw.choice(["bf16", "fp32"])]
+    for _ in range(RUNS):
+        ranks, words = draw.choice([1, 2, 4]), ["fused_dropout", "in_groups", "other_seed"]
+        own = [word for word in words if draw.random() < 0.5]
+        yield ranks, [*shared, *own, draw.choice(["fp32", "bf16", "masters"])]
 
 
 def trainer_commands(draw, seed, work):
@@ -59,11 +74,18 @@ def trainer_commands(draw, seed, work):
 
 def run_golden(launcher, work, seed):
     draw, rows = random.Random(seed), []
-    commands = trainer_commands(draw, seed, work) if seed % 4 == 3 else loop_commands(draw, seed)
+    kinds = {
+        3: trainer_commands(draw, seed, work),
+        5: meta_commands(draw),
+        7: trainer_commands(draw, seed, work),
+    }
+    commands = kinds.get(seed % 8, loop_commands(draw, seed))
     ranks, words = next(commands)
     golden = gradsnap.record(work / str(seed), command=[*launcher, ranks, *words], force=True)
-    for ranks, words in commands:
-        (report,) = gradsnap.verify(golden, command=[*launcher, ranks, *words])
+    runs = (
+        (r, w, report) for r, w in commands for report in gradsnap.verify(golden, command=[*launcher, r, *w])
+    )
+    for ranks, words, report in runs:
         checks = [(check.usage, check.name) for check in report.checks]
         checks += [
             (tensor.usage, f"{tensor.name} {tensor.worst.name}") for tensor in report.tensors if tensor.worst
@@ -77,6 +99,7 @@ def run_golden(launcher, work, seed):
                 "usage": usage,
                 "tightest": tightest,
                 "run": run,
+                "report": "" if report.passed else str(report)[:1500],
             }
         )
         print(json.dumps(rows[-1]), flush=True)

@@ -20,6 +20,7 @@ parser.add_argument(
 )
 parser.add_argument("--optimizer", default="adamw", choices=["adamw", "fused", "sgd", "two"])
 parser.add_argument("--activation", default="gelu")
+parser.add_argument("--experts", type=int, default=0)
 parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--init-seed", type=int)
@@ -36,17 +37,30 @@ args = parser.parse_args()
 VOCABULARY, LENGTH = 67, 24
 
 
+class Router(nn.Linear):
+    def forward(self, x):
+        """Each token's weight for each expert, of which two are not zero."""
+        scores = super().forward(x).float().softmax(-1)
+        weights, chosen = scores.topk(2)
+        return torch.zeros_like(scores).scatter(-1, chosen, weights).to(x.dtype)
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        if args.experts:
+            self.router = Router(width, args.experts, bias=False)
+            self.experts = nn.Parameter(torch.randn(args.experts, width, width) / width**0.5)
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
         x = x + functional.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=0.1).transpose(
             1, 2
         ).flatten(2)
+        if args.experts:
+            x = x + torch.einsum("bte,btd,edf->btf", self.router(x), x, self.experts)
         return x + functional.dropout(self.down(getattr(functional, args.activation)(self.up(x))), 0.1)
 
 

@@ -28,6 +28,10 @@ _ENCODER_PLAN = {
     "intermediate.dense": "colwise",
     "output.dense": "rowwise",
 }
+_NOT_THEIR_PLAN = (
+    "The heads' norms had their gradients summed once, as gradsnap does it. transformers' own tensor parallelism "
+    "sums them after each micro-batch, so this run does not vouch for it."
+)
 _HEAD_NORM = "replicated_with_grad_allreduce"
 _KEY_PROJECTIONS = ("k_proj", "key", "qkv_proj", "query_key_value")
 
@@ -66,6 +70,7 @@ def split_layers(model: Any, context: Context, mesh: DeviceMesh, sequence_parall
         if style == _HEAD_NORM:
             # Summed once. transformers sums the whole gradient again after each micro-batch.
             partial += [name, f"{name}.*"]
+            context.notes.append(_NOT_THEIR_PLAN)
         elif style == "colwise" and isinstance(module, nn.Linear):
             parallelize_module(module, mesh, ColwiseParallel(), src_data_rank=None)
         elif style == "rowwise" and isinstance(module, nn.Linear):

@@ -199,6 +199,8 @@ class WaysIn:
             self._launcher(trial.layout.ranks, _SCRIPT, *words) for words in self._launches(trial)
         )
         options = {"resume": second[0] if second else None, "dropout": trial.layout.recomputes}
+        if trial.dtype != "fp32":  # or a second run, lifted to fp32, would catch what this one misses
+            options["dtype"] = trial.dtype
         golden = self.command_golden(trial.golden)
         with self._in_empty_folder():
             return _until_one_fails(gradsnap.verify(golden, command=first, timeout=200, **options))

@@ -75,7 +75,7 @@ def lifted(train, tmp_path_factory):
 
 
 def test_a_low_precision_command_runs_as_it_is_and_in_fp32(lifted, train):
-    low, tight = gradsnap.verify(lifted, command=train("fast acting ema bf16", 2))
+    low, tight = gradsnap.verify(lifted, command=train("fast acting ema bf16 recompute", 2))
     assert (low.verdict, low.dtype, tight.verdict, tight.dtype) == ("pass", "bf16", "pass", "fp32"), (
         low,
         tight,

@@ -202,7 +202,7 @@ random_file_operations.run({seed}, 50, {shell == "shell"})
 train()
 random_file_operations.run({-seed - 100}, 150, {shell == "shell"})
 """
-    code = code if shell == "shell" else "train()" + code
+    code = code if shell == "shell" else "train()" + code.replace("train()", "")
     process, theirs = machine.start_watching(python(f"write('new/ours'); meet()\n{code}\nmeet()")), {}
 
     def write_beside():

@@ -74,10 +74,9 @@ def test_a_bug_fails(golden, loop, flags, cause, phrase):
     fails(golden, loop(2, flags), cause, phrase)
 
 
-def test_fp32_turns_fsdp1s_casts_off_and_not_deepspeeds(golden, loop):
-    assert passes(golden, loop(2, "fsdp1 --precision bf16"), dtype="fp32").dtype == "fp32"
-    report = verify(golden, loop(2, "zero2 --precision bf16"), dtype="fp32")
-    assert report.verdict == "error" and "cannot turn off" in report.reason, str(report)
+@pytest.mark.parametrize("stack", ["fsdp1", "zero2"])
+def test_fp32_turns_a_stacks_casts_off(golden, loop, stack):
+    assert passes(golden, loop(2, f"{stack} --precision bf16"), dtype="fp32").dtype == "fp32"
 
 
 def test_a_sharded_command_can_be_the_reference(loop):

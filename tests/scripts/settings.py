@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 words = set(sys.argv[1:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -20,10 +21,17 @@ class Model(nn.Module):
         self.register_buffer("mask", torch.empty(32))
         self.register_buffer("features", torch.empty(32))
 
+    def block(self, layer, x):
+        return layer(x.bfloat16() if "bf16" in words else x).tanh()
+
     def forward(self, x):
         x = self.loaded(x + self.mask * self.features)
         for layer in self.layers:
-            x = layer(x).tanh()
+            x = (
+                checkpoint(self.block, layer, x, use_reentrant=False)
+                if "recompute" in words
+                else self.block(layer, x)
+            )
         if "fused_dropout" in words:  # as a kernel of its own would do it, out of sight
             return x
         training = self.training and "call_in_eval" not in words

@@ -74,7 +74,14 @@ class Averages:
 
 def _is_plain(values: Tensor) -> bool:
     plain = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and not values.is_nested
-    return plain and not values.is_meta and values.is_floating_point() and values.itemsize > 1
+    if not plain or values.is_meta or not values.is_floating_point() or values.itemsize == 1:
+        return False
+    return _has_memory(values)
+
+
+def _has_memory(values: Tensor) -> bool:
+    """FSDP frees the memory of its gathered weights, and keeps the tensors. Those of `vmap` never had any."""
+    return torch._C._has_storage(values) and values.untyped_storage().nbytes() > 0
 
 
 def _signature(values: Tensor) -> tuple[torch.Size, tuple[float, ...]] | None:

@@ -45,6 +45,13 @@ class Lifting(TorchFunctionMode):
             return func(*args, **kwargs)
         return func(*map(self.lifted, args), **{name: self.lifted(value) for name, value in kwargs.items()})
 
+    def run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """torch leaves a mode while it serves `backward`, whose hooks and recomputations must be lifted too."""
+        if self.paused:
+            return run(*args, **kwargs)
+        with self:
+            return run(*args, **kwargs)
+
     def remove(self) -> None:
         """From this thread, whatever modes the script has entered since."""
         modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]

@@ -59,6 +59,7 @@ class Conditions:
     def lift(self) -> None:
         self.lifting = lifting = Lifting(self._note_lifted).__enter__()
         wrap(torch, "set_default_dtype", lambda set_default, dtype: set_default(lifting.lifted(dtype)))
+        wrap(torch.autograd, "_engine_run_backward", lifting.run_backward)
 
     def _note_lifted(self, dtype: torch.dtype) -> None:
         if not torch.compiler.is_compiling() and dtype not in self.lifted:

@@ -37,9 +37,12 @@ class Stored(NamedTuple):
 
     path: Path
     offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
 
     def take(self) -> Piece:
-        values = torch.from_numpy(np.load(self.path))
+        # Not np.load: it parses its header with `ast`, which Python 3.11 cannot do on two threads at once.
+        values = torch.from_numpy(np.fromfile(self.path, self.dtype).reshape(self.shape))
         self.path.unlink()
         return Piece(values, self.offset)
 
@@ -110,8 +113,11 @@ class ReferenceSink:
                 cells_of(key, piece, bands), float(whole.norm(dtype=torch.float64)), float(whole.norm())
             )
         values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
-        stored = Stored(self._folder / "pieces" / f"{uuid.uuid4().hex}.npy", piece.offset)
-        self._writes.append(self._pool.submit(np.save, stored.path, values.to("cpu", copy=True).numpy()))
+        array = values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+        stored = Stored(
+            self._folder / "pieces" / uuid.uuid4().hex, piece.offset, array.shape, array.dtype.str
+        )
+        self._writes.append(self._pool.submit(array.tofile, stored.path))
         return stored
 
     def finish(self) -> None:

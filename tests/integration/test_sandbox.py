@@ -426,7 +426,7 @@ def test_after_a_kill_the_command_ends_and_the_next_snap_removes_only_what_is_ab
             process.kill()
             process.communicate()
             wait_until(lambda: not any(is_running(int(pid)) for pid in processes.split()))
-            assert abandoned and all(path.exists() for path in abandoned)
+            assert abandoned and [path for path in abandoned if not path.exists()] == []
             machine.start([*SNAP, "show", "--help"]).communicate()
             assert not any(path.exists() for path in abandoned) and not os.listdir(machine.work)
     assert machine.finish(live).output == "new\n"

@@ -111,7 +111,8 @@ class Machine:
         return self.finish(self.start_watching(*commands, **limits), crashes)
 
     def scratch(self):
-        return list(self.root.rglob("gradsnap-run-*"))
+        """Not the links to other tests' folders, which a shadow of /tmp holds."""
+        return [path for path in self.root.rglob("gradsnap-run-*") if not path.is_symlink()]
 
     def new_names(self):
         """Asserts that all that was there is as it was."""

@@ -52,6 +52,9 @@ class Redirection:
         self._shadow = shadow
         installed = (entry for entry in sys.path if entry.endswith("-packages"))
         self._libraries = tuple(f"{folder}/" for folder in (os.path.dirname(os.__file__), *installed))
+        self._above_libraries = {
+            folder[:end] for folder in self._libraries for end, letter in enumerate(folder) if letter == "/"
+        }
 
     def install(self) -> None:
         changes: dict[str, Callable[..., Any]] = {"open": self._open_descriptor, "rmdir": self._rmdir}
@@ -88,6 +91,8 @@ class Redirection:
         original, count = getattr(owner, name), 2 if name in ("symlink", "link", "rename", "replace") else 1
 
         def around(*args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and self._looks_at_library(name, args[0]):
+                return original(*args, **kwargs)
             args += tuple(kwargs.pop(key) for key in ("file", "path", "src", "dst") if key in kwargs)
             if name in ("listdir", "scandir") and args in ((), (None,)):
                 args = (".",)
@@ -112,6 +117,12 @@ class Redirection:
             if original in abilities:
                 abilities.add(replacement)
         setattr(owner, name, replacement)
+
+    def _looks_at_library(self, function: str, path: Any) -> bool:
+        """Importing torch does so 25,000 times, mostly in `realpath`, which asks whether each folder is a link."""
+        if function not in ("stat", "lstat") or not isinstance(path, str):
+            return False
+        return path.startswith(self._libraries) or (function == "lstat" and path in self._above_libraries)
 
     def _place(self, given: Any, mode: str = "r", follow: bool = True) -> str:
         """`mode` is as for `open`, or "d" for a folder to work in."""

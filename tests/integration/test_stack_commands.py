@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import ROOT
-from test_commands import fails, passes, statuses, verify
+from test_commands import fails, passes, statuses
 from warm_launcher import TORCH, serve
 
 import gradsnap

@@ -26,7 +26,7 @@ def require_same_start(weights: Measurement | None) -> None:
 
 def has_other_samples(reader: Reader, phase: Phase) -> bool:
     own = [rank.fingerprints for rank in phase.ranks]
-    return explain_samples(stored_fingerprints(reader, phase.step), own, []) is not None
+    return explain_samples(stored_fingerprints(reader, phase.step), own, [], same_layout=True) is not None
 
 
 def require_same_phase(reader: Reader, phase: Phase, level: float, in_fp32: bool) -> None:

@@ -30,6 +30,7 @@ def explain_samples(
     ranks: list[list[Fingerprint]],
     later: list[Fingerprint],
     same_argument: bool = True,
+    same_layout: bool = False,
 ) -> Cause | None:
     """None if they are the same, or cannot be compared. `later` holds the candidate's rows of the steps after."""
     every = [row for rows in ranks for row in rows]
@@ -42,7 +43,8 @@ def explain_samples(
     if not missing and len(golden) in (len(every), len(distinct), len(set(distinct))):
         return None
     lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
-    if len(missing) == len(golden) and (not same_argument or max(lengths) > 1.5 * min(lengths)):
+    may_be_cut = not same_layout and max(lengths) > 1.5 * min(lengths)
+    if len(missing) == len(golden) and (not same_argument or may_be_cut):
         return None  # other things altogether, or cut or joined in some way, as context parallelism cuts them
     tokens = [sum(map(len, rows)) for rows in (golden, distinct)]
     if (

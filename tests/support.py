@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -82,3 +83,10 @@ def handmade_golden(folder, results, noise):
     writer.add("noise", "noise/fp32", torch.tensor(vector))
     writer.flush()
     return Reader(folder, manifest)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

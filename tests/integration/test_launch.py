@@ -6,11 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from support import LLAMA, read_runs, snap, snap_process
+from support import LLAMA, read_runs, snap, snap_process, wait_until
 
 TROUBLE = """
 import os, pathlib, signal, time
@@ -79,13 +78,6 @@ def test_a_broken_rank_ends_its_run_and_no_other(trouble, name, phrases):
     assert all(phrase in result.output for phrase in phrases), result.output
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -96,13 +88,13 @@ def test_an_interrupt_leaves_no_process(trouble, number):
     command = [sys.executable, *VERIFY, "--strategy", f"{trouble}:hangs", "--nproc", "2"]
     restore_interrupts = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(command, preexec_fn=restore_interrupts) as process:
-        wait_until(trouble.with_name("asleep").exists)
+        wait_until(trouble.with_name("asleep").exists, seconds=120)
         children = psutil.Process(process.pid).children(recursive=True)
         addresses = {connection.laddr.ip for child in children for connection in child.net_connections()}
         process.send_signal(number)
     assert len(children) == 3 and addresses == {"127.0.0.1"}
     assert process.returncode == (130 if number == signal.SIGINT else -number)
-    wait_until(lambda: not any(map(is_running, children)))
+    wait_until(lambda: not any(map(is_running, children)), seconds=120)
 
 
 def free_port():

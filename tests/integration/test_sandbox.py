@@ -12,14 +12,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hub_server import Hub, Repo
 from sandbox_support import NOBODY, is_running, limited, require
-from support import ROOT
+from support import ROOT, wait_until
 
 SCRIPTS = ROOT / "tests" / "scripts"
 # `train` does what the watcher does when training starts. `meet` waits for the test, which no file could tell.
@@ -45,13 +44,6 @@ def meet(text=""):
 
 def python(code):
     return [sys.executable, "-c", PREAMBLE + code]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def state(folder):

@@ -74,8 +74,9 @@ class Launch:
         """Until every rank has made the last step, or none will, and then stop it. Or only until all have started."""
         while True:
             ended = self._has_ended()  # before looking, so that its last steps are seen
-            refusals = [event for event in read_events(self.folder) if event.step < 0]
-            starts = Counter(event.rank for event in read_events(self.folder) if event.step == 0)
+            events = read_events(self.folder)
+            refusals = [event for event in events if event.step < 0]
+            starts = Counter(event.rank for event in events if event.step == 0)
             if restarted := [rank for rank, count in starts.items() if count > 1]:
                 self.problem = (
                     f"Rank {restarted[0]} began to train twice, as when a launcher restarts it after a crash. Mend "

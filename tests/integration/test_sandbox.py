@@ -410,6 +410,20 @@ def test_a_hangup_cleans_up_unless_it_is_ignored(machine):
         assert machine.new_names() == [] and not machine.scratch()
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_arrives_in_a_finalizer_still_stops_snap(number):
+    code = f"""
+import signal, time, weakref
+from gradsnap.cli.signals import exit_on_signals
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+with exit_on_signals():
+    weakref.finalize(set(), signal.raise_signal, {int(number)})
+    time.sleep(60)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 128 + number and "Exception ignored" in done.stderr
+
+
 def test_after_a_kill_the_command_ends_and_the_next_snap_removes_only_what_is_abandoned(machine):
     process = machine.start([*SNAP, "record", "--out", "G", "--", *python(HANGS)])
     with machine.meeting() as processes:

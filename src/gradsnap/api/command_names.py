@@ -15,9 +15,9 @@ def describe_command(
     options: dict[str, Any] = {"command": text}
     if resume:
         options["resume"] = resume.text
-    if matrix.options.get("feed"):
-        flags.append("--feed")
-        options["feed"] = True
+    if (feed := matrix.options.get("feed")) is not None:
+        flags.append("--feed" if feed else "--no-feed")
+        options["feed"] = feed
     if mapping := matrix.options.get("mapping"):
         flags += ["--mapping", mapping]
         options["mapping"] = mapping

@@ -3,12 +3,12 @@
 import importlib
 import io
 import os
-import signal
 import sys
 import traceback
 
 import click
 
+from gradsnap.cli.signals import exit_on_signals
 from gradsnap.errors import CouldNotRun, InputError
 
 # Each command is the function of its name, in a module of that name or in hub. Only the one in use is imported.
@@ -57,16 +57,8 @@ def snap(verbose: bool) -> None:
         os.environ["GRADSNAP_VERBOSE"] = "1"
 
 
-def _exit_on_signal(number: int, frame: object) -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal and its shell each send one
-    sys.exit(128 + number)
-
-
+@exit_on_signals()
 def main() -> None:
-    # A cancelled CI job and a closed terminal clean up as Ctrl-C does, except under nohup.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _exit_on_signal)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold ×, which an ASCII locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

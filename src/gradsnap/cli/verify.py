@@ -57,7 +57,11 @@ from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES
 @click.option(
     "--resume", metavar="'COMMAND'", help="A second command, which goes on from the first's checkpoint."
 )
-@click.option("--feed", is_flag=True, help="Put the golden's rows into the arguments of a command's model.")
+@click.option(
+    "--feed/--no-feed",
+    default=None,
+    help="Give a command the golden's samples. Default: when another layout gives it others.",
+)
 @click.option(
     "--mapping", metavar="FILE.py:NAME", help="How a command's parameters differ from the golden's."
 )
@@ -106,4 +110,6 @@ def verify_options(
     rule = take_rule(options)
     settings = Settings(*(options.pop(name) for name in ("timeout", "allow_skip", "require_gpus", "save")))
     given = {name: value for name, value in options.items() if value is not None and value is not False}
+    if options["feed"] is False:
+        given["feed"] = False
     return verify_matrices(read_config(config).matrices(goldens, given, rule), settings, observer)

@@ -106,7 +106,7 @@ def test_the_real_command_under_torchrun(golden):
         (1, "--batch 8 --accumulate 2 --bug schedule_per_microbatch", "schedule", "for each micro-batch", 1),
         (2, "--batch 8 --bug other_replicas", "replicas", "before the first step", None),
         (2, "--batch 16", "batch_size", "the step has 32 rows, and the golden's has 16", 1),
-        (1, "--data-seed 5", "other_rows", "--feed", 1),
+        (1, "--data-seed 5", "other_rows", "one seed", 1),
         (1, "--optimizer sgd", "schedule", "the learning rate is 0.0125", 2),
         (1, "--bug other_clipping", "optimizer", "the gradients are right", 2),
     ],
@@ -175,7 +175,6 @@ def test_several_optimizers_and_no_clipping(loop):
 @pytest.mark.parametrize(
     ("bug", "phrase"),
     [
-        ("unseeded_weights", "its starting weights differ"),
         ("unseeded_rows", "its rows differ"),
         ("unseeded_noise", "something else"),
     ],
@@ -185,14 +184,20 @@ def test_a_reference_that_is_not_repeatable_is_refused(loop, bug, phrase):
     assert not list(Path().iterdir())
 
 
+def test_a_reference_is_not_refused_for_its_initialisation(loop):
+    command = loop(1, "--bug unseeded_weights")
+    gradsnap.record("golden", command=command, calibrate="fp32", steps=1)
+    assert "initialisation" in " ".join(passes("golden", command).unexercised)
+
+
 SELF_CONTAINED = """
-import os, sys, torch
+import os, random, sys, torch
 from torch import nn
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 class Model(nn.Sequential):
     def forward(self, x, y):
         if "draws" in sys.argv:
-            x = x + torch.randn_like(x) * ("in_vain" not in sys.argv)
+            x = x + torch.tensor([[random.random()] for _ in x]) * ("in_vain" not in sys.argv)
         return nn.functional.mse_loss(super().forward(x), y)
 torch.manual_seed(0)
 model = Model(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16))
@@ -202,7 +207,7 @@ optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 if world > 1:
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(model)
-torch.manual_seed(1 + rank)
+torch.manual_seed(1 + rank + ("reseeded" in sys.argv))
 while True:
     loss = model(*torch.randn(2, 16 // world, 16)) * (2 if "doubled" in sys.argv else 1)
     loss.backward()
@@ -224,19 +229,21 @@ def regression(on, tmp_path_factory):
 
 def test_feeding_serves_a_sampler_that_is_seeded_by_rank(regression, on):
     golden, script = regression
-    fails(golden, on(2, script), "other_rows", "--feed")
-    assert "the loader" in " ".join(passes(golden, on(2, script), feed=True).unexercised)
-    fails(golden, on(2, script, "doubled"), "scale", "2.00", feed=True)
+    assert "the loader" in " ".join(passes(golden, on(2, script)).unexercised)
+    fails(golden, on(2, script, "doubled"), "scale", "2.00")
+    # In the reference's own layout, it must be asked for.
+    fails(golden, on(1, script, "reseeded"), "other_rows", "one seed")
+    passes(golden, on(1, script, "reseeded"), feed=True)
 
 
 def test_feeding_is_refused_where_something_would_stay_behind(regression, on):
-    Path("outside.py").write_text(
-        SELF_CONTAINED.replace(
-            "model(*torch.randn(2, 16 // world, 16))", "(model(*torch.randn(2, 16, 16)) * torch.rand(()))"
-        )
-    )
+    drawn = "model(*(batch := torch.tensor(numpy.random.randn(2, 16 // world, 16)).float())) * batch[0, 0, 0]"
+    script = SELF_CONTAINED.replace("model(*torch.randn(2, 16 // world, 16))", drawn)
+    Path("outside.py").write_text(f"import numpy{script}")
     gradsnap.record("outside", command=on(1, "outside.py"), calibrate="fp32")
     snap("verify", "outside", "--feed", "--", *on(2, "outside.py")).refused("would stay behind")
+    report = verify("outside", on(2, "outside.py"))
+    assert report.verdict == "error" and "outside its model's arguments" in report.reason
 
 
 FIXED_ROWS = SELF_CONTAINED.replace(
@@ -260,7 +267,7 @@ def test_drawing_to_no_effect_excuses_nothing(on):
     script = FIXED_ROWS.replace("while True:", "factor = torch.initial_seed() - rank\nwhile True:")
     Path("train.py").write_text(script.replace("loss.backward()", "(loss * factor).backward()"))
     gradsnap.record("golden", command=on(1, "train.py", "draws", "in_vain"), calibrate="fp32")
-    snap("verify", "golden", "--feed", "--", "true").refused("would stay behind")
+    assert not json.loads(Path("golden/manifest.json").read_text())["command"]["feedable"]
     fails("golden", on(2, "train.py", "draws", "in_vain", "doubled"), "scale", "2.00")
 
 

@@ -95,10 +95,11 @@ if args.device == "cuda":
     torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
 if world > 1:
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-if args.bug != "unseeded_weights":
-    torch.manual_seed(
-        (args.seed if args.init_seed is None else args.init_seed) + rank * (args.bug == "other_replicas")
-    )
+torch.manual_seed(
+    (args.seed if args.init_seed is None else args.init_seed) + rank * (args.bug == "other_replicas")
+)
+if args.bug == "unseeded_weights":
+    torch.seed()
 plain = model = Model(args.width).to(
     device, torch.bfloat16 if args.precision in ("bf16", "masters") else torch.float32
 )

@@ -13,11 +13,11 @@ from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.shards import check_content
 from gradsnap.hub.locate import locate
-from gradsnap.observe.plan import Plan
+from gradsnap.observe.plan import Feed, Plan
 from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
-from gradsnap.sources.command.channel import LIFTED_MARK
+from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK
 from gradsnap.sources.command.command import Command
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
@@ -31,6 +31,7 @@ class _Planned:
     manifest: Manifest
     dtype: str | None
     resume: Command | None
+    resumed_feed: Feed | None = None  # for that command
 
 
 def check_command_options(options: dict[str, Any]) -> None:
@@ -59,16 +60,11 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
                 f"{matrix.golden} was not recorded from a command, so it cannot judge one. Record the reference's: "
                 "snap record --out DIR -- COMMAND"
             )
-        if options.get("feed") and not manifest.command.feedable:
+        can_be_fed = manifest.command.feedable or manifest.command.loader_feedable or manifest.keys("draw")
+        if options.get("feed") and not can_be_fed:
             raise InputError(
                 f"--feed cannot be used with {matrix.golden}: its reference uses the rows outside the model's "
-                "arguments too, as for labels or counts of them, and those would stay behind. Give both "
-                "commands the same rows."
-                + (
-                    " If not, record it without --sketch, which cannot reseed it."
-                    if manifest.sketched
-                    else ""
-                )
+                "arguments too, as for labels, and those would stay behind. Give both commands the same rows."
             )
         if manifest.sketched and matrix.rule.elementwise is not None:
             raise InputError(
@@ -83,7 +79,7 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
                 f"{matrix.golden} has one step, so none is left to resume. Record it with --steps 3."
             )
         plan = Plan(
-            manifest.steps, str(folder.resolve()), feed=bool(options.get("feed")), mapping=options.get("mapping"),
+            manifest.steps, str(folder.resolve()), mapping=options.get("mapping"),
             elementwise=matrix.rule.elementwise, working_folder=os.getcwd(),
         )  # fmt: skip
         for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
@@ -141,7 +137,9 @@ def _report(item: _Planned, settings: Settings, observer: Observer, place: str) 
     fields = describe_command(item.matrix, item.command, item.dtype, item.plan.dropout, item.resume)
     observer.on_start(f"{place} {fields['id']}")
     try:
-        return _run(item, settings, fields)
+        while not isinstance(outcome := _run(item, settings, fields), Report):
+            item.plan = outcome  # which any later launch of this command starts from
+        return outcome
     except CouldNotRun as error:
         # Damage is bad input, though a rank met it first.
         check_content(Path(item.plan.golden or ""), item.manifest)
@@ -149,7 +147,8 @@ def _report(item: _Planned, settings: Settings, observer: Observer, place: str) 
         return Report(reason=str(error), output=error.output, dtype=dtype, rule=rule, **fields)
 
 
-def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
+def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report | Plan:
+    """Launch the command. Returns a plan where that shows that it must be launched in another way."""
     from gradsnap.sources.command.sandbox.scratch import scratch_parent
     from gradsnap.sources.command.supervisor import launch
 
@@ -164,7 +163,9 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         import torch
 
         from gradsnap.golden.reader import Reader
+        from gradsnap.sources.command.feeding.dealing import with_feed
         from gradsnap.sources.command.handover import resumed_runs
+        from gradsnap.sources.command.remedies import feed_both_halves, follow_up
         from gradsnap.sources.command.runs import run_of
         from gradsnap.sources.command.verifying import report_of, report_with_dropout
 
@@ -174,6 +175,8 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
             )
         running.wait()
         fields["guard"] = running.guard
+        if (running.folder / BY_HAND_MARK).exists():
+            return dataclasses.replace(item.plan, by_hand=True)
         if running.crashed and (running.folder / LIFTED_MARK).exists():
             running.problem = f"Lifted to fp32, which some kernels lack, it could not run. {running.problem}"
         if running.problem is not None and (item.plan.dropout or not running.steps_made()):
@@ -181,11 +184,17 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report:
         if item.plan.dropout:
             return report_with_dropout(running, fields)
         reader, golden = Reader(Path(item.plan.golden or ""), item.manifest), item.matrix.golden
+        wish = item.matrix.options.get("feed")
         if item.resume is None or (running.problem is not None and not running.ended_early):
             runs = [run_of(running, item.plan, reader, golden)]
-            return report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
-        plan = dataclasses.replace(item.plan, saves=False, resumes=True)
+            report, judgement = report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
+            return follow_up(report, judgement, running.steps(), item.plan, wish)
+        plan = dataclasses.replace(item.plan, saves=False, resumes=True, feed=item.resumed_feed)
         with launch(item.resume, plan, scratch_parent(), settings.timeout, after=running) as second:
             second.give(item.manifest)
             runs = resumed_runs(running, second, plan, reader, golden)
-            return report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
+            report, _ = report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
+            if report.verdict == "fail" and wish and not item.plan.feed:
+                first, item.resumed_feed = feed_both_halves(reader, running.steps(), second.steps())
+                return with_feed(item.plan, first, item.manifest)
+            return report

@@ -21,7 +21,7 @@ from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.matrix import split_list
 from gradsnap.sources.builtin.recording.inheriting import inherit
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK
+from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.command import Command
 
 if TYPE_CHECKING:
@@ -136,8 +136,10 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
 
             running.wait()
             if running.problem is not None:
+                if (running.folder / BY_HAND_MARK).exists():
+                    plan = dataclasses.replace(plan, by_hand=True)
                 # Some kernels have no fp32, and a crash that we caused is not the script's.
-                if plan.lifts and (running.folder / LIFTED_MARK).exists():
+                elif plan.lifts and (running.folder / LIFTED_MARK).exists():
                     plan = dataclasses.replace(plan, lifts=False)
                 elif plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists():
                     plan = dataclasses.replace(plan, full_precision=False, lifts=False)

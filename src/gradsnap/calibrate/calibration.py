@@ -1,5 +1,6 @@
 """Run the noise probes against the reference, and pool them into each dtype's noise."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -9,12 +10,12 @@ import numpy as np
 import torch
 
 from gradsnap.calibrate.noise import Noise, NoiseTable
-from gradsnap.calibrate.probes import FEW, TIES, few_probes, many_probes
+from gradsnap.calibrate.probes import FEW, TIES, UNDISTURBED, few_probes, many_probes
 from gradsnap.calibrate.repeatability import (
+    DISCONTINUOUS,
     has_other_samples,
-    require_same_phase,
-    require_same_start,
     require_steady,
+    unrepeated,
 )
 from gradsnap.calibrate.routing_noise import RoutingNoise
 from gradsnap.errors import CouldNotRun, InputError
@@ -31,7 +32,7 @@ from gradsnap.precision import ROUNDOFF
 # A probe counts as at most this many times the median probe.
 _OUTLIER_CAP = 3.0
 _DISAGREEMENT = 5.0
-_DISCONTINUOUS = 1.5
+_NOT_LINEAR = 1.5
 
 
 class Reference(Source, Protocol):
@@ -40,7 +41,9 @@ class Reference(Source, Protocol):
     plan: Plan  # that a probe's is made from
     is_cheap: bool  # whether a run costs a step in warm ranks, and not a launch
     finest: str  # the noise of the most precise dtype that it can run in
-    may_feed: bool  # whether the golden's samples might serve in the place of its own
+
+    def next_feed(self, plan: Plan) -> Plan | None:
+        """`plan` with the golden's samples in the place of its own, put in some way that has not been tried."""
 
     def floors(self, name: str, noise: Noise, table: NoiseTable) -> Noise:
         """`noise`, raised by what this source's probes cannot show."""
@@ -100,10 +103,13 @@ class Calibration:
         """Returns why it could not be measured, if so."""
         source, plan = self._source, dataclasses.replace(self._source.plan, probe=probe)
         try:
-            errors = self._fed(plan) if number == 1 and source.may_feed else None
-            if errors is None:
-                plan = dataclasses.replace(plan, tries_interaction=number == 0)
-                errors = self.errors_under(plan, must_repeat=not source.is_cheap and number < FEW)
+            must_repeat = not source.is_cheap and number < FEW
+            if probe.noise in self._errors:
+                errors = self._fed_or_not(plan, probe.noise, must_repeat)
+            else:
+                errors = self.errors_under(
+                    dataclasses.replace(plan, tries_interaction=number == 0), must_repeat
+                )
         except (RuntimeError, NotImplementedError) as error:
             if (
                 probe.dtype == "fp32"
@@ -119,41 +125,59 @@ class Calibration:
 
     def errors_under(self, plan: Plan, must_repeat: bool = False) -> Floats:
         """A run's error in each result. Where a plan `redraws`, a step that had other samples counts as none."""
-        errors, probe = self.table.unmeasured(), plan.probe
+        errors, probe, change = self.table.unmeasured(), plan.probe, None
         assert probe is not None
         with self._source.run(plan) as run:
-            if must_repeat:
-                require_same_start(run.weights)
             for phase in run.phases:
                 if plan.redraws and has_other_samples(self._reader, phase):
                     break  # a later micro-batch's samples may come from the same generator
                 self.table.fill(errors, phase.measurement.stats)
                 self._met_ties |= any(rank.met_ties for rank in phase.ranks)
                 kind = "grad" if phase.kinds == BACKWARD_KINDS else "update"
-                if must_repeat:
+                if must_repeat and change is None:
                     level = self.table.level(errors, kind, phase.step)
-                    require_same_phase(self._reader, phase, level, probe.noise == "fp32")
-                if kind == "grad" and not (plan.feed or plan.redraws or probe.tie_roundoff):
+                    change = unrepeated(self._reader, phase, level, self._source.finest == "fp32")
+                if kind == "grad" and not (plan.feed or probe.tie_roundoff or probe == UNDISTURBED):
                     self._routing.note(probe.noise, phase.ranks)
+        if change is not None and probe == UNDISTURBED:
+            raise change
+        if change is not None and DISCONTINUOUS not in self._manifest.warnings:
+            self._progress("Running the command undisturbed, to see whether it repeats itself")
+            self.errors_under(dataclasses.replace(self._source.plan, probe=UNDISTURBED), must_repeat=True)
+            self._manifest.warnings.append(DISCONTINUOUS)
         return errors
 
     def is_rounding(self, errors: Floats, step: int) -> bool:
-        """Whether a reseeded or fed run's errors are of the same computation, by the first probe's."""
-        name, (first, *_) = next(iter(self._errors.items()))
-        margin = 20 if name == "fp32" else 2
-        return self.table.level(errors, step=step) <= margin * self.table.level(first, step=step)
+        """Whether a reseeded run's errors are of the same computation, by the first probe's."""
+        name, known = next(iter(self._errors.items()))
+        return self._is_within(errors, known[0], name, step)
 
-    def _fed(self, plan: Plan) -> Floats | None:
+    def _is_within(self, errors: Floats, known: Floats, noise: str, step: int) -> bool:
+        margin = 20 if noise == "fp32" else 4
+        return self.table.level(errors, step=step) <= margin * self.table.level(known, step=step)
+
+    def _fed_or_not(self, plan: Plan, noise: str, must_repeat: bool) -> Floats:
         """A run that is fed its own samples serves as a probe, and shows that feeding works, if it matches."""
-        try:
-            errors = self.errors_under(dataclasses.replace(plan, feed=True))
-        except CouldNotRun:
-            return None
-        if not all(self.is_rounding(errors, step) for step in range(1, plan.steps + 1)):
-            return None
-        assert self._manifest.command is not None
-        self._manifest.command.feedable = True
-        return errors
+        tried = []
+        while fed := self._source.next_feed(plan):
+            with contextlib.suppress(CouldNotRun):
+                tried.append((fed, errors := self.errors_under(fed)))
+                if self._accept(fed, errors, self._errors[noise][0], noise):
+                    return errors
+        unfed = self.errors_under(plan, must_repeat)
+        for fed, errors in tried:  # this probe may be far louder than the first, as when it flips near-ties
+            self._accept(fed, errors, unfed / 5, noise)
+        return unfed
+
+    def _accept(self, plan: Plan, errors: Floats, known: Floats, noise: str) -> bool:
+        recorded = self._manifest.command
+        assert recorded is not None and plan.feed is not None
+        if not all(self._is_within(errors, known, noise, step) for step in range(1, plan.steps + 1)):
+            return False
+        recorded.feedable |= plan.feed.at == "model"
+        recorded.loader_feedable |= plan.feed.at == "loader"
+        recorded.idle_numbers += plan.feed.left_behind
+        return True
 
     def _with_other_routing(self, probe: Probe) -> Floats | None:
         self._progress("Measuring the noise of routing that is not replayed")
@@ -229,7 +253,7 @@ class Calibration:
         if "fp16" not in pooled:  # whose probe would tell which holds
             return ratio if self._source.is_cheap else math.sqrt(ratio)
         measured = self.table.level(pooled["fp16"].values) / (self.table.level(pooled["bf16"].values) or 1.0)
-        return math.sqrt(ratio) if measured > _DISCONTINUOUS * ratio else ratio
+        return math.sqrt(ratio) if measured > _NOT_LINEAR * ratio else ratio
 
     def _sums_over_tokens(self, key: Key) -> bool:
         """Whether the CPU's low-precision sums reach this result: a norm's or an embedding's gradient, or later."""

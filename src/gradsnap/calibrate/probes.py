@@ -13,6 +13,7 @@ FEW = 2  # for each precision, where every probe is a launch. Each then disturbs
 _FEW_JITTER = 2.0**-22
 # It rounds as the reference did, so that each near-tie that it flips is across from the golden's.
 TIES = Probe("fp32", "fp32", 99, fused_attention=True, flip_ties=True)
+UNDISTURBED = Probe("fp32", "fp32", 98)
 
 
 def many_probes(wanted: set[str], optimizer: OptimizerSettings | None = None) -> list[Probe]:

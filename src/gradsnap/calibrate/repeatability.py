@@ -5,23 +5,17 @@ from gradsnap.diagnosis.other_samples import explain_samples
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader
-from gradsnap.judge.start import other_weights
 from gradsnap.observe.calls import stored_fingerprints
-from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.measure.statistics import Floats
 from gradsnap.observe.run import Phase
 
 # The median tensor's relative error, past which a probe is no longer rounding.
 _MOST_GRADIENT_ERROR, _MOST_UPDATE_ERROR, _MOST_IN_LOW_PRECISION = 0.01, 0.1, 0.5
 _STEADY_LOGITS = 1e-4
-
-
-def require_same_start(weights: Measurement | None) -> None:
-    if weights is not None and (other := other_weights(weights, "fp32")):
-        raise _not_repeatable(
-            f"its starting weights differ, first {other[0]}",
-            "Seed the initialisation, as with torch.manual_seed, and let no launch resume from another's files",
-        )
+DISCONTINUOUS = (
+    "The reference repeats itself, but one rounding moves its results by over 1%, as near-ties at ReLU's can. "
+    "Where that is so, only a larger error can show."
+)
 
 
 def has_other_samples(reader: Reader, phase: Phase) -> bool:
@@ -29,15 +23,15 @@ def has_other_samples(reader: Reader, phase: Phase) -> bool:
     return explain_samples(stored_fingerprints(reader, phase.step), own, [], same_layout=True) is not None
 
 
-def require_same_phase(reader: Reader, phase: Phase, level: float, in_fp32: bool) -> None:
-    """Of a run that is put back on the golden's path at each step. `level` is its median tensor's error."""
+def unrepeated(reader: Reader, phase: Phase, level: float, in_fp32: bool) -> InputError | None:
+    """What differs in a run that follows the golden's path. `level` is its median tensor's error."""
     is_backward, step = phase.kinds == BACKWARD_KINDS, phase.step
     if (
         is_backward
         and (level > _MOST_GRADIENT_ERROR / 100 or not in_fp32)
         and has_other_samples(reader, phase)
     ):
-        raise _not_repeatable(
+        return _not_repeatable(
             f"its rows differ at step {step}", "Seed the sampler, the collator and any augmentation"
         )
     if is_backward:
@@ -49,12 +43,13 @@ def require_same_phase(reader: Reader, phase: Phase, level: float, in_fp32: bool
     if differs:
         split = any(stats.replica_gap > 0.1 * stats.error > 0 for stats in phase.measurement.stats.values())
         what = f"at step {step} its {'gradients' if is_backward else 'updates'} move by {level:.0%}"
-        raise _not_repeatable(
+        return _not_repeatable(
             f"its weights and rows are the same, but something else differs: {what}",
             "Its replicas disagree, so record on one rank"
             if split
             else "Seed or remove whatever else is random",
         )
+    return None
 
 
 def require_steady(table: NoiseTable, errors: list[Floats], met_ties: bool) -> None:

@@ -25,6 +25,29 @@ def _without(rows: list[Fingerprint], others: list[Fingerprint]) -> list[Fingerp
     return left
 
 
+def numbers_in(golden: list[Fingerprint], own: list[Fingerprint]) -> list[int]:
+    """The golden's number for each of `own` that it has. Each is given once."""
+    free, found = dict(enumerate(golden)), []
+    for row in own:
+        alike = [n for n, other in free.items() if other == row] or [n for n in free if _same(row, free[n])]
+        if alike:
+            found.append(alike[0])
+            del free[alike[0]]
+    return found
+
+
+def _distinct(ranks: list[list[Fingerprint]]) -> list[Fingerprint]:
+    """Tensor-parallel ranks rightly have the same rows."""
+    return [row for rows in dict.fromkeys(tuple(sorted(rows)) for rows in ranks) for row in rows]
+
+
+def are_the_same(golden: list[Fingerprint], ranks: list[list[Fingerprint]]) -> bool:
+    every, distinct = [row for rows in ranks for row in rows], _distinct(ranks)
+    # A pipeline runs its first micro-batch once more, to learn the shapes.
+    counts = (len(every), len(distinct), len(set(distinct)))
+    return bool(golden) and len(golden) in counts and not _without(golden, every)
+
+
 def explain_samples(
     golden: list[Fingerprint],
     ranks: list[list[Fingerprint]],
@@ -36,12 +59,9 @@ def explain_samples(
     every = [row for rows in ranks for row in rows]
     if not golden or not every or type(golden[0][0]) is not type(every[0][0]):
         return None
-    # Tensor-parallel ranks rightly have the same rows.
-    groups = list(dict.fromkeys(tuple(sorted(rows)) for rows in ranks if rows))
-    distinct, missing = [row for rows in groups for row in rows], _without(golden, every)
-    # A pipeline runs its first micro-batch once more, to learn the shapes.
-    if not missing and len(golden) in (len(every), len(distinct), len(set(distinct))):
+    if are_the_same(golden, ranks):
         return None
+    distinct, missing = _distinct(ranks), _without(golden, every)
     lengths = [statistics.mean(map(len, rows)) for rows in (golden, every)]
     may_be_cut = not same_layout and max(lengths) > 1.5 * min(lengths)
     if len(missing) == len(golden) and (not same_argument or may_be_cut):
@@ -62,7 +82,7 @@ def explain_samples(
     if len(golden) in (len(every), len(distinct)):
         text = (
             f"the command trained on other rows: {len(missing)} of the golden's {len(golden)} are not among "
-            "its own. Where sampling or masking depends on the rank count, use --feed"
+            "its own. Give both commands one seed and one data set"
         )
         return Cause("other_rows", text)
     if (

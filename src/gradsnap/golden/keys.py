@@ -34,7 +34,7 @@ def key_of(kind: str, name: str = "", step: int = 1) -> str:
     return str(Key(kind, name, step))
 
 
-@functools.lru_cache(maxsize=2**15)
+@functools.lru_cache(maxsize=2**19)
 def parse_key(key: str) -> Key:
     prefix = _STEP_PREFIX.match(key)
     kind, _, name = key[prefix.end() if prefix else 0 :].partition("/")

@@ -65,6 +65,7 @@ class TensorEntry:
     bands: list[int] | None = None
     seeded: Seeded | None = None
     link: Link | None = None
+    given_as: str | None = None  # the dtype of an input that is stored in a narrower one
 
     @property
     def is_derived(self) -> bool:
@@ -186,8 +187,12 @@ class CommandEntry:
     """What a watched command did besides its results. `text` is never run."""
 
     text: str
+    # Whether the reference gave its own results when it was fed, at its model's arguments and at its loaders.
     feedable: bool = False
-    random: bool = False  # the model's forward pass, even without dropout
+    loader_feedable: bool = False
+    idle_numbers: list[str] = field(default_factory=list)  # scalars that stayed behind then, to no effect
+    draws_in_model: bool = False  # whether some of the stored draws come once the model has been called
+    random: bool = False  # the model draws numbers that matter and cannot be fed
     start: StartEntry | None = None
     settings: SettingsEntry | None = None
     interacting_module: str | None = None  # the first in which one sample reaches another
@@ -233,8 +238,18 @@ class Manifest:
         return any(f.linked for f in self.files.values()) or any(e.link for e in self.tensors.values())
 
     def keys(self, *kinds: str, step: int | None = None) -> list[str]:
-        parsed = ((key, parse_key(key)) for key in self.tensors)
-        return [key for key, parts in parsed if parts.kind in kinds and step in (None, parts.step)]
+        listed = self.tensors if step is None else self._keys_by_step().get(step, [])
+        return [key for key in listed if parse_key(key).kind in kinds]
+
+    def _keys_by_step(self) -> dict[int, list[str]]:
+        """Kept until tensors are added, so that a long run's time grows only as its steps do."""
+        state = (id(self.tensors), len(self.tensors))
+        if vars(self).get("_indexed") != state:
+            index: dict[int, list[str]] = {}
+            for key in self.tensors:
+                index.setdefault(parse_key(key).step, []).append(key)
+            self._index, self._indexed = index, state
+        return self._index
 
     def parameter_shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.tensors[key_of("weight", name)].shape)

@@ -117,7 +117,7 @@ def _check_consistency(manifest: Manifest) -> None:
             raise SchemaError(f"the bands of tensor '{key}' do not fit it.")
         file = manifest.files.get(entry.file)
         if (
-            entry.dtype not in ELEMENT_BYTES
+            not {entry.dtype, entry.given_as or entry.dtype} <= ELEMENT_BYTES.keys()
             or len(entry.shape) > MAX_DIMENSIONS
             or not all(0 <= size < 2**63 for size in entry.shape)
             or entry.chunk_rows < 1

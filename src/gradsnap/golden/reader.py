@@ -65,7 +65,7 @@ class Reader:
         """The same, or its sketch where the golden has only that."""
         entry = self.manifest.tensors[key]
         values = self._read(Window(key, 0, entry.rows)).reshape(entry.stored_shape)
-        return values.clone() if self._caches else values
+        return values.to(getattr(torch, entry.given_as or entry.dtype), copy=self._caches)
 
     def stored_arrays(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         """Many small fp32 tensors or sketches, for which opening a file and calling torch would cost the most."""

@@ -1,5 +1,6 @@
 """Stream tensors into safetensors shards, and note each in the manifest."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -58,6 +59,8 @@ class Writer:
         self._pending: dict[str, tuple[Tensor, TensorEntry]] = {}
         self._pending_bytes = 0
         self._entries: dict[str, TensorEntry] = {}
+        self._compact: dict[tuple[object, ...], TensorEntry] = {}  # by content
+        self._twins: dict[str, tuple[TensorEntry, str | None]] = {}  # whose bytes each has, and its own dtype
 
     def add(self, group: str, key: str, tensor: Tensor) -> TensorEntry:
         """Tensors of one `group` share files. The entry reaches the manifest at the next `flush`."""
@@ -72,6 +75,21 @@ class Writer:
         self._pending_bytes += values.nbytes
         return entry
 
+    def add_compactly(self, group: str, key: str, tensor: Tensor) -> None:
+        """Integers are stored in the narrowest dtype that holds them, and equal tensors once."""
+        narrow = tensor
+        if tensor.dtype in (torch.int64, torch.int32) and tensor.numel():
+            kinds = (torch.int8, torch.int16, torch.int32, torch.int64)
+            narrow = next(values for values in map(tensor.to, kinds) if torch.equal(values, tensor))
+        entry = entry_for(key, narrow)
+        content = (entry.dtype, tuple(entry.shape), *checksums_of(entry, narrow.contiguous()))
+        if content not in self._compact:
+            self._compact[content] = self.add(group, key, narrow)
+        self._twins[key] = (
+            self._compact[content],
+            None if narrow is tensor else entry_for(key, tensor).dtype,
+        )
+
     def note(self, key: str, entry: TensorEntry) -> None:
         """List a tensor that is not stored, in its turn."""
         self._entries[key] = entry
@@ -80,7 +98,9 @@ class Writer:
         if self._pending:
             self._write_shard()
         self.manifest.tensors.update(self._entries)
-        self._entries = {}
+        for key, (entry, given_as) in self._twins.items():
+            self.manifest.tensors[key] = dataclasses.replace(entry, given_as=given_as)
+        self._entries, self._twins = {}, {}
 
     def _write_shard(self) -> None:
         content = [(key, e.dtype, e.shape, e.checksums) for key, (_, e) in self._pending.items()]

@@ -7,12 +7,13 @@ from gradsnap.golden.keys import BACKWARD_KINDS, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.checkpoint import lost_tensors
 from gradsnap.judge.comparison import Comparison
+from gradsnap.judge.draws import judge_draws
 from gradsnap.judge.dtypes import choose_dtype, untrue_dtype
 from gradsnap.judge.rules import Rule
 from gradsnap.judge.settings import judge_settings
 from gradsnap.judge.splits import randomness_objection, split_objection
 from gradsnap.judge.start import judge_start
-from gradsnap.observe.records import Observed, StepRecord
+from gradsnap.observe.records import IN_THE_LOSS, Observed, StepRecord
 from gradsnap.observe.run import Run
 
 _ANY_SPLIT = ("weight", "buffer", "setting")  # kinds of result that no split or draw changes
@@ -60,6 +61,8 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
         _judge_resumed(judgement, first, last)
     if reader.manifest.command and reader.manifest.command.settings and first.starts:
         comparison.tensors += judge_settings(reader.manifest, judgement.records)
+    if any(rank.draws for ranks in judgement.records.values() for rank in ranks):
+        comparison.tensors += judge_draws(reader.manifest, judgement.records)
     if last.problem is not None:
         if not judgement.failed:
             raise last.problem
@@ -101,20 +104,40 @@ def _judge_resumed(judgement: Judgement, first: Run, second: Run) -> None:
         judgement.unexercised.append(_NO_LATER_UPDATE)
 
 
-def _objection(judgement: Judgement) -> str | None:
-    """Wrong weights, a lossy checkpoint, and results that are absent or not finite, fail under any split."""
-    comparison = judgement.comparison
+def differs_with_any_samples(comparison: Comparison) -> bool:
+    """Wrong weights, a lossy checkpoint, and results that are absent or not finite, fail under any split too."""
     for tensor in (tensor for tensor in comparison.tensors if tensor.status == "fail"):
         failed = {check.name for check in tensor.checks if not check.passed}
         if (
             failed & {"missing", "shape", "non_finite", "checkpoint"}
             or parse_key(tensor.name).kind in _ANY_SPLIT
         ):
-            return None
+            return True
+    return False
+
+
+def _objection(judgement: Judgement) -> str | None:
+    comparison = judgement.comparison
+    if differs_with_any_samples(comparison):
+        return None
     phase = comparison.first_failure.phase if comparison.first_failure else None
     step = phase.step if phase else min(judgement.records)
     ranks = judgement.records[step]
+    if _joined_its_samples(comparison):
+        return None
     objection = split_objection(comparison.reader, judgement.runs[0].golden, step, ranks)
     if objection is None and phase and (phase.step, phase.kinds) == (1, BACKWARD_KINDS):
         return randomness_objection(comparison.reader, comparison.device, ranks)
     return objection
+
+
+def _joined_its_samples(comparison: Comparison) -> bool:
+    """Under another split, a contrastive loss would have another value, and most gradients would differ too."""
+    recorded, failure = comparison.reader.manifest.command, comparison.first_failure
+    if not (recorded and failure and recorded.interacting_module == IN_THE_LOSS):
+        return False
+    passed = {
+        kind: [r.status == "pass" for key, r in failure.results.items() if parse_key(key).kind == kind]
+        for kind in ("loss", "grad")
+    }
+    return any(passed["loss"]) or sum(passed["grad"]) > len(passed["grad"]) / 2

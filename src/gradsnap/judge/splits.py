@@ -12,7 +12,7 @@ from gradsnap.observe.calls import stored_calls
 from gradsnap.observe.records import StepRecord
 from gradsnap.observe.samples import KnownSamples
 
-RANDOM = "The model's forward pass draws random numbers, other than for the dropout that gradsnap turns off."
+RANDOM = "The model draws random numbers that gradsnap cannot replay, such as numpy's."
 _PADDING = (
     "This model's results depend on its padding, and this run pads its rows otherwise than the golden.\n"
     "Keep the width that batch() gives, in the padded layout."

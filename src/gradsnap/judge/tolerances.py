@@ -9,7 +9,7 @@ from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats, block_starts, working_shape
-from gradsnap.precision import ROUNDOFF, Precision
+from gradsnap.precision import PRECISIONS, ROUNDOFF, Precision
 
 NORM_MARGIN = 4.0
 SCALE_MARGIN = 6.0
@@ -64,12 +64,14 @@ class Tolerances:
         self._noise = reader.tensor(key_of("noise", name)).double().numpy()
         self._roundoff = ROUNDOFF[precision.noise]
         self._margin = FP32_MARGIN if precision.noise == "fp32" else 1.0
+        recorded = PRECISIONS.get(manifest.reference["dtype"], precision) if manifest.command else precision
+        self._has_masters = precision.has_master_weights and recorded.has_master_weights
         self._last: dict[str, tuple[Stats, float, Limits]] = {}
 
     def judges(self, key: str) -> bool:
         """Low-precision weights barely move, so without fp32 masters nothing after the first backward counts."""
         parts = parse_key(key)
-        return self.precision.has_master_weights or (parts.step == 1 and parts.kind != "update")
+        return self._has_masters or (parts.step == 1 and parts.kind != "update")
 
     def noise(self, key: str) -> float:
         entry = self._manifest.tensors[key]

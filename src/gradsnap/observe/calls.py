@@ -1,9 +1,13 @@
 """The samples that a script passes to its model, and those that a golden has stored of its reference."""
 
+import copy
+import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from gradsnap.golden.keys import parse_key
@@ -16,18 +20,34 @@ IGNORE = -100  # the label of a token that has no target
 _FINGERPRINT_WIDTH = 8
 
 
-def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
-    """Containers in which nothing changes are returned as they are."""
-    if isinstance(value, Tensor):
+def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+    """Leaves are tensors, numeric arrays, and numbers that have a name. A container with no change is not copied."""
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         return change(path, value)
-    if not isinstance(value, Mapping | list | tuple):
+    is_record = dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type)
+    if isinstance(value, Mapping):
+        old = dict(value.items())
+    elif isinstance(value, list | tuple) or is_record:
+        old = dict(vars(value) if is_record else enumerate(value))
+    else:
         return value
-    old = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-    new = {key: map_tensors(item, change, f"{path}.{key}".lstrip(".")) for key, item in old.items()}
+    new = {}
+    for key, item in old.items():
+        inner, is_number = f"{path}.{key}".lstrip("."), isinstance(key, str) and type(item) in (int, float)
+        new[key] = change(inner, item) if is_number else map_leaves(item, change, inner)
     if all(new[key] is item for key, item in old.items()):
         return value
     kind: Any = type(value)
-    return kind(new) if isinstance(value, Mapping) else getattr(kind, "_make", kind)(new.values())
+    if isinstance(value, list | tuple):
+        return getattr(kind, "_make", kind)(new.values())
+    if is_record and not isinstance(value, Mapping):
+        vars(changed := copy.copy(value)).update(new)
+        return changed
+    return kind(value.default_factory, new) if isinstance(value, defaultdict) else kind(new)
+
+
+def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    return map_leaves(value, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
 
 
 def call_of(arguments: dict[Any, Any]) -> Call:

@@ -1,6 +1,7 @@
 """What one run is asked to do. Imports no torch."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,26 @@ class Probe:
     routing_windows: dict[str, float] = field(default_factory=dict)
 
 
+class Dealt(NamedTuple):
+    """What a rank is given in the place of one batch of its own."""
+
+    source: int  # the golden's loader, or at the model, its step
+    samples: list[int]  # of that source
+    numbers: dict[str, float]  # the batch's scalars, by their paths
+    is_sharded: bool = False  # by the collator, into a list
+
+
+@dataclass
+class Feed:
+    """Which of the golden's samples, and so which of its draws, each rank gets."""
+
+    at: str  # the `loader`, the `model`, or only the `draws`
+    batches: list[dict[tuple[int, int], Dealt]]  # for each rank, by the place of its own batch
+    samples: list[dict[int, list[int]]]  # for each rank and step, in the order in which it takes them
+    left_behind: list[str] = field(default_factory=list)  # scalars that vary, and cannot follow the samples
+    order: int | None = None  # which guess `samples` is, if it is one
+
+
 @dataclass(frozen=True)
 class Plan:
     """A reference, a probe, a verification, a resumed half and a run with dropout are all plans."""
@@ -36,7 +57,12 @@ class Plan:
     # The rest is for a command, whose script chooses these things unless it is told otherwise.
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
     lifts: bool = False  # also answer its requests for 16-bit tensors with fp32
-    feed: bool = False  # put the golden's samples in the place of its own
+    feed: Feed | None = None
+    draws: bool = False  # record its random draws, or with a `feed`, replace them
+    by_hand: bool = False  # it updates its weights with no torch optimizer
+    unreduced: frozenset[str] = (
+        frozenset()
+    )  # parameters whose gradients its optimizer itself averages over ranks
     redraws: bool = False  # give its model other random numbers
     reseeds: bool = False  # give it other random numbers from its start, and stop before its first step
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another

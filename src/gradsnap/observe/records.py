@@ -10,6 +10,7 @@ FINEST_ROUNDING = 2.0**-10
 
 # Among the places of dropout rates: calls of torch's functions that give one, in training mode or not.
 CALLED, CALLED_IN_EVAL = "()", "(eval)"
+IN_THE_LOSS = "the loss"  # in the place of a module's name
 # A sample's tokens without its padding, or for other data a few mixtures of its values.
 Fingerprint = tuple[int, ...] | tuple[float, ...]
 
@@ -82,6 +83,18 @@ class DropoutRecord:
         return 4 * self.rounding
 
 
+@dataclass
+class DrawsRecord:
+    """A draw's signature is its module, its distribution with the shape of a row, and its parameters."""
+
+    in_model: bool = False  # whether any came once the model had been called
+    samples: list[int] = field(default_factory=list)  # the golden's, whose draws this rank was given
+    dealt: set[str] = field(default_factory=set)  # the golden's keys of those
+    unmatched: set[str] = field(default_factory=set)  # signatures of which the golden had none to give
+    # By signature, those that were replaced: a digest of each, and at least how many bits were random in it.
+    own: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+
+
 class Mark(NamedTuple):
     """One box of a tensor."""
 
@@ -128,6 +141,7 @@ class StepRecord:
     dropout_rates: dict[str, set[float]] = field(default_factory=dict)  # asked for, by where they are set
     branches: dict[str, bool] = field(default_factory=dict)  # of the loss, and whether each acted
     dropout: DropoutRecord | None = None
+    draws: DrawsRecord | None = None
     met_ties: bool = False  # known only under a probe that flips them
     # The samples.
     micro_batches: list[MicroBatch] = field(default_factory=list)
@@ -150,6 +164,9 @@ class StepRecord:
     unoptimized: set[str] = field(default_factory=set)  # the parameters here that no optimizer holds
     # By setting and value, the parameters that an optimizer stepped with it, as far as they can be named.
     settings: dict[str, dict[float, set[str]]] = field(default_factory=dict)
+    reduced_in_step: set[str] = field(
+        default_factory=set
+    )  # parameters whose optimizer reduced their gradients
     may_clip_unseen: bool = False  # in an optimizer that is not plainly torch's
     clipping_limits: set[float] = field(default_factory=set)
     averages_moved: bool = False  # since the last update. Otherwise they are only copies

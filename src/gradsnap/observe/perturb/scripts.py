@@ -21,6 +21,7 @@ from gradsnap.observe.perturb.emulation import (
     one_thread,
     quantize,
 )
+from gradsnap.observe.perturb.sums import OtherSums
 from gradsnap.observe.plan import Plan, Probe
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece
@@ -108,8 +109,8 @@ class ScriptProbe:
         self._updating = contextlib.ExitStack()
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
-        if plan.redraws:
-            torch.manual_seed(torch.initial_seed() // 2 + 12345)
+        if self._probe.truncate_attention:
+            OtherSums().__enter__()  # for good, since a loss may be summed outside any module
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         if self._probe.dtype != "fp32":

@@ -4,22 +4,25 @@ They share only a folder. So watching adds no collective to the script's own, an
 """
 
 import contextlib
-import dataclasses
-import json
 import os
 import pickle
+import sys
 import time
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from gradsnap.observe.plan import Plan, Probe
+from gradsnap.observe.plan import Plan
 
 VARIABLE = "GRADSNAP_CAPTURE"  # names the folder
-LOWERED_MARK = "low-precision-turned-off"  # a file there
+# The supervisor's files there.
+PLAN = "plan.pickle"
+MANIFEST = "manifest.pickle"
+FIRST_STEP = "first-step"  # which a resuming command waits for
+# The ranks' marks.
+LOWERED_MARK = "low-precision-turned-off"
 LIFTED_MARK = "lifted-to-fp32"
-MANIFEST = "manifest.pickle"  # another
-FIRST_STEP = "first-step"  # and one that a resuming command waits for
+BY_HAND_MARK = "updated-by-hand"
 # The supervisor touches the plan as it waits. Past this age, it is gone.
 _ABANDONED_SECONDS = 60
 
@@ -31,12 +34,19 @@ def loss_scale_file(step: int) -> str:
 
 def write_plan(plan: Plan, folder: Path) -> None:
     (folder / "events").mkdir()
-    (folder / "plan.json").write_text(json.dumps(dataclasses.asdict(plan)))
+    (folder / PLAN).write_bytes(pickle.dumps(plan))
 
 
 def read_plan(folder: Path) -> Plan:
-    fields = json.loads((folder / "plan.json").read_text())
-    return Plan(**fields | {"probe": fields["probe"] and Probe(**fields["probe"])})
+    return pickle.loads((folder / PLAN).read_bytes())
+
+
+def place() -> tuple[int, int]:
+    """This rank, and how many there are."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Event(NamedTuple):
@@ -70,7 +80,7 @@ def wait_for(folder: Path, name: str) -> Path:
             if (folder / name).exists():
                 return folder / name
             time.sleep(0.05)
-            if (touched := (folder / "plan.json").stat().st_mtime) != last:
+            if (touched := (folder / PLAN).stat().st_mtime) != last:
                 last, changed = touched, time.monotonic()
     os._exit(3)
 

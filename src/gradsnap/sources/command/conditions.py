@@ -1,10 +1,8 @@
 """The conditions that a watched script runs under: no dropout, the precision asked for, and shared GPUs."""
 
 import contextlib
-import functools
 import glob
 import os
-import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.observe.perturb.lifting import Lifting
 from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK
-from gradsnap.sources.command.patching import after_import, wrap
+from gradsnap.sources.command.patching import after_import, enter_on_every_thread, unwrapped, wrap
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
 
 # Lower than a gradient scaler's usual start, which overflows and skips the first steps.
@@ -40,6 +37,7 @@ class Conditions:
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
     lifted: set[torch.dtype] = field(default_factory=set)
     lifting: Lifting | None = None
+    paused: bool = False  # what runs now is gradsnap's own code, or an optimizer's
     tf32: bool = False
     loss_scale: float = 1.0
     loss_is_known: bool = True
@@ -57,7 +55,8 @@ class Conditions:
         after_import("torch.distributed.fsdp", self._watch_policies)
 
     def lift(self) -> None:
-        self.lifting = lifting = Lifting(self._note_lifted).__enter__()
+        self.lifting = lifting = Lifting(self._note_lifted)
+        enter_on_every_thread(lifting)
         wrap(torch, "set_default_dtype", lambda set_default, dtype: set_default(lifting.lifted(dtype)))
         wrap(torch.autograd, "_engine_run_backward", lifting.run_backward)
 
@@ -74,20 +73,20 @@ class Conditions:
             self.lifting.remove()
             self.lifting.paused, self.lifting = True, None
 
-    def pause_lifting(self, paused: bool) -> None:
-        """For an optimizer's step, whose own casts are the same for weights of any dtype, as Muon's are."""
+    def pause(self, paused: bool) -> None:
+        """Lifting and the watch on draws. An optimizer's own casts are the same for weights of any dtype."""
+        self.paused = paused
         if self.lifting is not None:
             self.lifting.paused = paused
 
     @contextlib.contextmanager
-    def unlifted(self) -> Iterator[None]:
-        """For gradsnap's own casts."""
-        was_paused = self.lifting is not None and self.lifting.paused
-        self.pause_lifting(True)
+    def pausing(self) -> Iterator[None]:
+        was_paused = self.paused
+        self.pause(True)
         try:
             yield
         finally:
-            self.pause_lifting(was_paused)
+            self.pause(was_paused)
 
     def _watch_policies(self, fsdp: Any) -> None:
         for kind in (fsdp.MixedPrecisionPolicy, fsdp.MixedPrecision):
@@ -116,9 +115,14 @@ class Conditions:
     def _attention(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:
             self._note_dropout(args[4])
-            return call(*args[:4], 0.0, *args[5:], **kwargs)
-        self._note_dropout(kwargs.pop("dropout_p", 0.0))
-        return call(*args, **kwargs)
+            args = (*args[:4], 0.0, *args[5:])
+        else:
+            self._note_dropout(kwargs.pop("dropout_p", 0.0))
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        # A tensor subclass, such as `causal_lower_right` makes, compares the function with torch's attribute.
+        with unwrapped(functional, "scaled_dot_product_attention", call):
+            return call(*args, **kwargs)
 
     def _new_autocast(
         self,
@@ -190,31 +194,6 @@ def share_gpus() -> None:
         else word
         for word in sys.argv
     ]
-
-
-def shift_seeds() -> None:
-    """Whatever the script seeds, it then draws other rows, masks and weights."""
-
-    def shifted(seed_with: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
-        mark_run_changed()
-        return seed_with(seed + 1 if type(seed) is int else seed, *args, **kwargs)
-
-    wrap(torch, "manual_seed", shifted)
-    wrap(random, "seed", shifted)
-    for name in ("seed", "default_rng"):
-        after_import("numpy.random", functools.partial(wrap, name=name, around=shifted))
-
-
-class DrawTwice(TorchDispatchMode):
-    """Takes the second of two draws, which is another one whichever generator a script uses."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            mark_run_changed()
-            func(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
 
 
 def require_working_gpu() -> None:

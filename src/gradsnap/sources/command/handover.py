@@ -2,7 +2,7 @@
 
 import os
 
-from gradsnap.diagnosis.other_samples import explain_samples
+from gradsnap.diagnosis.other_samples import are_the_same
 from gradsnap.diagnosis.resuming import what_was_lost
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
@@ -34,7 +34,7 @@ def resumed_runs(first: Launch, second: Launch, plan: Plan, reader: Reader, gold
         saved[0].learning_rates, saved[0].next_batch = set(recorded.learning_rates[step - 1]), step
         loaded[0].loss_scale, loaded[0].learning_rates = ranks[0].loss_scale, set(rates_of(ranks))
         own, batches = [rank.fingerprints for rank in ranks], (step, *range(1, plan.steps + 1))
-        matching = (n for n in batches if not explain_samples(stored_fingerprints(reader, n), own, []))
+        matching = (n for n in batches if are_the_same(stored_fingerprints(reader, n), own))
         loaded[0].next_batch = next(matching, None)
     return runs
 

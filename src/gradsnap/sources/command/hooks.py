@@ -3,9 +3,9 @@
 Every process that imports torch gets these, so they load little and do nothing until an optimizer exists.
 """
 
+import atexit
 import contextlib
 import functools
-import os
 import threading
 import traceback
 import weakref
@@ -19,18 +19,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.observe.plan import Plan
-from gradsnap.sources.command.channel import send, wait_to_be_stopped
-from gradsnap.sources.command.conditions import Conditions, DrawTwice, share_gpus, shift_seeds, skipped_step
+from gradsnap.sources.command.by_hand import HandUpdates, UnwatchedWeights
+from gradsnap.sources.command.channel import BY_HAND_MARK, place, send, wait_to_be_stopped
+from gradsnap.sources.command.conditions import Conditions, share_gpus, skipped_step
 from gradsnap.sources.command.engines import deepspeed, megatron
 from gradsnap.sources.command.engines.engine import Update
-from gradsnap.sources.command.patching import after_import, wrap
-
-
-def place() -> tuple[int, int]:
-    """This rank, and how many there are."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+from gradsnap.sources.command.feeding.draws import Draws
+from gradsnap.sources.command.feeding.intake import Intake
+from gradsnap.sources.command.late_reduction import ReducedElements
+from gradsnap.sources.command.patching import after_import, enter_on_every_thread, unwrapped, wrap
+from gradsnap.sources.command.seeds import DrawTwice, seed_by_rank
 
 
 class _Hooks:
@@ -45,20 +43,29 @@ class _Hooks:
         self._inside = False  # a module's call or a backward pass, on any thread
         self._clipping = False
         self._step_depth = 0  # an optimizer may step another, or its parent class
-        self._unwatched_backwards = 0
+        self._unwatched_backwards, self._unwatched_weights = 0, UnwatchedWeights()
+        self._thread: threading.Thread | None = None  # that made an optimizer, and later that trains
+        self._reductions: ReducedElements | None = None  # in the optimizer's step that is under way
+        self.intake = Intake(plan, folder, self._refusing)
+        self.draws = Draws(plan, self.intake, self._watches_draws) if plan.draws else None
+        self.by_hand = HandUpdates(self._gradients_are_read) if plan.by_hand else None
 
     @contextlib.contextmanager
-    def _ours(self) -> Iterator[None]:
+    def _refusing(self) -> Iterator[None]:
         """Our errors go to the supervisor. Raised in the script, they could be caught, or strand other ranks."""
         try:
-            with torch.no_grad(), self.conditions.unlifted():
-                yield
+            yield
         except Exception as error:
             refusal = str(error), ""
             if not isinstance(error, InputError | CouldNotRun):
                 refusal = f"gradsnap failed inside rank {place()[0]}.", traceback.format_exc()
             send(self.folder, -1, *place(), refusal)
             wait_to_be_stopped(self.folder)
+
+    @contextlib.contextmanager
+    def _ours(self) -> Iterator[None]:
+        with self._refusing(), torch.no_grad(), self.conditions.pausing():
+            yield
 
     @contextlib.contextmanager
     def _outermost(self) -> Iterator[None]:
@@ -70,6 +77,8 @@ class _Hooks:
 
     def add_param_group(self, add: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self.optimizers[id(optimizer)] = optimizer
+        if self.watcher is None:
+            self._thread = threading.current_thread()
         add(optimizer, *args, **kwargs)
 
     def add_engine(self, engine: nn.Module, trained: list[Tensor]) -> None:
@@ -104,13 +113,16 @@ class _Hooks:
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return call(module, *args, **kwargs)
+        if self.draws is not None:
+            call = functools.partial(self.draws.call, call)
         if self._inside:
             return self.watcher.inner_call(call, module, args, kwargs)
-        if not self._trains():
+        if not self._trains(module):
             return call(module, *args, **kwargs)
         training = torch.is_grad_enabled()
         with self._ours():
             self.conditions.before_forward()
+            self._end_step_by_hand()
             if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
                 self._start_watching(module)
             if training and self.watcher is not None:
@@ -124,33 +136,80 @@ class _Hooks:
                 return call(module, *args, **kwargs)
 
     def _start_watching(self, called: nn.Module) -> None:
+        optimized = self.engine_tensors() or self._optimized()
+        if self.by_hand is not None:
+            optimized = self.by_hand.parameters = [p for p in called.parameters() if p.requires_grad]
+        elif not optimized:
+            if self._unwatched_weights.have_moved(called, self._unwatched_backwards):
+                (self.folder / BY_HAND_MARK).touch()
+                raise CouldNotRun("The script updates its weights with no torch optimizer.")
+            return
         from gradsnap.sources.command.watcher import Watcher
 
+        self._thread = threading.current_thread()
         self.conditions.start_training()
-        optimized = self.engine_tensors() or [
-            t for each in self.optimizers.values() for t in _tensors_of(each)
-        ]
         self.watcher = Watcher(
-            self.plan, self.folder, self.conditions, optimized, self.optimizers.values, called, place()
+            self.plan,
+            self.folder,
+            self.conditions,
+            optimized,
+            self.optimizers.values,
+            called,
+            self.intake,
+            self.draws,
+        )
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        with self._ours():
+            self._end_step_by_hand()
+            self.watcher.at_exit()
+
+    def _end_step_by_hand(self) -> None:
+        if self.by_hand is not None and self.watcher is not None:
+            self.by_hand.end_step(self.watcher)
+
+    def _gradients_are_read(self) -> None:
+        assert self.by_hand is not None
+        with self._ours():
+            self.watcher.read_gradients(self.by_hand.parameters, clip=lambda: None)
+
+    def _optimized(self) -> list[Tensor]:
+        return [tensor for optimizer in self.optimizers.values() for tensor in _tensors_of(optimizer)]
+
+    def _trains(self, module: nn.Module) -> bool:
+        """Not in a loader, which may run modules as transforms, nor a copy with no values, as for counting FLOPs."""
+        if self.intake.is_loading() or _has_no_values(module):
+            return False
+        if not self.optimizers and self.watcher is None:
+            return True
+        if threading.current_thread() is self._thread:
+            return True
+        return not set(map(id, self.engine_tensors() or self._optimized())).isdisjoint(
+            map(id, module.parameters())
         )
 
-    def _trains(self) -> bool:
-        """Not in a loader's worker or thread, which may run modules as transforms."""
-        main = threading.current_thread() is threading.main_thread()
-        return bool(self.optimizers) and main and torch.utils.data.get_worker_info() is None
+    def _watches_draws(self) -> bool:
+        return bool(self.optimizers or self.by_hand) and not self.conditions.paused
 
     def backward(
         self, run: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if self._inside or self.watcher is None:
-            self._unwatched_backwards += self.watcher is None
+        if self._inside or (isinstance(tensors, Tensor) and _is_empty(tensors)):
+            return run(tensors, grad_tensors, *args, **kwargs)
+        if self.watcher is None:
+            self._unwatched_backwards += 1
             return run(tensors, grad_tensors, *args, **kwargs)
         with self._ours():
+            self._end_step_by_hand()
             self.watcher.before_backward(
                 tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
             )
         with self._outermost(), self.watcher.training_pass():
             run(tensors, grad_tensors, *args, **kwargs)
+        if self.by_hand is not None:
+            with self._ours():
+                self.by_hand.after_backward()
 
     def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """`parameters` may be a module that clips its own, as FSDP1 does."""
@@ -161,6 +220,8 @@ class _Hooks:
         else:
             tensors = parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         with self._ours():
+            if self.by_hand is not None:
+                self.by_hand.stop_waiting()
             fresh = self.watcher.read_gradients(
                 tensors, clip=functools.partial(clip, parameters, *args, **kwargs)
             )
@@ -176,9 +237,11 @@ class _Hooks:
         return returned
 
     def zero_grad(self, zero: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._watches():
-            self.watcher.on_zero_grad()
         zero(*args, **kwargs)
+        if self._watches():
+            with self._ours():
+                self._end_step_by_hand()
+                self.watcher.after_zero_grad()
 
     def step_scheduler(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._watches():
@@ -188,7 +251,7 @@ class _Hooks:
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._step_depth += 1
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        self.conditions.pause_lifting(not callable(closure))
+        self.conditions.pause(not callable(closure))
         if self._step_depth > 1 or self._in_engine:
             return None
         if not callable(closure):
@@ -202,7 +265,7 @@ class _Hooks:
                     return closure()
             loss = closure()
             if pending:
-                self.conditions.pause_lifting(True)
+                self.conditions.pause(True)
                 self._gradients_are_ready(pending.pop())
             return loss
 
@@ -228,6 +291,8 @@ class _Hooks:
             is_plain = type(optimizer).__module__.startswith("torch.optim.") and scale is None
             may_clip = not is_plain or bool(optimizer._optimizer_step_pre_hooks)
             self._before_update(Update(_tensors_of(optimizer), groups, divisor, may_clip))
+            if not is_plain and self.watcher is not None and self.watcher.step == 1 and place()[1] > 1:
+                self._reductions = ReducedElements().__enter__()
 
     def _before_update(self, update: Update) -> None:
         if self.watcher is not None:
@@ -240,10 +305,13 @@ class _Hooks:
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._step_depth -= 1
-        self.conditions.pause_lifting(self._step_depth > 0)
+        self.conditions.pause(self._step_depth > 0)
         if self._watches() and not self._step_depth:
             with self._ours():
-                self.watcher.after_step()
+                reductions, self._reductions = self._reductions, None
+                if reductions is not None:
+                    reductions.__exit__(None, None, None)
+                self.watcher.after_step(reductions.count if reductions else 0)
 
     def scaler_step(self, step: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         steps = self.watcher and self.watcher.optimizer_steps
@@ -263,14 +331,18 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def _is_empty(values: Tensor) -> bool:
+    return values.is_meta or type(values).__name__ == "FakeTensor"
+
+
+def _has_no_values(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None and all(map(_is_empty, module.parameters()))
+
+
 def _with_call(call: Callable[..., Any], initialize: Callable[..., None], compiled: nn.Module) -> None:
     """torch.compile starts from the module's own call. From ours, all modules would share one limit on recompiling."""
-    ours = nn.Module.__call__
-    nn.Module.__call__ = call  # type: ignore[method-assign]
-    try:
+    with unwrapped(nn.Module, "__call__", call):
         initialize(compiled)
-    finally:
-        nn.Module.__call__ = ours  # type: ignore[method-assign]
 
 
 def install(plan: Plan, folder: Path) -> None:
@@ -281,10 +353,12 @@ def install(plan: Plan, folder: Path) -> None:
     if plan.lifts:
         hooks.conditions.lift()
     share_gpus()
-    if plan.reseeds or (plan.feed and plan.probe):
-        shift_seeds()
-    if plan.reseeds:
-        DrawTwice().__enter__()
+    seed_by_rank(shift=plan.reseeds or bool(plan.feed and plan.probe and not plan.redraws))
+    for mode in filter(None, (DrawTwice() if plan.reseeds else None, hooks.draws, hooks.by_hand)):
+        enter_on_every_thread(mode)
+    if not plan.dropout:  # compiled code then draws what eager code would, and where it can be seen
+        after_import("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
+    hooks.intake.install()
     wrap(torch.optim.Optimizer, "add_param_group", hooks.add_param_group)
     # A global forward hook sees no keyword arguments, and torch.compile would trace it in every module.
     unwatched = functools.partial(_with_call, nn.Module.__call__)

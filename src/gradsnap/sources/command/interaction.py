@@ -1,4 +1,4 @@
-"""Find out, by trying, whether a script's model lets one sample reach another, as batch norm does."""
+"""Find out, by trying, whether a script lets one sample reach another, as batch norm or a contrastive loss does."""
 
 import contextlib
 import functools
@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.observe.calls import call_of, map_tensors, split_arguments
+from gradsnap.observe.instruments.autograd_graph import graph_nodes
 from gradsnap.observe.instruments.precision import has_fp8_modules
-from gradsnap.observe.instruments.projection import project
+from gradsnap.observe.instruments.projection import factors, project
 
 # Other samples can change a kernel's shapes, as in a mixture of experts, and so its rounding.
 _LEAST_CHANGE = {torch.bfloat16: 0.1, torch.float16: 0.02}
@@ -44,6 +45,26 @@ def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, 
     if not usual or any(moved(name, again) for name in usual) or not moved(list(usual)[-1], changed):
         return None
     return next(name for name in usual if moved(name, changed))
+
+
+def mixes_samples(loss: Tensor, outputs: list[Tensor]) -> bool:
+    """Whether the loss's gradient for one sample's embedding depends on another's, as a contrastive loss's does."""
+    rows = [v for v in outputs if type(v) is Tensor and v.ndim == 2 and len(v) > 1 and v.grad_fn is not None]
+    # Outputs that come from one another would lead these trials into the model, and a custom function may run once.
+    nodes = graph_nodes(loss, ends={values.grad_fn for values in rows})
+    is_custom = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+    behind = (graph_nodes(values) - {values.grad_fn} for values in rows)
+    if not rows or is_custom or any(other.grad_fn in earlier for earlier in behind for other in rows):
+        return False
+    with torch.enable_grad(), contextlib.suppress(RuntimeError):  # some operators have no second derivative
+        first = torch.autograd.grad(loss, rows, create_graph=True, materialize_grads=True)
+        mixture = sum((g[-1] * factors(0, 0, g.shape[1], g.device).to(g)).sum() for g in first)
+        second = torch.autograd.grad(
+            torch.as_tensor(mixture), rows, retain_graph=True, materialize_grads=True
+        )
+        own, others = (sum(float(g[part].norm()) for g in second) for part in (-1, slice(-1)))
+        return others > _LEAST_CHANGE_IN_FP32 * own
+    return False
 
 
 def _last_sample(

@@ -1,7 +1,7 @@
 """What a watched rank tells the supervisor."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.calls import Call
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.records import StartRecord, State, StepRecord
+from gradsnap.sources.command.feeding.intake import Taken
 
 
 def no_sums() -> RankSums:
@@ -31,12 +32,15 @@ class Step:
     record: StepRecord
     backward: RankSums = field(default_factory=no_sums)
     update: RankSums = field(default_factory=no_sums)
+    taken: Taken = field(default_factory=Taken)
     calls: list[Call] = field(default_factory=list)  # the reference's
+    drawn: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # with their signatures, if recorded
 
     def __getstate__(self) -> dict[str, Any]:
         """Megatron replaces the function that a pickled tensor names, and the supervisor would have to import it."""
-        torch.save(self.calls, saved := io.BytesIO())
-        return vars(self) | {"calls": saved.getvalue()}
+        torch.save((self.calls, self.drawn, self.taken.batches), saved := io.BytesIO())
+        return vars(self) | {"calls": saved.getvalue(), "drawn": [], "taken": replace(self.taken, batches={})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, calls=torch.load(io.BytesIO(state["calls"])))
+        vars(self).update(state)
+        self.calls, self.drawn, self.taken.batches = torch.load(io.BytesIO(state["calls"]))

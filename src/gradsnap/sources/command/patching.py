@@ -1,9 +1,12 @@
 """Wrap a library's functions once the script imports it, where the library offers no hook."""
 
+import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -18,6 +21,31 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     vars(wrapper)["__prepare_scriptable__"] = lambda: original  # TorchScript cannot compile the wrapper
     setattr(owner, name, wrapper)
+
+
+@contextlib.contextmanager
+def unwrapped(owner: Any, name: str, original: Any) -> Iterator[None]:
+    ours = getattr(owner, name)
+    setattr(owner, name, original)
+    try:
+        yield
+    finally:
+        setattr(owner, name, ours)
+
+
+def enter_on_every_thread(mode: AbstractContextManager[Any]) -> None:
+    """On this one and on all that start later, for good. torch keeps its modes for each thread."""
+
+    def run(run_thread: Callable[[], None]) -> None:
+        with mode:
+            run_thread()
+
+    def start(start_thread: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        wrap(thread, "run", run)
+        start_thread(thread)
+
+    mode.__enter__()
+    wrap(threading.Thread, "start", start)
 
 
 class _AfterImport:

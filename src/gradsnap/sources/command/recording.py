@@ -16,6 +16,7 @@ from gradsnap.golden.atomic import start_syncing
 from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import StartEntry
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.writer import Writer
 from gradsnap.judge.splits import RANDOM
 from gradsnap.judge.start import describe_draws
 from gradsnap.observe.calls import stored_calls
@@ -25,6 +26,16 @@ from gradsnap.observe.run import Run
 from gradsnap.observe.samples import KnownSamples
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.feeding.batches import CannotFeed
+from gradsnap.sources.command.feeding.dealing import (
+    Steps,
+    deal_at_loader,
+    deal_at_model,
+    deal_draws,
+    training_batches,
+    with_feed,
+)
+from gradsnap.sources.command.feeding.storing import write_draws
 from gradsnap.sources.command.reference import ReferenceResults
 from gradsnap.sources.command.runs import is_clipped_by_hand, run_of
 from gradsnap.sources.command.supervisor import Launch, launch
@@ -47,16 +58,17 @@ class RecordedCommand(contextlib.ExitStack):
         self._results, self._manifest = results, results.manifest
         self.plan = dataclasses.replace(plan, golden=str(self._folder))
         self.finest = PRECISIONS[self._manifest.reference["dtype"]].noise
+        self._steps = dict(enumerate(results.steps, 1))
         first_step, calls = results.records[0], [call for rank in results.steps[0] for call in rank.calls]
+        self._untried = [deal_at_loader] if training_batches(self._steps) else []
         # Otherwise the labels are outside the model.
-        self.may_feed = bool(calls) and (
-            len(calls[0]) > 1 or all(rank.model_gave_loss for rank in first_step)
-        )
+        if calls and (len(calls[0]) > 1 or all(rank.model_gave_loss for rank in first_step)):
+            self._untried.append(deal_at_model)
 
     def write_reference(self) -> Reader:
         """While the first probe starts, for that takes longer."""
         first = few_probes(self.noises(), self.finest)[0]
-        plan = dataclasses.replace(self.plan, probe=first, tries_interaction=True)
+        plan = dataclasses.replace(self.plan, probe=first, tries_interaction=True, draws=True)
         self._waiting = self.enter_context(launch(self._command, plan, self._folder, self._timeout))
         with ThreadPoolExecutor(1) as pool:
             writing = pool.submit(self._results.write, self._folder)
@@ -92,9 +104,26 @@ class RecordedCommand(contextlib.ExitStack):
                 raise CouldNotRun(problem, running.output)
             run = run_of(running, plan, self._reader, str(self._folder))
             if plan.tries_interaction and run.weights is not None:
-                self._weights = run.weights.stats
-                self._note_interaction([step.record for step in running.records(plan.steps)])
+                self._weights, steps = run.weights.stats, running.steps()
+                self._note_interaction([rank.record for step in (plan.steps, 1) for rank in steps[step]])
+                self._store_draws(steps)
             yield run
+
+    def _store_draws(self, steps: Steps) -> None:
+        """The first probe has the reference's seeds, and unlike the reference, may be slowed by the watch on them."""
+        write_draws(Writer(self._folder, self._manifest), steps)
+        assert self._manifest.command is not None
+        in_model = any(rank.record.draws and rank.record.draws.in_model for rank in steps[1])
+        self._manifest.command.draws_in_model = in_model and bool(self._manifest.keys("draw"))
+
+    def next_feed(self, plan: Plan) -> Plan | None:
+        """It goes backwards, so that labels that stay behind do not fit by luck."""
+        while self._untried:
+            with contextlib.suppress(CannotFeed):
+                return with_feed(
+                    plan, self._untried.pop(0)(self._reader, self._steps, backwards=True), self._manifest
+                )
+        return None
 
     def _note_interaction(self, ranks: list[StepRecord]) -> None:
         manifest, module = (
@@ -149,10 +178,12 @@ class RecordedCommand(contextlib.ExitStack):
         assert recorded is not None
         recorded.start = self._find_draws()
         # Many models draw for a layer drop that is zero. One that was fed has matched under other seeds.
-        if not recorded.feedable and any(rank.model_drew for rank in self._results.records[0]):
+        was_fed = recorded.feedable or recorded.loader_feedable
+        if not was_fed and any(rank.model_drew for rank in self._results.records[0]):
             self._progress("Running the command again, to see whether the model's random numbers matter")
             probe = few_probes(self.noises(), self.finest)[0]
             plan = dataclasses.replace(self.plan, steps=1, probe=probe, redraws=True)
+            plan = with_feed(plan, deal_draws(reader, self._steps), manifest)
             if not calibration.is_rounding(calibration.errors_under(plan), 1):
                 recorded.random = True
                 manifest.warnings.append(f"{RANDOM} So only runs with the reference's layout can match.")

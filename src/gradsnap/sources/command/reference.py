@@ -16,18 +16,18 @@ from torch import Tensor
 from gradsnap.calibrate.results import write_result, write_routers
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.golden.manifest import ELEMENT_BYTES, BufferEntry, CommandEntry, Manifest, TensorEntry
+from gradsnap.golden.manifest import BufferEntry, CommandEntry, Manifest, TensorEntry
 from gradsnap.golden.unexercised import first_few
 from gradsnap.golden.writer import Writer
 from gradsnap.judge.dtypes import dtype_name
 from gradsnap.judge.settings import describe_settings
-from gradsnap.observe.calls import Call, fingerprints
 from gradsnap.observe.instruments.module_sums import add_module_sums
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.measure.sketched import add_cells
 from gradsnap.observe.records import Observed, StepRecord, even_tokens, rates_of
 from gradsnap.observe.samples import KnownSamples
 from gradsnap.observe.snapshot.pieces import Snapshot, assemble, joined
+from gradsnap.sources.command.feeding.storing import calls_in_order, write_samples
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.runs import DROPOUT, mean_loss
 from gradsnap.sources.command.sinks import Stored
@@ -129,13 +129,7 @@ class ReferenceResults:
         buffers = {name: _whole(self._weights, key_of("buffer", name)) for name in self.manifest.buffers}
         for name, values in buffers.items():
             writer.add("inputs", key_of("buffer", name), values)
-        for step, ranks in enumerate(self.steps, 1):
-            calls = _calls_in_order(ranks)
-            self.manifest.task.num_targets.append(sum(len(fingerprints(call)) for call in calls))
-            for number, call in enumerate(calls):
-                for order, (path, values) in enumerate(call.items()):
-                    if str(values.dtype).removeprefix("torch.") in ELEMENT_BYTES:
-                        writer.add("inputs", key_of("batch", f"{number}/{order}/{path}", step), values)
+        write_samples(writer, dict(enumerate(self.steps, 1)))
         self._write_buffers(writer, buffers)
 
     def _write_buffers(self, writer: Writer, first: dict[str, Tensor]) -> None:
@@ -173,7 +167,7 @@ class ReferenceResults:
     def _write_modules(self, step: int, writer: Writer) -> None:
         """The sketches of their inputs and outputs, and the routers' choices."""
         records, snapshot = self.records[step - 1], Snapshot()
-        token_count = KnownSamples(_calls_in_order(self.steps[step - 1])).token_count
+        token_count = KnownSamples(calls_in_order(self.steps[step - 1])).token_count
         add_module_sums(snapshot, records, self._model, step, token_count, is_reference=True)
         for key, pieces in snapshot.pieces.items():
             write_result(writer, key, assemble(pieces))
@@ -238,12 +232,6 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
             "that split the rows in the same way can match. Record with one micro-batch on one rank."
         )
     return manifest
-
-
-def _calls_in_order(ranks: list[Step]) -> list[Call]:
-    """Micro-batch after micro-batch, and within one, rank after rank."""
-    most = max(len(rank.calls) for rank in ranks)
-    return [call for number in range(most) for rank in ranks for call in rank.calls[number : number + 1]]
 
 
 def _held(ranks: list[RankSums], key: str) -> list[Any]:

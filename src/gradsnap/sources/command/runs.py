@@ -44,10 +44,16 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     run.facts = RunFacts({"the number of ranks": len(starts), "the accumulation count": accumulation})
     if any(rank.had_dropout for rank in last):
         run.unexercised.append(DROPOUT)
-    if plan.feed:
+    if plan.feed and plan.feed.at != "draws":
+        where = "its batches" if plan.feed.at == "loader" else "the model's arguments"
         run.unexercised.append(
-            "the loader, for --feed put the golden's rows in place of its own. Drop --feed to check it"
+            f"the loader, for the golden's samples replaced {where}. To check it, record a reference with this run's "
+            "ranks and micro-batches"
         )
+    if any(rank.draws and rank.draws.dealt for rank in last):
+        run.notes.append("The golden's random draws were put in the place of its own.")
+    if plan.unreduced:
+        run.notes.append("Its optimizer reduces the gradients, so their mean or sum over ranks was compared.")
     if plan.full_precision and (asked := sorted({name for rank in last for name in rank.asked_for})):
         run.notes.append(f"This run had fp32 in the place of the script's {' and '.join(asked)}.")
     return run

@@ -17,7 +17,15 @@ from typing import Any
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.plan import Plan
-from gradsnap.sources.command.channel import FIRST_STEP, MANIFEST, VARIABLE, Event, read_events, write_plan
+from gradsnap.sources.command.channel import (
+    FIRST_STEP,
+    MANIFEST,
+    PLAN,
+    VARIABLE,
+    Event,
+    read_events,
+    write_plan,
+)
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.remote import offline_variables
 from gradsnap.sources.command.sandbox.scratch import scratch_folder
@@ -66,7 +74,7 @@ class Launch:
         self._deadline = time.monotonic() + self._timeout
 
     def keep_alive(self) -> None:
-        (self.folder / "plan.json").touch()
+        (self.folder / PLAN).touch()
         self._show_output()
         time.sleep(0.03)
 
@@ -121,6 +129,10 @@ class Launch:
         """Each rank's, in order. Step 0's are of the start."""
         return list(map(Event.read, (event for event in read_events(self.folder) if event.step == step)))
 
+    def steps(self) -> dict[int, list[Any]]:
+        """Each rank's records, for each step that all have made."""
+        return {step: self.records(step) for step in range(self.first_step, self.steps_made() + 1)}
+
     def _has_ended(self) -> bool:
         """A script may start its training in the background, and leave."""
         code = self._process.poll()
@@ -148,7 +160,7 @@ class Launch:
             return f"The command ended {progress}. Let it train to the golden's last step."
         if made:
             return f"The command ended early, {progress}. Let it train for longer, or record with --steps {made}."
-        return "The command ended, and never stepped an optimizer on every rank. It must step a torch.optim.Optimizer."
+        return "The command ended, and never stepped an optimizer on every rank. Let it train."
 
     def _tail(self) -> str:
         with (self.folder / "output").open("rb") as file:

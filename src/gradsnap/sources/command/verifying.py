@@ -4,7 +4,7 @@ from typing import Any
 
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.dtypes import dtype_name
-from gradsnap.judge.judge import judge
+from gradsnap.judge.judge import Judgement, judge
 from gradsnap.judge.rules import Rule
 from gradsnap.observe.run import Run
 from gradsnap.reports.building import build_report
@@ -15,11 +15,12 @@ from gradsnap.sources.command.supervisor import Launch
 
 def report_of(
     launch: Launch, runs: list[Run], reader: Reader, rule: Rule, dtype: str | None, fields: dict[str, Any]
-) -> Report:
+) -> tuple[Report, Judgement]:
     """`runs` are the launch's, and that of any which resumed from it. `dtype` is the one that the user gave."""
     starts, runs[-1].dtype = launch.records(0), dtype
     fields = fields | {"nproc": len(starts), "environment": starts[0].environment}
-    return build_report(judge(reader, runs, rule), **fields)
+    judgement = judge(reader, runs, rule)
+    return build_report(judgement, **fields), judgement
 
 
 def report_with_dropout(launch: Launch, fields: dict[str, Any]) -> Report:

@@ -5,7 +5,6 @@ judged on equal input, and each step starts from the golden's state. Otherwise A
 of near-zero gradients into updates of either sign, and every later step would be loose.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import functools
@@ -22,7 +21,7 @@ from gradsnap.environment import describe_environment
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_modules
-from gradsnap.golden.keys import key_of
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.observe.calls import call_of, map_tensors, split_arguments, stored_calls
 from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
@@ -40,7 +39,7 @@ from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.monitor import Monitor
 from gradsnap.observe.perturb.scripts import ScriptProbe
 from gradsnap.observe.plan import Plan
-from gradsnap.observe.records import State, StepRecord
+from gradsnap.observe.records import IN_THE_LOSS, State, StepRecord
 from gradsnap.observe.samples import KnownSamples, SampleIndex
 from gradsnap.observe.snapshot.buffers import add_buffers, named_buffers
 from gradsnap.observe.snapshot.mapping import Mapping
@@ -48,15 +47,25 @@ from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 from gradsnap.observe.structure import disable_dropout, find_boundaries
 from gradsnap.sources.command.binding import Binding, golden_names, load_mapping
-from gradsnap.sources.command.channel import FIRST_STEP, loss_scale_file, send, wait_for, wait_to_be_stopped
+from gradsnap.sources.command.channel import (
+    FIRST_STEP,
+    loss_scale_file,
+    place,
+    send,
+    wait_for,
+    wait_to_be_stopped,
+)
 from gradsnap.sources.command.conditions import Conditions, require_working_gpu, skipped_step
 from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.engines.engine import Update
-from gradsnap.sources.command.feeding import Feeder
-from gradsnap.sources.command.interaction import interacting_module
+from gradsnap.sources.command.feeding.draws import Draws
+from gradsnap.sources.command.feeding.intake import Intake
+from gradsnap.sources.command.interaction import interacting_module, mixes_samples
+from gradsnap.sources.command.late_reduction import reduce_early, spread_over_ranks
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
 from gradsnap.sources.command.script_dtypes import precision_of_step
+from gradsnap.sources.command.seeds import python_generators, reseed_generators
 from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink
 
 
@@ -71,9 +80,11 @@ class Watcher:
         optimized: list[Tensor],
         optimizers: Callable[[], Iterable[torch.optim.Optimizer]],
         called: nn.Module,
-        place: tuple[int, int],
+        intake: Intake,
+        draws: Draws | None,
     ) -> None:
-        self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place
+        self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place()
+        self._intake, self._draws = intake, draws
         self._device, self._optimizers, self._probe = optimized[0].device, optimizers, ScriptProbe(plan)
         self._entry: nn.Module | None = None  # the module that is given the samples
         self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
@@ -81,9 +92,13 @@ class Watcher:
         self._in_training_pass, self._in_use = False, WeightsInUse()
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._undo: list[Callable[[], object]] = []
-        self.optimizer_steps = 0
+        self.optimizer_steps, self._had_dry_run = 0, False
+        self._outputs: list[Tensor] = []  # since the last backward pass, where the plan tries them
         self._begin_step(self._start(optimized, called))
-        atexit.register(lambda: self._end_step(stop=False) if self._stepped else None)
+
+    def at_exit(self) -> None:
+        if self._stepped:
+            self._end_step(stop=False)
 
     @property
     def step(self) -> int:
@@ -102,6 +117,10 @@ class Watcher:
             optimized, called, golden_names(measuring.manifest, mapping) if measuring else None
         )
         model = trained.model
+        if self._draws is not None:
+            self._draws.name_modules(model)
+        if plan.redraws:
+            reseed_generators()
         if device == "cpu":
             require_working_gpu()
         settings, rates = _dropout_settings(model), DropoutRates(model, self._conditions.dropout_calls)
@@ -166,10 +185,7 @@ class Watcher:
         self._read: set[int] = set()  # parameters, by number, whose gradients this step has taken
         self._stepped: set[int] = set()
         calls = stored_calls(self._sink.reader, step) if isinstance(self._sink, MeasuringSink) else None
-        self._known, self._feeder = KnownSamples(calls), None
-        if self._plan.feed and calls is not None:
-            # The reference's own feeding goes backwards, so that labels left outside the model do not fit by luck.
-            self._feeder = Feeder(calls, *self._place, backwards=bool(self._plan.probe))
+        self._known, self._awaits_backward = KnownSamples(calls), False
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         return self._probe.arithmetic()
@@ -179,10 +195,11 @@ class Watcher:
         if self._entry is None and any(parameter.requires_grad for parameter in module.parameters()):
             self._entry = module
         arguments = dict(enumerate(args)) | kwargs
+        self._intake.note_training()
+        self._awaits_backward = True
         if module is not self._entry or not (call := call_of(arguments)):
             return args, kwargs, SampleIndex()
-        if self._feeder is not None:
-            arguments = self._feeder.feed(arguments, call)
+        arguments = self._intake.to_model(self.step, arguments, call)
         if self._plan.tries_interaction:
             self._last_arguments = arguments
         return *split_arguments(arguments), self._known.index(call_of(arguments))
@@ -191,14 +208,17 @@ class Watcher:
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, samples: SampleIndex
     ) -> Any:
         """Make an outermost call in training."""
-        generators = generator_states() if isinstance(self._sink, ReferenceSink) else []
+        generators = _generators() if isinstance(self._sink, ReferenceSink) else None
+        if self._draws is not None:
+            self._draws.after_call = True
         with self._monitor.forward(samples), self.training_pass():
             output = self.inner_call(call, module, args, kwargs)
         found: dict[str, Tensor] = {}
         map_tensors(output, found.setdefault)
         self.record.model_gave_loss |= any(not v.ndim and v.requires_grad for v in found.values())
-        if generators:
-            self.record.model_drew |= not all(map(torch.equal, generators, generator_states()))
+        self.record.model_drew |= generators is not None and generators != _generators()
+        if self._plan.tries_interaction and self.step == 1 and self._place[1] == 1:
+            self._outputs += found.values()
         return output
 
     @contextlib.contextmanager
@@ -221,13 +241,33 @@ class Watcher:
             undo()
         if self._read - self._stepped:
             self._read, self._norms = set(self._stepped), []
-        self._undo = []
+        self._undo, self._awaits_backward = [], False
+        if self._draws is not None:
+            self._draws.after_call = False
+        outputs, self._outputs = self._outputs, []
+        if loss is not None and mixes_samples(loss, outputs):
+            self.record.interacting_module = IN_THE_LOSS
         self._losses.scale = self._conditions.loss_scale if self._conditions.loss_is_known else None
         self._monitor.backward(loss)
 
-    def on_zero_grad(self) -> None:
+    def after_zero_grad(self) -> None:
+        """Passes whose gradients are zeroed before the first step were a dry run, unless that keeps happening."""
         self._undo = []
+        was_dry = self._losses.has_pending and not (
+            self.optimizer_steps or self._awaits_backward or self._had_dry_run
+        )
+        gradients = (bound.storage.gradient_tensor() for bound in self._binding.parameters.bound)
+        if was_dry and not any(gradient is not None and to_local(gradient).any() for gradient in gradients):
+            self._had_dry_run = True
+            self._monitor.findings(Snapshot())
+            self._intake.taken.called.clear()
+            self._begin_step(self.step)
+            self._begin_draws()
         self._losses.forget()
+
+    def _begin_draws(self) -> None:
+        if self._draws is not None:
+            self._draws.begin_step(self.step)
 
     def read_gradients(
         self, tensors: Iterable[Tensor], divisor: float = 1.0, clip: Callable[[], object] | None = None
@@ -246,6 +286,11 @@ class Watcher:
         if self._plan.dropout:  # nothing is compared with the golden
             self._monitor.findings(snapshot)
             return bool(fresh.bound)
+        unreduced = {
+            k: held for k, held in snapshot.pieces.items() if parse_key(k).name in self._plan.unreduced
+        }
+        if unreduced:
+            reduce_early(unreduced, self._sink.manifest)
         _merge(self._message.backward, self._sink.take(snapshot))
         known = self._sink.replaceable(snapshot)
         pieces = [piece for held in known.values() for piece in held]
@@ -253,6 +298,8 @@ class Watcher:
             self._undo += [functools.partial(p.values.copy_, p.values.clone()) for p in pieces] + [clip]
         self._sink.replace(known)
         self._probe.disturb_gradients(pieces)
+        if unreduced:
+            spread_over_ranks(unreduced)
         return bool(fresh.bound)
 
     def after_clipping(self, norm: Tensor | float | None, most: float | None) -> None:
@@ -283,10 +330,15 @@ class Watcher:
             self._in_use.before_update(self.record, bound, self._binding.copies_in_use(bound))
         self._probe.before_update(self._device)
 
-    def after_step(self) -> None:
+    def after_step(self, reduced_elements: int = 0) -> None:
+        """`reduced_elements` counts those that the optimizer itself reduced over ranks."""
         if self._before is None:
             return
         (stepping, before, update), self._before, found = self._before, None, Snapshot()
+        if reduced_elements >= sum(copy.values.numel() for copy in before) > 0:
+            self.record.reduced_in_step.update(
+                name for bound in stepping.bound for name in bound.golden_names
+            )
         self._probe.after_update(stepping, before, update.groups)
         for bound, copy in zip(stepping.bound, before, strict=True):
             self._in_use.after_update(bound, self._binding.copies_in_use(bound), copy)
@@ -304,8 +356,9 @@ class Watcher:
 
     def _end_step(self, stop: bool = True) -> None:
         record, model, snapshot = self.record, self._binding.model, Snapshot()
-        if self._feeder is not None:
-            self._feeder.finish()
+        self._message.taken = self._intake.take()
+        if self._draws is not None:
+            record.draws, self._message.drawn = self._draws.record, self._draws.drawn
         if self._norms:
             snapshot.add_scalar(key_of("grad_norm", step=self.step), math.hypot(*self._norms))
         else:
@@ -325,6 +378,11 @@ class Watcher:
             wait_to_be_stopped(self._folder)
         self._averages.after_update(self._binding.is_exact)
         self._begin_step(self.step + 1)
+        self._begin_draws()
+
+
+def _generators() -> tuple[object, ...]:
+    return (python_generators(), *(state.numpy().tobytes() for state in generator_states()))
 
 
 def _dropout_settings(model: nn.Module) -> list[float]:

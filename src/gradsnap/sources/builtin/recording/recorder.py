@@ -40,7 +40,7 @@ _NO_FP64 = ("flash", "cudnn", "efficient")  # pinned kernels
 class RecordedStep(OwnStep):
     """Our own step, as the reference of a new golden."""
 
-    is_cheap, finest, may_feed = True, "fp32", False
+    is_cheap, finest = True, "fp32"
 
     def __init__(
         self, request: Request, folder: Path, device_type: str, progress: Callable[[str], None]
@@ -106,6 +106,9 @@ class RecordedStep(OwnStep):
             Plan(self.plan.steps), dataclasses.replace(self.spec, dtype=precision.name)
         ) as replay:
             return write_results(replay, writer)
+
+    def next_feed(self, plan: Plan) -> None:
+        """Our own step always has the golden's samples."""
 
     def noises(self) -> set[str]:
         dtypes = [

@@ -1,0 +1,169 @@
+"""After a launch whose results differ: whether that is the verdict, or another launch must be made, and how."""
+
+import dataclasses
+import math
+
+from gradsnap.diagnosis.cause import Cause
+from gradsnap.diagnosis.other_samples import are_the_same, explain_samples
+from gradsnap.errors import CouldNotRun
+from gradsnap.golden.keys import BACKWARD_KINDS
+from gradsnap.golden.reader import Reader
+from gradsnap.golden.unexercised import first_few
+from gradsnap.judge.draws import judge_draws, undealt_draws
+from gradsnap.judge.judge import Judgement, differs_with_any_samples
+from gradsnap.observe.calls import stored_calls, stored_fingerprints
+from gradsnap.observe.plan import Feed, Plan
+from gradsnap.reports.report import Report
+from gradsnap.sources.command.feeding.batches import CannotFeed, Form
+from gradsnap.sources.command.feeding.dealing import (
+    ORDERS,
+    Steps,
+    deal_at_loader,
+    deal_at_model,
+    deal_draws,
+    replicas_of,
+    training_batches,
+    with_feed,
+)
+from gradsnap.sources.command.feeding.own_data import fault_in, fault_in_packs, has_the_same_samples
+from gradsnap.sources.command.feeding.stream import Stream
+
+_STAYS_BEHIND = (
+    "the reference takes them from no loader that can be fed, and uses them outside its model's arguments too, as "
+    "for labels"
+)
+
+
+def follow_up(
+    report: Report, judgement: Judgement, steps: Steps, plan: Plan, wish: bool | None
+) -> Report | Plan:
+    """`wish` is `--feed` or `--no-feed`."""
+    failure = judgement.comparison.first_failure
+    if failure is None or failure.phase.kinds != BACKWARD_KINDS:
+        return report
+    unreduced = {
+        name for ranks in judgement.records.values() for rank in ranks for name in rank.reduced_in_step
+    }
+    again = dataclasses.replace(plan, unreduced=plan.unreduced | unreduced)
+    feeding = _Feeding(judgement, steps, failure.phase.step)
+    try:
+        found = feeding.after(plan.feed) if plan.feed else feeding.first(wish)
+    except CannotFeed as why:
+        if again != plan:
+            return again
+        return report if differs_with_any_samples(judgement.comparison) else _could_not_run(report, str(why))
+    if isinstance(found, Cause):
+        notes = [note for note in report.notes if found.evidence not in note]
+        return dataclasses.replace(report, verdict="fail", reason=None, diagnosis=[found], notes=notes)
+    if found is not None:
+        again = with_feed(again, found, judgement.comparison.reader.manifest)
+    return report if again == plan else again
+
+
+def feed_both_halves(reader: Reader, first: Steps, second: Steps) -> tuple[Feed, Feed]:
+    """At the model, since a loader that resumes may fetch batches only to skip them."""
+    if not (reader.manifest.command and reader.manifest.command.feedable and second):
+        raise CouldNotRun(
+            "With --resume, only the model's arguments can be fed, and here they cannot. Drop --feed."
+        )
+    try:
+        return deal_at_model(reader, first), deal_at_model(reader, second)
+    except CannotFeed as why:
+        raise CouldNotRun(f"The golden's samples cannot be put in, because {why}.") from None
+
+
+def _could_not_run(report: Report, why: str) -> Report:
+    reason = (
+        f"The command has other samples or random draws than the golden, which cannot be put in, because {why}.\n"
+        "Give both commands the same data, or record a reference with this run's ranks and micro-batches."
+    )
+    kept = ("id", "golden", "options", "rerun", "dtype", "rule", "nproc", "device", "environment", "guard")
+    return Report(verdict="error", reason=reason, **{name: getattr(report, name) for name in kept})
+
+
+class _Feeding:
+    """Each method returns what to feed, a fault in the command's own data, or None if feeding would not help."""
+
+    def __init__(self, judgement: Judgement, steps: Steps, step: int) -> None:
+        """`step` is the first that differs."""
+        self._judgement, self._steps, self._step = judgement, steps, step
+        self._reader = reader = judgement.comparison.reader
+        assert reader.manifest.command is not None
+        self._recorded, ranks = reader.manifest.command, judgement.records[step]
+        calls, golden = stored_calls(reader, step), stored_fingerprints(reader, step)
+        own = [rank.fingerprints for rank in ranks]
+        self._same_samples = are_the_same(golden, own)
+        self._cause = explain_samples(
+            golden, own, [], ranks[0].argument in {next(iter(call)) for call in calls}
+        )
+        replicas = replicas_of([rank.taken.called for rank in steps[step]])
+        split = (len(ranks), sum(map(len, replicas.values())))
+        self._same_split = split == (reader.manifest.reference["nproc"], len(calls))
+        self._has_draws = bool(reader.manifest.keys("draw"))
+
+    def first(self, wish: bool | None) -> Feed | Cause | None:
+        loaders = [replicas_of(ranks) for ranks in training_batches(self._steps)]
+        streams = [Stream(self._reader, "loader", source) for source in range(len(loaders))]
+        from_loaders = bool(streams) and all(stream.forms for stream in streams)
+        same_loaded = from_loaders and all(map(has_the_same_samples, loaders, streams))
+        if self._same_samples or (self._cause is None and (same_loaded or not from_loaders)):
+            return (
+                self._allowed(deal_draws(self._reader, self._steps), wish)
+                if self._recorded.draws_in_model
+                else None
+            )
+        same_device = self._judgement.comparison.device == self._reader.manifest.reference["device"]
+        if self._same_split and not wish and not (self._has_draws and (same_loaded or not same_device)):
+            return None
+        if from_loaders and self._recorded.loader_feedable:
+            faults = [
+                *map(fault_in, loaders, streams),
+                self._fault_in_packs() if streams[0].is_packed else None,
+            ]
+            return next(filter(None, faults), None) or self._allowed(
+                deal_at_loader(self._reader, self._steps), wish
+            )
+        if self._cause is None or self._cause.cause != "other_rows":
+            return None  # ranks share their samples, or have too many or too few
+        if self._recorded.feedable:
+            replicas = replicas_of([rank.taken.called for rank in self._steps[self._step]])
+            fault = fault_in(replicas, Stream(self._reader, "model", self._step))
+            return fault or self._allowed(deal_at_model(self._reader, self._steps), wish)
+        if self._has_draws:
+            return self._allowed(deal_draws(self._reader, self._steps, order=0), wish)
+        raise CannotFeed(_STAYS_BEHIND)
+
+    def _allowed(self, feed: Feed, wish: bool | None) -> Feed | None:
+        if wish is not False:
+            return feed
+        if self._same_split:
+            return None
+        raise CannotFeed("--no-feed forbids it")
+
+    def _fault_in_packs(self) -> Cause | None:
+        own, golden = list[int](), list[int]()
+        for step, ranks in self._steps.items():
+            replicas = replicas_of([rank.taken.called for rank in ranks])
+            own.append(sum(_tokens(batch.forms) for batches in replicas.values() for batch in batches))
+            golden.append(sum(map(_tokens, Stream(self._reader, "model", step).forms)))
+        return fault_in_packs(own, golden)
+
+    def after(self, feed: Feed) -> Feed | Cause | None:
+        """A run that was fed has differed all the same."""
+        if wrong := judge_draws(self._reader.manifest, self._judgement.records):
+            return Cause("draws", wrong[0].checks[0].where)
+        if self._cause is not None and self._cause.cause == "other_rows":
+            if feed.order is not None and feed.order + 1 < ORDERS and len(feed.samples) > 1:
+                return deal_draws(self._reader, self._steps, feed.order + 1)
+            raise CannotFeed(
+                _STAYS_BEHIND if feed.at == "draws" else "its model still got others when it was fed"
+            )
+        if undealt := undealt_draws(self._reader.manifest, self._step, self._judgement.records[self._step]):
+            raise CannotFeed(f"its draws are split otherwise than by sample: {first_few(undealt)}")
+        if unknown := [path for path in feed.left_behind if path not in self._recorded.idle_numbers]:
+            raise CannotFeed(f"it is not known what {first_few(unknown)} counts")
+        return None
+
+
+def _tokens(forms: dict[str, Form]) -> int:
+    return math.prod(next(iter(forms.values())).shape)

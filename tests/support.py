@@ -79,7 +79,7 @@ def handmade_golden(folder, results, noise):
             float(values.abs().max()),
             len(vector),
         )
-        vector += [noise * entry.norm] + [0.0] * (noise_length(entry.shape) - 1)
+        vector += [noise * entry.norm] + [0.0] * (noise_length(entry) - 1)
     writer.add("noise", "noise/fp32", torch.tensor(vector))
     writer.flush()
     return Reader(folder, manifest)

@@ -48,13 +48,15 @@ def test_another_layout_is_fed_at_its_loader_and_passes(check, reference, candid
 
 def test_with_no_loader_only_the_draws_are_fed(check):
     report = check("diffusion 4 2 no_loader clean_target", "2 4 1 no_loader clean_target")
-    assert report.passed and "random draws were put in" in str(report) and not report.unexercised, str(report)
+    assert report.passed and "random draws were put in" in str(report) and "the loader" not in str(report), (
+        str(report)
+    )
 
 
 def test_the_references_own_layout_is_not_fed(check):
     for reference in ("masked 2 4", "diffusion 8 1"):
         report = check(reference, reference.replace(reference.split()[0], "1"))
-        assert report.passed and not report.unexercised and not report.notes, str(report)
+        assert report.passed and "the loader" not in str(report) and not report.notes, str(report)
 
 
 @pytest.mark.parametrize(

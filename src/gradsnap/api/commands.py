@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,7 @@ def _report(item: _Planned, settings: Settings, observer: Observer, place: str) 
     fields = describe_command(item.matrix, item.command, item.dtype, item.plan.dropout, item.resume)
     observer.on_start(f"{place} {fields['id']}")
     try:
-        while not isinstance(outcome := _run(item, settings, fields), Report):
+        while not isinstance(outcome := _run(item, settings, fields, observer.on_start), Report):
             item.plan = outcome  # which any later launch of this command starts from
         return outcome
     except CouldNotRun as error:
@@ -147,7 +148,9 @@ def _report(item: _Planned, settings: Settings, observer: Observer, place: str) 
         return Report(reason=str(error), output=error.output, dtype=dtype, rule=rule, **fields)
 
 
-def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report | Plan:
+def _run(
+    item: _Planned, settings: Settings, fields: dict[str, Any], progress: Callable[[str], None]
+) -> Report | Plan:
     """Launch the command. Returns a plan where that shows that it must be launched in another way."""
     from gradsnap.sources.command.sandbox.scratch import scratch_parent
     from gradsnap.sources.command.supervisor import launch
@@ -173,7 +176,7 @@ def _run(item: _Planned, settings: Settings, fields: dict[str, Any]) -> Report |
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
-        running.wait()
+        running.wait(progress=progress)
         fields["guard"] = running.guard
         if (running.folder / BY_HAND_MARK).exists():
             return dataclasses.replace(item.plan, by_hand=True)

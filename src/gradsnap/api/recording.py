@@ -11,6 +11,7 @@ from gradsnap.environment import choose_device, require_device
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.atomic import check_destination, publish, staging
 from gradsnap.golden.changes import what_moved
+from gradsnap.golden.keys import DETAILED_STEPS
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.parsing import read_manifest
 from gradsnap.hub.uri import is_uri
@@ -27,9 +28,10 @@ from gradsnap.sources.command.command import Command
 if TYPE_CHECKING:
     from gradsnap.api.golden import Golden
     from gradsnap.sources.builtin.tasks.case import CaseSource
+    from gradsnap.sources.command.supervisor import Launch
 
 PathLike = str | os.PathLike[str]
-_COMMAND_STEPS = 3
+_COMMAND_STEPS = 10  # or as many as it makes
 
 
 def record(
@@ -126,31 +128,37 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
     plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, lifts=True, sketch=bool(request.sketch))
     while True:
-        for_norms = plan.sketch and plan.gradient_norms is None
-        progress("Running the command for " + ("its gradients' norms" if for_norms else "its results"))
+        progress("Running the command for its results")
         with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.
             from gradsnap.calibrate.record import record as record_source
             from gradsnap.sources.command.recording import RecordedCommand
             from gradsnap.sources.command.reference import ReferenceResults
 
-            running.wait()
-            if running.problem is not None:
-                if (running.folder / BY_HAND_MARK).exists():
-                    plan = dataclasses.replace(plan, by_hand=True)
-                # Some kernels have no fp32, and a crash that we caused is not the script's.
-                elif plan.lifts and (running.folder / LIFTED_MARK).exists():
-                    plan = dataclasses.replace(plan, lifts=False)
-                elif plan.full_precision and running.crashed and (running.folder / LOWERED_MARK).exists():
-                    plan = dataclasses.replace(plan, full_precision=False, lifts=False)
-                else:
-                    raise CouldNotRun(running.problem, running.output)
+            running.wait(progress=progress)
+            made = running.steps_made()
+            if running.problem is not None and (
+                request.steps or not (running.ended_early or made >= DETAILED_STEPS)
+            ):
+                plan = _another_try(plan, running)
                 continue
             results = ReferenceResults(running, command.text)
-            if not for_norms:
-                with RecordedCommand(command, plan, results, folder, timeout, dtypes, progress) as source:
-                    return record_source(source, progress)
-            plan = dataclasses.replace(plan, gradient_norms=results.gradient_norms())
+            if running.problem is not None and not running.ended_early:
+                results.manifest.warnings.append(f"Only {made} steps were recorded. {running.problem}")
+            plan = dataclasses.replace(plan, steps=made)
+            with RecordedCommand(command, plan, results, folder, timeout, dtypes, progress) as source:
+                return record_source(source, progress)
+
+
+def _another_try(plan: Plan, failed: "Launch") -> Plan:
+    if (failed.folder / BY_HAND_MARK).exists():
+        return dataclasses.replace(plan, by_hand=True)
+    # Some kernels have no fp32, and a crash that we caused is not the script's.
+    if plan.lifts and (failed.folder / LIFTED_MARK).exists():
+        return dataclasses.replace(plan, lifts=False)
+    if plan.full_precision and failed.crashed and (failed.folder / LOWERED_MARK).exists():
+        return dataclasses.replace(plan, full_precision=False, lifts=False)
+    raise CouldNotRun(failed.problem or "", failed.output)
 
 
 def _record_here(request: Request, folder: Path, progress: Callable[[str], None]) -> None:

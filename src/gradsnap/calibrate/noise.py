@@ -39,7 +39,7 @@ class NoiseTable:
         for key in manifest.keys(*RESULT_KINDS):
             entry = manifest.tensors[key]
             entry.noise_at = self._length
-            self._length += noise_length(entry.stored_shape)
+            self._length += noise_length(entry)
             self.spans[key] = slice(entry.noise_at, self._length)
 
     def zeros(self) -> Floats:
@@ -54,19 +54,28 @@ class NoiseTable:
         return errors
 
     def pooled_over_steps(self, values: Floats) -> Floats:
-        """Two draws say little of a tensor that has few elements, so there its other steps' draws count too."""
-        pooled, steps = values.copy(), range(1, self.manifest.steps + 1)
-        for key, span in self.spans.items():
-            if math.prod(self.manifest.tensors[key].shape) < MIN_BLOCK_ELEMENTS:
-                twins = (str(parse_key(key)._replace(step=step)) for step in steps)
-                squares = [values[self.spans[twin]] ** 2 for twin in twins if twin in self.spans]
-                pooled[span] = np.maximum(values[span], np.sqrt(np.mean(squares, axis=0)))
+        """Two draws say little of a tensor that has few elements or cells, so there its other steps' count too."""
+        pooled, tensors, alike = values.copy(), self.manifest.tensors, dict[tuple[object, ...], list[str]]()
+        for key in self.spans:
+            if tensors[key].coarse or math.prod(tensors[key].shape) < MIN_BLOCK_ELEMENTS:
+                alike.setdefault((*parse_key(key)[:2], tensors[key].coarse), []).append(key)
+        for keys in alike.values():
+            found = np.array([values[self.spans[key]] for key in keys])
+            if tensors[
+                keys[0]
+            ].coarse:  # the median, for a flipped near-tie in one step says nothing of the others
+                norms = np.array([[tensors[key].norm or 0.0] for key in keys])
+                usual = np.median(found / np.where(norms, norms, np.inf), axis=0) * norms
+            else:
+                usual = np.sqrt(np.mean(found**2, axis=0))
+            for key, own in zip(keys, np.maximum(found, usual), strict=True):
+                pooled[self.spans[key]] = own
         return pooled
 
     def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:
         for key, stats in phase.items():
             along, blocks = abs(stats.scale_error) * stats.norm, stats.block_errors
-            errors[self.spans[key]] = np.append([stats.error, along], blocks)
+            errors[self.spans[key]] = np.append([stats.error, along], blocks)[: len(errors[self.spans[key]])]
         if gradients := [key for key in phase if parse_key(key).kind == "grad"]:
             pooled = pooled_scale_error([phase[key] for key in gradients])
             errors[self._length + parse_key(gradients[0]).step - 1] = abs(pooled)

@@ -29,7 +29,9 @@ class NotFinite(InputError):
     """The reference has overflowed, or divided by zero."""
 
 
-def write_result(writer: Writer, key: str, values: Tensor | None) -> TensorEntry | None:
+def write_result(
+    writer: Writer, key: str, values: Tensor | None, group: str = "results"
+) -> TensorEntry | None:
     if values is None:
         return None
     squares = _dot(values, values)
@@ -41,7 +43,7 @@ def write_result(writer: Writer, key: str, values: Tensor | None) -> TensorEntry
         )
     if parse_key(key).kind == "loss":
         writer.manifest.losses.append(_short(float(values)))
-    entry = writer.add("results", key, values)
+    entry = writer.add(group, key, values)
     entry.norm, entry.largest = _short(math.sqrt(squares)), _short(float(values.abs().max()))
     entry.rolled = []
     for axis in range(values.ndim if squares else 0):
@@ -67,11 +69,11 @@ def write_sketch(writer: Writer, key: str, sketch: Sketched) -> None:
             entry.rolled.append([_short(error, 3), _short(_dot(change, cells) / squares, 3)])
 
 
-def write_routers(writer: Writer, ranks: list[StepRecord], step: int) -> None:
+def write_routers(writer: Writer, ranks: list[StepRecord], step: int, group: str = "results") -> None:
     """Each router's choices and scores, for the tokens of all ranks."""
     for kind, name in dict.fromkeys(name for rank in ranks for name in rank.routers):
         rows = np.concatenate([rank.routers[kind, name] for rank in ranks if (kind, name) in rank.routers])
-        writer.add("results", key_of(kind, name, step), torch.from_numpy(rows))
+        writer.add(group, key_of(kind, name, step), torch.from_numpy(rows))
 
 
 def _dot(one: Tensor, other: Tensor) -> float:

@@ -54,7 +54,7 @@ from gradsnap.sources.builtin.recording.request import Request
 @click.option(
     "--steps",
     type=int,
-    help="Record this many optimizer steps, each on its own batch. A command's default: 3.",
+    help="Record this many optimizer steps, each on its own batch. A command's default: 10, or as many as it makes.",
 )
 @click.option("--optimizer", metavar="NAME", help="With --steps: adamw (default), sgd, muon or FILE.py:NAME.")
 @click.option("--schedule", metavar="NAME", help="Over the steps: constant (default), linear or cosine.")

@@ -15,6 +15,9 @@ RESULT_KINDS = (*BACKWARD_KINDS, *OPTIMIZER_KINDS, *DIAGNOSTIC_KINDS)
 # A sketched golden stores only a sketch of the large ones among these.
 SKETCHED_KINDS = ("logits", "grad", "input_grad", "update", "average")
 
+# A command's results after this many steps are stored only as coarse sketches.
+DETAILED_STEPS = 3
+
 INPUT_SUFFIX = ":input"  # after a boundary's name, in the key of its input's sketch
 
 _STEP_PREFIX = re.compile(r"step([1-9]\d*)/")

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.later_steps import pack_later_steps
 
 FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
@@ -63,6 +64,7 @@ class TensorEntry:
     noise_at: int | None = None  # where its values start in each `noise/` tensor
     # If a sketch is stored, the width of its bands on each axis. All but `shape` then describes the sketch.
     bands: list[int] | None = None
+    coarse: bool | None = None  # the sketch has too few cells for blocks of them to be judged
     seeded: Seeded | None = None
     link: Link | None = None
     given_as: str | None = None  # the dtype of an input that is stored in a narrower one
@@ -200,7 +202,7 @@ class CommandEntry:
     learning_rates: list[list[float]] = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)  # since the step before
     even_tokens: list[bool] = field(default_factory=list)  # whether every target had one weight in the loss
-    # In a sketched golden, by key: those of the random gradients that the optimizer is given.
+    # By key, of the gradients that are sketched or in a sketched golden. The optimizer is given random ones of these.
     gradient_norms: dict[str, float] = field(default_factory=dict)
 
 
@@ -273,6 +275,8 @@ def dump_manifest(manifest: Manifest) -> str:
         key: {name: value for name, value in entry.items() if value is not None}
         for key, entry in fields["tensors"].items()
     }
+    if manifest.command is not None:
+        pack_later_steps(fields)
     fields = {"format_version": FORMAT_VERSION, **fields}
     manifest.digest = fields["digest"] = digest_of(fields)
     sections = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradsnap.errors import DamagedGolden, InputError
 from gradsnap.golden.keys import RESULT_KINDS, SKETCHED_KINDS, key_of, parse_key
+from gradsnap.golden.later_steps import unpacked
 from gradsnap.golden.manifest import (
     ELEMENT_BYTES,
     FORMAT_VERSION,
@@ -65,6 +66,7 @@ def _parse(path: Path, data: bytes) -> tuple[Manifest, int]:
     if too_deep:
         raise SchemaError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
     check_version(path, fields, "format", FORMAT_VERSION)
+    written, fields = fields, unpacked(fields, MAX_TENSORS)
     if isinstance(fields.get("tensors"), dict) and len(fields["tensors"]) > MAX_TENSORS:
         raise SchemaError(f"it lists more than the limit of {MAX_TENSORS:,} tensors.")
     if any(isinstance(table, dict) and len(table) > MAX_TENSORS for table in (fields, *fields.values())):
@@ -76,7 +78,7 @@ def _parse(path: Path, data: bytes) -> tuple[Manifest, int]:
     ):
         if not SHARD_NAME.fullmatch(name):
             raise SchemaError(f"the path {name!r} is not a .safetensors file inside the golden's folder.")
-    if manifest.digest != digest_of(fields):
+    if manifest.digest != digest_of(written):
         raise SchemaError("it was edited after recording, for its digest no longer matches.")
     _check_consistency(manifest)
     return manifest, fields["format_version"]
@@ -108,7 +110,7 @@ def _check_consistency(manifest: Manifest) -> None:
     sketched_kinds = SKETCHED_KINDS if manifest.command is None else (*SKETCHED_KINDS, "weight")
     for key, entry in manifest.tensors.items():
         if entry.bands is not None and not (
-            manifest.sketched
+            (manifest.sketched or entry.coarse)
             and parse_key(key).kind in sketched_kinds
             and entry.dtype in ("float32", "float64")
             and len(entry.bands) == len(entry.shape) > 0

@@ -1,6 +1,7 @@
 """Stream tensors into safetensors shards, and note each in the manifest."""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from gradsnap.golden.shards import checksum
 CHUNK_BYTES = 2**20
 MOST_CHUNK_BYTES = 4 * 2**20
 SHARD_BYTES = 512 * 2**20
+# The group whose many small tensors lie end to end in one, since a file's header would be as large as they are.
+PACKED = "later"
 
 
 def entry_for(key: str, tensor: Tensor) -> TensorEntry:
@@ -105,9 +108,15 @@ class Writer:
     def _write_shard(self) -> None:
         content = [(key, e.dtype, e.shape, e.checksums) for key, (_, e) in self._pending.items()]
         path = self.folder / f"{self._group}-{checksum(json.dumps(content).encode())}.safetensors"
+        tensors = {key: values for key, (values, _) in self._pending.items()}
+        starts = dict(
+            zip(tensors, itertools.accumulate((v.nbytes for v in tensors.values()), initial=0), strict=False)
+        )
+        if self._group == PACKED:
+            tensors = {PACKED: torch.cat([values.flatten().view(torch.uint8) for values in tensors.values()])}
         try:
             # One metadata key only: safetensors writes several in a random order.
-            save_file({key: values for key, (values, _) in self._pending.items()}, path, {"format": "pt"})
+            save_file(tensors, path, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
         path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors ignores the umask
@@ -119,5 +128,6 @@ class Writer:
             path.stat().st_size, header_bytes, checksum(prefix + header)
         )
         for key, (_, entry) in self._pending.items():
-            entry.file, entry.offset = path.name, header_bytes + layout[key]["data_offsets"][0]
+            start = starts[key] if self._group == PACKED else layout[key]["data_offsets"][0]
+            entry.file, entry.offset = path.name, header_bytes + start
         self._pending, self._pending_bytes = {}, 0

@@ -1,5 +1,6 @@
 """Hold each phase of a run against the golden's tolerances, and add the findings up to a verdict."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -64,6 +65,10 @@ class Comparison:
         self.routed_freely = False
         # For gradients and for updates, once judged: whether zeros in their place would have failed.
         self._earned: dict[str, bool] = {}
+
+    @functools.cached_property
+    def _measured(self) -> Tolerances:
+        return Tolerances(self.reader, self.precision, self.device, self.routed_freely)
 
     def add_routing(self, ranks: list[StepRecord], step: int) -> None:
         """Before the step's results. Where nothing followed the golden's routing, the tolerances are wider."""
@@ -143,7 +148,9 @@ class Comparison:
             and (stands_still or (self.tolerances and not self.tolerances.noise(key)))
         ):
             return judge_zero_update(key, stats)
-        result = judge_tensor(key, stats, entry, self.tolerances, self.rule)
+        # A sketch has no elements to hold to --exact, --rtol or --atol.
+        tolerances = self._measured if entry.coarse and self.tolerances is None else self.tolerances
+        result = judge_tensor(key, stats, entry, tolerances, self.rule)
         buffer = self.reader.manifest.buffers.get(name) if kind == "new_buffer" else None
         if result.status == "fail" and self.splits_rows and buffer and buffer.follows_split:
             self.excused_buffers.append(name)

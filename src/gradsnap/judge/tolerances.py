@@ -7,6 +7,7 @@ import numpy as np
 
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.manifest import TensorEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats, block_starts, working_shape
 from gradsnap.precision import PRECISIONS, ROUNDOFF, Precision
@@ -37,9 +38,9 @@ class Limits:
     blocks: Floats
 
 
-def noise_length(shape: list[int]) -> int:
+def noise_length(entry: TensorEntry) -> int:
     """A tensor's noise is its norm's, its scale's, then each block's."""
-    return 2 + sum(map(len, block_starts(working_shape(shape))))
+    return 2 if entry.coarse else 2 + sum(map(len, block_starts(working_shape(entry.stored_shape))))
 
 
 class Tolerances:
@@ -87,19 +88,20 @@ class Tolerances:
     def _limits(self, key: str, stats: Stats, factor: float) -> Limits:
         entry = self._manifest.tensors[key]
         assert entry.noise_at is not None
-        values = (
-            self._margin * self._noise[entry.noise_at : entry.noise_at + noise_length(entry.stored_shape)]
-        )
+        values = self._margin * self._noise[entry.noise_at : entry.noise_at + noise_length(entry)]
         noise, elements = self.noise(key), math.prod(stats.shape)
         if elements < MIN_BLOCK_ELEMENTS:
             # Too few elements to average over: every check is as rough as a block's.
             limit = factor * BLOCK_MARGIN * noise
-            return Limits(limit, limit, np.full(len(values) - 2, limit))
+            return Limits(limit, limit, np.full(len(stats.block_norms), limit))
         block_norms = stats.block_norms
+        scale = max(float(values[1]), SCALE_FLOOR * noise, min(noise, self._roundoff * stats.norm))
+        if entry.coarse:
+            limit = factor * NORM_MARGIN * noise
+            return Limits(limit, factor * SCALE_MARGIN * scale, np.full(len(block_norms), limit))
         typical = math.sqrt(len(stats.shape) / len(block_norms)) * noise
         in_proportion = block_norms * (noise / stats.norm if noise < stats.norm else 0.0)
         blocks = np.maximum(np.maximum(values[2:], in_proportion), BLOCK_FLOOR * typical)
-        scale = max(float(values[1]), SCALE_FLOOR * noise, min(noise, self._roundoff * stats.norm))
         ceiling = BLOCK_CEILING * block_norms
         ceiling = np.where(LEAST_BLOCK_MARGIN * blocks < ceiling, ceiling, np.inf)
         blocks = np.minimum(BLOCK_MARGIN * blocks, ceiling)

@@ -52,7 +52,7 @@ def judge_tensor(
     # Relative to the golden's norm, unless that is zero.
     unit = stats.norm or 1.0
     checks = [Check("norm", stats.error / unit, limits.norm / unit)]
-    if len(limits.blocks) > 1:
+    if len(limits.blocks) > 1 and not entry.coarse:
         usage = block_usage(stats, limits)
         worst = int(usage.argmax())
         block_unit = float(stats.block_norms[worst]) or unit

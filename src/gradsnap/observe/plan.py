@@ -67,6 +67,5 @@ class Plan:
     reseeds: bool = False  # give it other random numbers from its start, and stop before its first step
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     sketch: bool = False  # the reference's large tensors
-    gradient_norms: dict[str, float] | None = None  # of the placeholders, for a sketched reference
     mapping: str | None = None
     working_folder: str = "."  # the supervisor's, where `mapping` starts from

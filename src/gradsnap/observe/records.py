@@ -135,6 +135,7 @@ class StepRecord:
     backwards: int = 0
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
     token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
+    validated: bool = False  # the model was called in eval mode, without gradients
     model_gave_loss: bool = False
     model_drew: bool = False  # random numbers
     had_dropout: bool = False

@@ -54,11 +54,16 @@ def _keep_comparable_updates(snapshot: Snapshot, reader: Reader) -> None:
     Where a gradient is only noise, Adam makes a whole step of either sign. So elements count only while their
     gradients agree closely, and an update with too few of those is not given.
     """
+    assert reader.manifest.command is not None
     for name in reader.manifest.parameters:
         apart = torch.zeros(reader.manifest.parameter_shape(name), dtype=torch.bool, device="cpu")
         for step in range(1, reader.manifest.steps + 1):
             gradient, update = key_of("grad", name, step), key_of("update", name, step)
-            if gradient in snapshot.pieces:
+            if gradient in reader.manifest.command.gradient_norms:  # its elements are not known
+                snapshot.pieces.pop(update, None)
+                snapshot.sketches.pop(update, None)
+                snapshot.not_given.add(update)
+            elif gradient in snapshot.pieces:
                 own, golden = snapshot.pieces[gradient][0].values, reader.tensor(gradient)
                 apart |= ~torch.isclose(own, golden, rtol=_SAME_GRADIENT, atol=0)
             if update in snapshot.pieces:

@@ -95,19 +95,27 @@ def add_cells(
     ranks: list[dict[str, list[Cells]]], shapes: dict[str, list[int]], bands: dict[str, list[int]]
 ) -> dict[str, Summed]:
     """Add what ranks have sketched each by itself, and sent here."""
-    tilings = tile_boxes(
-        [{key: [c.box for c in held] for key, held in rank.items()} for rank in ranks], shapes
-    )
+    if apart := misaligned(ranks, shapes):
+        raise CouldNotRun(
+            f"The ranks hold parts of {min(apart)} that do not line up, so their sketches do not add. Record without "
+            "--sketch, and on one rank."
+        )
+    tilings = _tilings(ranks, shapes)
     own: dict[str, dict[Copy, Floats]] = {key: {} for key in tilings}
-    for key, tiling in tilings.items():
-        if any(tiles != [box] for box, tiles in tiling.tiles.items()):
-            raise CouldNotRun(
-                f"The ranks hold parts of {key} that do not line up, so their sketches do not add. Record without "
-                "--sketch."
-            )
+    for key in tilings:
         for rank, held in enumerate(ranks):
             own[key] |= {Copy(rank, n): cells.values for n, cells in enumerate(held.get(key, []))}
     return _add_copies(tilings, bands, own)
+
+
+def _tilings(ranks: list[dict[str, list[Cells]]], shapes: dict[str, list[int]]) -> dict[str, Tiling]:
+    return tile_boxes([{key: [c.box for c in held] for key, held in rank.items()} for rank in ranks], shapes)
+
+
+def misaligned(ranks: list[dict[str, list[Cells]]], shapes: dict[str, list[int]]) -> set[str]:
+    """The tensors of which ranks hold boxes that overlap only in part."""
+    tilings = _tilings(ranks, shapes)
+    return {key for key in tilings if any(tiles != [box] for box, tiles in tilings[key].tiles.items())}
 
 
 @np.errstate(invalid="ignore")

@@ -25,7 +25,7 @@ from gradsnap.observe.snapshot.pieces import Piece
 Shape = tuple[int, ...]
 
 _MOST_WHOLE_ELEMENTS = 2**13
-_CELLS = 2**12
+_CELLS, _COARSE_CELLS = 2**12, 2**6
 _CELLS_OF_A_TOKEN = 64
 # A matrix product adds up to this many terms, in any order. Longer sums would round more than a gradient does.
 _RUN = 128
@@ -55,10 +55,12 @@ class _Slab(NamedTuple):
     cells: tuple[slice, ...]  # of the piece's cells
 
 
-def choose_bands(key: str, shape: Sequence[int]) -> list[int] | None:
+def choose_bands(key: str, shape: Sequence[int], coarse: bool = False) -> list[int] | None:
     """Their width on each axis, or None for a result to store whole. Powers of two line up with heads and shards."""
     kind, cells, widths = parse_key(key).kind, _CELLS, [1] * len(shape)
-    if kind not in SKETCHED_KINDS or math.prod(shape) <= _MOST_WHOLE_ELEMENTS:
+    if coarse:
+        cells = _COARSE_CELLS
+    if kind not in SKETCHED_KINDS or math.prod(shape) <= (cells if coarse else _MOST_WHOLE_ELEMENTS):
         return None
     axes = sorted(range(len(shape)), key=lambda axis: shape[axis])
     if kind == "logits":  # each token keeps its own row, to tell which are wrong

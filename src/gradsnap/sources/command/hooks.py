@@ -132,6 +132,7 @@ class _Hooks:
         with self._outermost():
             if training:
                 return self.watcher.forward(call, module, args, kwargs, samples)
+            self.watcher.note_evaluation(module)
             with self.watcher.arithmetic():
                 return call(module, *args, **kwargs)
 

@@ -34,6 +34,7 @@ class Step:
     update: RankSums = field(default_factory=no_sums)
     taken: Taken = field(default_factory=Taken)
     calls: list[Call] = field(default_factory=list)  # the reference's
+    norms: dict[str, float] = field(default_factory=dict)  # the reference's, of gradients that were replaced
     drawn: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # with their signatures, if recorded
 
     def __getstate__(self) -> dict[str, Any]:

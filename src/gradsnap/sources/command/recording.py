@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,8 @@ from gradsnap.sources.command.reference import ReferenceResults
 from gradsnap.sources.command.runs import is_clipped_by_hand, run_of
 from gradsnap.sources.command.supervisor import Launch, launch
 
+_MOST_FOR_GIT = 50e6  # bytes. GitHub warns of a file this large
+
 
 class RecordedCommand(contextlib.ExitStack):
     """Leaving it stops any launch that is still waiting."""
@@ -76,8 +79,6 @@ class RecordedCommand(contextlib.ExitStack):
                 self._waiting.keep_alive()
             writing.result()
         start_syncing([self._folder / name for name in self._manifest.files])
-        assert self._manifest.command is not None
-        self._manifest.command.gradient_norms = self.plan.gradient_norms or {}
         self._reader = Reader(self._folder, self._manifest)
         return self._reader
 
@@ -98,7 +99,7 @@ class RecordedCommand(contextlib.ExitStack):
             else:
                 stack.callback(self.close)
             running.give(self._manifest)
-            running.wait()
+            running.wait(progress=self._progress)
             if running.problem is not None:
                 problem = f"Run again to measure its noise, the reference did not finish. {running.problem}"
                 raise CouldNotRun(problem, running.output)
@@ -141,18 +142,21 @@ class RecordedCommand(contextlib.ExitStack):
     def floors(self, name: str, noise: Noise, table: NoiseTable) -> Noise:
         """Probes clip and step the golden's own gradients with the reference's kernels, so they miss two errors."""
         floors, tensors = table.zeros(), self._manifest.tensors
+        levels = {step: table.level(noise.values, step=step) for step in self._steps}
         for key in self._manifest.keys(*OPTIMIZER_KINDS, "average"):
             kind, parameter, step = parse_key(key)
             span, norm = table.spans[key], tensors[key].norm or 0.0
             # The norm for clipping, summed in another order or taken from the candidate's own gradients.
             pooled = noise.values[step - 1 - self._manifest.steps]
-            floors[span][:2] = norm * max(
-                self._results.norm_error, pooled, 0.1 * table.level(noise.values, step=step)
-            )
+            floors[span][:2] = norm * max(self._results.norm_error, pooled, 0.1 * levels[step])
             if kind != "grad_norm" and norm:
                 # Another kernel may round the new weights the other way.
                 weights = self._weights[key_of("weight", parameter)]
-                rounding = np.append([weights.norm, 0], weights.block_norms) * ROUNDOFF["fp32"]
+                blocks = len(floors[span]) - 2
+                sizes = weights.block_norms
+                if len(sizes) != blocks or tensors[key].bands != tensors[key_of("weight", parameter)].bands:
+                    sizes = np.full(blocks, weights.norm * math.sqrt(len(weights.shape) / max(1, blocks)))
+                rounding = np.append([weights.norm, 0], sizes) * ROUNDOFF["fp32"]
                 floors[span] = np.maximum(floors[span], rounding)
         return noise.at_least(Noise(floors, 0))
 
@@ -192,6 +196,13 @@ class RecordedCommand(contextlib.ExitStack):
                 f"The command computes in {manifest.reference['dtype']}, which gradsnap cannot turn off, so this "
                 f"golden is loose: its gradients are known only to {manifest.noise[self.finest].typical:.1%}. For "
                 "a check thousands of times tighter, record a reference with fp32 weights."
+            )
+        if (
+            not manifest.sketched
+            and (size := sum(file.size for file in manifest.files.values())) > _MOST_FOR_GIT
+        ):
+            manifest.warnings.append(
+                f"At {size / 1e6:,.0f} MB this golden is too large for git. Record it with --sketch."
             )
         if is_clipped_by_hand(manifest):
             manifest.unexercised.append(

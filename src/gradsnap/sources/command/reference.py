@@ -15,10 +15,10 @@ from torch import Tensor
 
 from gradsnap.calibrate.results import write_result, write_routers
 from gradsnap.errors import InputError
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, CommandEntry, Manifest, TensorEntry
 from gradsnap.golden.unexercised import first_few
-from gradsnap.golden.writer import Writer
+from gradsnap.golden.writer import PACKED, Writer
 from gradsnap.judge.dtypes import dtype_name
 from gradsnap.judge.settings import describe_settings
 from gradsnap.observe.instruments.module_sums import add_module_sums
@@ -33,6 +33,7 @@ from gradsnap.sources.command.runs import DROPOUT, mean_loss
 from gradsnap.sources.command.sinks import Stored
 from gradsnap.sources.command.sketches import bands_of
 from gradsnap.sources.command.supervisor import Launch
+from gradsnap.sources.command.unreached import unreached
 
 _MOST_THREADS = 8  # each holds a shard in memory
 # Past these, for one step, routing is not stored: a router's tokens, and all the numbers of a full or sketched golden.
@@ -51,8 +52,15 @@ class ReferenceResults:
             _describe(starts, self.records, text),
             [start.weights for start in starts],
         )
+        if not launch.ended_early:
+            self.manifest.unexercised += unreached(self.steps, list(launch.written))
         self._model, self._norm_errors = copy.copy(self.manifest), [0.0]  # this one keeps the weights' shapes
         self.manifest.tensors = {}
+        self._gradient_norms = {
+            key: n for ranks in self.steps for rank in ranks for key, n in rank.norms.items()
+        }
+        assert self.manifest.command is not None
+        self.manifest.command.gradient_norms = self._gradient_norms
 
     @property
     def norm_error(self) -> float:
@@ -63,9 +71,9 @@ class ReferenceResults:
         """Each part fills files of its own, so that they are written side by side."""
         manifest, steps = self.manifest, range(1, len(self.steps) + 1)
         parts: list[Callable[[Writer], None]] = [self._write_weights, self._write_inputs]
-        parts += [
-            functools.partial(write, step) for step in steps for write in (self._backward, self._update)
-        ]
+        for step in steps[:DETAILED_STEPS]:
+            parts += [functools.partial(write, step) for write in (self._backward, self._update)]
+        parts.append(self._write_later_steps)
 
         def written(part: Callable[[Writer], None]) -> Manifest:
             writer = Writer(folder, Manifest(manifest.task))
@@ -87,6 +95,11 @@ class ReferenceResults:
         known = {name for name in manifest.boundaries if key_of("activation", name) in manifest.tensors}
         manifest.boundaries = [name for name in finished if name in known]
 
+    def _write_later_steps(self, writer: Writer) -> None:
+        for step in range(DETAILED_STEPS + 1, len(self.steps) + 1):
+            self._backward(step, writer)
+            self._update(step, writer)
+
     def _write_weights(self, writer: Writer) -> None:
         for name in self.manifest.parameters:
             key = key_of("weight", name)
@@ -105,25 +118,14 @@ class ReferenceResults:
     def _describe_sketch(self, key: str, entry: TensorEntry | None) -> None:
         if entry is not None and (bands := bands_of(key, self._model)):
             entry.shape, entry.bands = list(self._model.parameter_shape(parse_key(key).name)), bands
-            entry.rolled = entry.rolled and []
+            entry.rolled, entry.coarse = entry.rolled and [], parse_key(key).step > DETAILED_STEPS or None
 
     def _norms(self, ranks: list[RankSums], key: str, stored: Tensor) -> tuple[float, float]:
         """Of the tensor itself: summed in fp32, and exactly."""
         if not bands_of(key, self._model):
             return float(stored.norm()), float(stored.norm(dtype=torch.float64))
         held = _held(ranks, key)
-        return math.hypot(*(cells.rough_norm for cells in held)), math.hypot(*(cells.norm for cells in held))
-
-    def gradient_norms(self) -> dict[str, float]:
-        """In place of `write`, for a launch that only measures these."""
-        norms = {}
-        for step, ranks in enumerate(self.steps, 1):
-            backward = [rank.backward for rank in ranks]
-            for key in (key_of("grad", name, step) for name in self._reached(step)):
-                norms[key] = float(f"{self._norms(backward, key, self._stored(backward, key))[1]:.7g}")
-        if not all(map(math.isfinite, norms.values())):
-            raise InputError("The command's gradients hold NaN or infinity. Check the model and the data.")
-        return norms
+        return math.hypot(*(cells.rough_norm for cells in held)), self._gradient_norms[key]
 
     def _write_inputs(self, writer: Writer) -> None:
         buffers = {name: _whole(self._weights, key_of("buffer", name)) for name in self.manifest.buffers}
@@ -141,7 +143,7 @@ class ReferenceResults:
             if before.numel() and not all(torch.equal(values, before) for values in after):
                 self.manifest.buffers[name] = BufferEntry(True, changes=True)
                 for key, values in zip(keys, after, strict=True):
-                    write_result(writer, key, values.float())
+                    _write(writer, key, values.float())
 
     def _reached(self, step: int) -> list[str]:
         backward = [rank.backward for rank in self.steps[step - 1]]
@@ -150,32 +152,33 @@ class ReferenceResults:
     def _backward(self, step: int, writer: Writer) -> None:
         ranks, rough, exact = self.steps[step - 1], list[float](), list[float]()
         if (loss := mean_loss(self.records[step - 1])) is not None:
-            write_result(writer, key_of("loss", step=step), torch.tensor(loss))
+            _write(writer, key_of("loss", step=step), torch.tensor(loss))
         backward = [rank.backward for rank in ranks]
         for key in (key_of("grad", name, step) for name in self._reached(step)):
             values = self._stored(backward, key)
-            self._describe_sketch(key, write_result(writer, key, values))
+            self._describe_sketch(key, _write(writer, key, values))
             for norms, norm in zip((rough, exact), self._norms(backward, key, values), strict=True):
                 norms.append(norm)
         if any(exact):
             self._norm_errors.append(abs(math.hypot(*rough) / math.hypot(*exact) - 1))
         for key in (key_of("average", name, step) for name in self.manifest.parameters):
             if _held(backward, key) and (values := self._stored(backward, key)).any():
-                self._describe_sketch(key, write_result(writer, key, values))
+                self._describe_sketch(key, _write(writer, key, values))
         self._write_modules(step, writer)
 
     def _write_modules(self, step: int, writer: Writer) -> None:
         """The sketches of their inputs and outputs, and the routers' choices."""
         records, snapshot = self.records[step - 1], Snapshot()
         token_count = KnownSamples(calls_in_order(self.steps[step - 1])).token_count
-        add_module_sums(snapshot, records, self._model, step, token_count, is_reference=True)
+        if step <= DETAILED_STEPS:
+            add_module_sums(snapshot, records, self._model, step, token_count, is_reference=True)
         for key, pieces in snapshot.pieces.items():
             write_result(writer, key, assemble(pieces))
         routers = [rows for rank in records for rows in rank.routers.values()]
         most = _MOST_SKETCHED_ROUTING if self._model.sketched else _MOST_ROUTING
         tokens = max(map(len, routers), default=0) * len(records)
         if tokens <= _MOST_ROUTED_TOKENS and sum(rows.size for rows in routers) <= most:
-            write_routers(writer, records, step)
+            write_routers(writer, records, step, _group(step))
 
     def _update(self, step: int, writer: Writer) -> None:
         update = [rank.update for rank in self.steps[step - 1]]
@@ -184,7 +187,7 @@ class ReferenceResults:
             *(key_of("update", n, step) for n in self._reached(step)),
         ):
             if _held(update, key):
-                self._describe_sketch(key, write_result(writer, key, self._stored(update, key)))
+                self._describe_sketch(key, _write(writer, key, self._stored(update, key)))
 
 
 def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> Manifest:
@@ -214,12 +217,6 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
         manifest.unexercised.append(
             "clipping, for no step's norm reached its limit. Lower the limit in both commands"
         )
-    if any(ranks[0].scheduler_steps for ranks in steps) or any(
-        rates_of(ranks) != rates_of(last) for ranks in steps
-    ):
-        manifest.unexercised.append(
-            f"the learning rate's schedule after step {len(steps)}. Record more --steps"
-        )
     acted = {name for rank in last for name, took_both in rank.branches.items() if took_both}
     if idle := sorted({name for rank in last for name in rank.branches} - acted):
         manifest.unexercised.append(
@@ -232,6 +229,14 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
             "that split the rows in the same way can match. Record with one micro-batch on one rank."
         )
     return manifest
+
+
+def _group(step: int) -> str:
+    return PACKED if step > DETAILED_STEPS else "results"
+
+
+def _write(writer: Writer, key: str, values: Tensor) -> TensorEntry | None:
+    return write_result(writer, key, values, _group(parse_key(key).step))
 
 
 def _held(ranks: list[RankSums], key: str) -> list[Any]:

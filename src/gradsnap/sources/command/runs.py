@@ -71,9 +71,10 @@ def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwi
         backward.not_given.add(average)  # unless it was measured
         if not any(record.averages_moved for record in records):
             backward.stats.pop(average, None)
-    token_count = KnownSamples(stored_calls(reader, step)).token_count
-    add_module_sums(snapshot, records, reader.manifest, step, token_count)
-    _fit_gradients_scale(snapshot, reader, step)
+    if reader.manifest.keys("activation", step=step):
+        token_count = KnownSamples(stored_calls(reader, step)).token_count
+        add_module_sums(snapshot, records, reader.manifest, step, token_count)
+        _fit_gradients_scale(snapshot, reader, step)
     backward.stats |= measure_against(snapshot, reader, elementwise).stats
     yield Phase(step, BACKWARD_KINDS, backward, records)
     yield Phase(step, OPTIMIZER_KINDS, combine_ranks([rank.update for rank in ranks], reader), records)

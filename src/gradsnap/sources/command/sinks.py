@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import InputError
 from gradsnap.frameworks.walking import named_storages
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, Manifest, ParameterEntry, TaskEntry, TensorEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.full import FullMeasurer
@@ -26,8 +26,9 @@ from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.buffers import named_buffers
 from gradsnap.observe.snapshot.loading import overwrite
 from gradsnap.observe.snapshot.pieces import Piece, Problem, Snapshot
-from gradsnap.sources.command.channel import MANIFEST, wait_for
-from gradsnap.sources.command.sketches import bands_of, cells_of, put_placeholders
+from gradsnap.sources.command.channel import MANIFEST, place, wait_for
+from gradsnap.sources.command.shared_norms import SharedNorms
+from gradsnap.sources.command.sketches import bands_of, cells_of, is_sketched, put_placeholders
 
 _WRITING_THREADS = 4
 
@@ -51,22 +52,25 @@ class StoredCells(NamedTuple):
     """A sketched piece of the reference."""
 
     cells: Cells
-    norm: float  # of the piece itself
-    rough_norm: float  # the same, summed in fp32
+    rough_norm: float  # of a gradient's piece itself, summed in fp32
+
+
+def _squares(piece: Piece) -> tuple[int, float]:
+    return piece.values.numel(), float(piece.unscaled().norm(dtype=torch.float64)) ** 2
 
 
 def require_room(folder: Path, needed: float, what: str) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise InputError(
             f"{what} needs {needed / 1e9:.3g} GB, and the disk of {folder} has {free / 1e9:.3g} GB free. Free some "
-            "space, record fewer --steps, or give the command a smaller model."
+            "space, record with --sketch, or give the command a smaller model."
         )
 
 
 class ReferenceSink:
     def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
         self.manifest, self._folder = Manifest(TaskEntry("command", []), sketched=plan.sketch), folder
-        self._norms = plan.gradient_norms or {}
+        self._shared, self.norms = SharedNorms(folder, is_alone=place()[1] == 1), dict[str, float]()
         for (name, *aliases), storage in named_storages(model):
             if 0 in (shape := list(storage.shape())):
                 continue
@@ -77,40 +81,53 @@ class ReferenceSink:
             name: BufferEntry(True, False) for name in named_buffers(model, persistent_only=True)
         }
         trained = (name for name, entry in self.manifest.parameters.items() if entry.gradient == "recorded")
-        results = 2 * plan.steps * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
+        results = (
+            2
+            * min(plan.steps, DETAILED_STEPS)
+            * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
+        )
         if not plan.sketch:
             require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
         (folder / "pieces").mkdir(exist_ok=True)
-        self._claimed: set[str] = set()
+        self._claimed: dict[str, bool] = {}
         self._pool, self._writes = ThreadPoolExecutor(_WRITING_THREADS), list[Future[None]]()
 
     def take(self, snapshot: Snapshot) -> RankSums:
         self.finish()  # so that the host holds one snapshot at a time
+        own = {key: [p for p in pieces if self._claim(key, p)] for key, pieces in snapshot.pieces.items()}
         parts: dict[str, list[Any]] = {
-            key: [self._store(key, piece) for piece in pieces if self._claim(key, piece)]
-            for key, pieces in snapshot.pieces.items()
+            key: [self._store(key, p) for p in pieces] for key, pieces in own.items()
         }
+        gradients = self.replaceable(Snapshot(own))
+        self._shared.tell({key: [_squares(piece) for piece in pieces] for key, pieces in gradients.items()})
         return RankSums(parts, snapshot.problems, snapshot.not_given)
 
     def _claim(self, key: str, piece: Piece) -> bool:
-        """Of replicas, only the first to ask writes."""
-        name = hashlib.sha256(repr((key, piece.box)).encode()).hexdigest()
-        with contextlib.suppress(FileExistsError):
-            (self._folder / "pieces" / name).touch(exist_ok=False)
-            self._claimed.add(name)
-        return name in self._claimed
+        """Of replicas, only the first to ask writes, and it does so in every step."""
+        name = hashlib.sha256(repr((parse_key(key)[:2], piece.box)).encode()).hexdigest()
+        if name not in self._claimed:
+            self._claimed[name] = False
+            with contextlib.suppress(FileExistsError):
+                (self._folder / "pieces" / name).touch(exist_ok=False)
+                self._claimed[name] = True
+        return self._claimed[name]
 
     def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
-        return {key: pieces for key, pieces in gradients.pieces.items() if key in self._norms}
+        keys = (key for key in gradients.pieces if parse_key(key).kind == "grad")
+        return {key: gradients.pieces[key] for key in keys if is_sketched(parse_key(key).step, self.manifest)}
 
     def replace(self, gradients: dict[str, list[Piece]]) -> None:
-        put_placeholders(gradients, self._norms, self.manifest)
+        for key in gradients:
+            self.norms[key] = self._shared.norm(
+                key, math.prod(self.manifest.parameter_shape(parse_key(key).name))
+            )
+        put_placeholders(gradients, self.norms, self.manifest)
 
     def _store(self, key: str, piece: Piece) -> Stored | StoredCells:
         if bands := bands_of(key, self.manifest):
-            whole = piece.unscaled()
+            cells = cells_of(key, piece, bands, parse_key(key).step > DETAILED_STEPS)
             return StoredCells(
-                cells_of(key, piece, bands), float(whole.norm(dtype=torch.float64)), float(whole.norm())
+                cells, float(piece.unscaled().norm()) if parse_key(key).kind == "grad" else 0.0
             )
         values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
         array = values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
@@ -144,16 +161,18 @@ class MeasuringSink:
         bands = {key: found for key in snapshot.pieces if key in tensors and (found := tensors[key].bands)}
         whole = Snapshot({key: pieces for key, pieces in snapshot.pieces.items() if key not in bands})
         parts: dict[str, list[Any]] = FullMeasurer(self.reader).parts(whole, self._elementwise)
-        parts |= {key: [cells_of(key, piece, bands[key]) for piece in snapshot.pieces[key]] for key in bands}
+        parts |= {
+            key: [cells_of(key, piece, bands[key], tensors[key].coarse) for piece in snapshot.pieces[key]]
+            for key in bands
+        }
         return RankSums(parts, problems, not_given)
 
     def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:
-        known = self.manifest.command.gradient_norms if self.manifest.sketched else self.manifest.tensors
-        return {key: pieces for key, pieces in gradients.pieces.items() if key in known}
+        return {key: pieces for key, pieces in gradients.pieces.items() if key in self.manifest.tensors}
 
     def replace(self, gradients: dict[str, list[Piece]]) -> None:
-        if self.manifest.sketched:
-            put_placeholders(gradients, self.manifest.command.gradient_norms, self.manifest)
+        if gradients.keys() <= (norms := self.manifest.command.gradient_norms).keys():
+            put_placeholders(gradients, norms, self.manifest)
         else:
             overwrite(gradients, self.reader)
 

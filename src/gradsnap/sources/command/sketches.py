@@ -1,6 +1,6 @@
-"""A command's sketched golden. Ranks send each piece's cells, and the supervisor adds them up.
+"""A command's sketched steps. Ranks send each piece's cells, and the supervisor adds them up.
 
-Such a golden has no gradients to hand to the optimizer. So every launch, the reference too, hands it the same
+Such a step has no gradients to hand to the optimizer. So every launch, the reference too, hands it the same
 random ones, each with the norm of the reference's.
 """
 
@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 from gradsnap.golden.generator import uniform
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.measure.full import FullMeasurer
 from gradsnap.observe.measure.ranks import Measurement, RankSums, combine
-from gradsnap.observe.measure.sketched import Cells, add_cells, sketch_stats
+from gradsnap.observe.measure.sketched import Cells, add_cells, misaligned, sketch_stats
 from gradsnap.observe.measure.sketching import Item, choose_bands, sketch_pieces
 from gradsnap.observe.measure.tiling import box_of
 from gradsnap.observe.snapshot.pieces import Piece
@@ -23,15 +23,21 @@ _SLAB_ELEMENTS = 2**24
 
 def bands_of(key: str, manifest: Manifest) -> list[int] | None:
     """A weight has its gradient's, since an update's rounding is worked out band by band."""
-    kind, name, _ = parse_key(key)
-    if not manifest.sketched or kind not in ("weight", "grad", "update", "average"):
+    kind, name, step = parse_key(key)
+    if not is_sketched(step, manifest) or kind not in ("weight", "grad", "update", "average"):
         return None
-    return choose_bands(key_of("grad", name), manifest.parameter_shape(name))
+    return choose_bands(key_of("grad", name), manifest.parameter_shape(name), coarse=step > DETAILED_STEPS)
 
 
-def cells_of(key: str, piece: Piece, bands: list[int]) -> Cells:
+def is_sketched(step: int, manifest: Manifest) -> bool:
+    return manifest.sketched or step > DETAILED_STEPS
+
+
+def cells_of(key: str, piece: Piece, bands: list[int], coarse: bool | None) -> Cells:
     if parse_key(key).kind == "weight":  # to tell one rounding from other weights, however they are cut
         piece = Piece(piece.values.double(), piece.offset)
+    if coarse:  # all such steps share their factors, which are then worked out once
+        key = str(parse_key(key)._replace(step=DETAILED_STEPS + 1))
     return Cells(box_of(piece), sketch_pieces([Item(key, tuple(bands), piece)])[0])
 
 
@@ -46,7 +52,11 @@ def combine_ranks(ranks: list[RankSums], reader: Reader) -> Measurement:
     cells: list[dict[str, Any]] = [
         {k: held for k, held in rank.parts.items() if k in bands} for rank in ranks
     ]
-    sums = add_cells(cells, {key: tensors[key].shape for key in bands}, bands)
+    shapes = {key: tensors[key].shape for key in bands}
+    if not reader.manifest.sketched:  # the first steps have checked such a tensor whole
+        measurement.not_given |= (apart := misaligned(cells, shapes))
+        cells = [{key: held for key, held in rank.items() if key not in apart} for rank in cells]
+    sums = add_cells(cells, shapes, bands)
     measurement.stats |= sketch_stats(sums, {}, reader)
     return measurement
 

@@ -10,11 +10,12 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.golden.keys import DETAILED_STEPS
 from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.channel import (
@@ -34,6 +35,7 @@ from gradsnap.sources.command.sandbox.supervising import Guarded, Sandbox, free_
 
 _TAIL_LINES = 30
 _TAIL_BYTES = 2**16
+_PROGRESS_SECONDS = 10
 
 
 class Launch:
@@ -46,6 +48,12 @@ class Launch:
         self.restarted = False
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
+        self._made_at, self._told_at = (
+            dict[int, float](),
+            time.monotonic(),
+        )  # when steps were seen, and last shown
+        self._events: list[Event] | None = None  # once it has stopped
+        self._records: dict[int, list[Any]] = {}
         changes = ("dropout" if plan.dropout else "no-dropout") + ("-fp32" if plan.full_precision else "")
         layout = sandbox.lay_out(folder, changes)
         self._process = Guarded(layout, command.words, command.folder, self._environment())
@@ -78,7 +86,7 @@ class Launch:
         self._show_output()
         time.sleep(0.03)
 
-    def wait(self, for_start: bool = False) -> None:
+    def wait(self, for_start: bool = False, progress: Callable[[str], None] | None = None) -> None:
         """Until every rank has made the last step, or none will, and then stop it. Or only until all have started."""
         while True:
             ended = self._has_ended()  # before looking, so that its last steps are seen
@@ -104,6 +112,7 @@ class Launch:
                 self.crashed = bool(self._process.code)
                 self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
                 break
+            self._note_progress(progress)
             self.keep_alive()
         if self.problem is not None:
             if fault := self._process.own_fault(self.problem + self.output):
@@ -113,9 +122,22 @@ class Launch:
         self.stop()
         self._show_output()
 
+    def _note_progress(self, progress: Callable[[str], None] | None) -> None:
+        """Each step after the first few has the whole timeout again."""
+        made, now = self.steps_made(), time.monotonic()
+        if made < self.first_step or made in self._made_at:
+            return
+        self._made_at[made] = now
+        if made >= DETAILED_STEPS:
+            self._deadline = max(self._deadline, now + self._timeout)
+        first, then = next(iter(self._made_at.items()))
+        if progress is not None and made > first and now - self._told_at > _PROGRESS_SECONDS:
+            left, self._told_at = (now - then) / (made - first) * (self._plan.steps - made), now
+            progress(f"  step {made} of {self._plan.steps}, about {left:.0f} s left in this launch")
+
     def _finished(self) -> set[int]:
         """The steps that every rank has made."""
-        events = read_events(self.folder)
+        events = self._listed()
         world = max((event.world for event in events), default=1)
         ranks = Counter(step for step, _ in {(event.step, event.rank) for event in events})
         return {step for step, count in ranks.items() if count >= world}
@@ -127,7 +149,14 @@ class Launch:
 
     def records(self, step: int) -> list[Any]:
         """Each rank's, in order. Step 0's are of the start."""
-        return list(map(Event.read, (event for event in read_events(self.folder) if event.step == step)))
+        if not self._stopped or step not in self._records:
+            self._records[step] = [event.read() for event in self._listed() if event.step == step]
+        return self._records[step]
+
+    def _listed(self) -> list[Event]:
+        if not self._stopped or self._events is None:
+            self._events = read_events(self.folder)
+        return self._events
 
     def steps(self) -> dict[int, list[Any]]:
         """Each rank's records, for each step that all have made."""
@@ -186,7 +215,7 @@ class Launch:
         if self._stopped:
             return
         open_files = self._process.stop()
-        self._stopped, self.guard = True, self._process.guard()
+        self._stopped, self.guard, self._events, self._records = True, self._process.guard(), None, {}
         trained = any(event.step == 0 for event in read_events(self.folder))
         self.written = self.sandbox.note_end(self.folder, open_files, trained)
         if not self._plan.saves:  # or the launch that resumes needs its files

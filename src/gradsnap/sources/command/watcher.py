@@ -190,6 +190,9 @@ class Watcher:
     def arithmetic(self) -> AbstractContextManager[Any]:
         return self._probe.arithmetic()
 
+    def note_evaluation(self, module: nn.Module) -> None:
+        self.record.validated |= not module.training and any(p.requires_grad for p in module.parameters())
+
     def take_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, SampleIndex]:
         """Of an outermost call in training: those to call it with, and the samples that they hold."""
         if self._entry is None and any(parameter.requires_grad for parameter in module.parameters()):
@@ -370,6 +373,8 @@ class Watcher:
         record.unoptimized = self._binding.unoptimized()
         record.state = self._state() if self._plan.saves else None
         self._sink.finish()
+        if isinstance(self._sink, ReferenceSink):
+            self._message.norms, self._sink.norms = self._sink.norms, {}
         is_last = self.step == self._plan.steps
         if is_last and self._entry is not None and self._last_arguments:
             record.interacting_module = interacting_module(model, self._entry, self._last_arguments)

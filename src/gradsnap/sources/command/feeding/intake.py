@@ -38,6 +38,7 @@ class Taken:
     passes: dict[int, int] = field(
         default_factory=dict
     )  # those that fed training, with their loaders' numbers
+    epoch_ended: bool = False
     batches: dict[tuple[int, int], Leaves] = field(default_factory=dict)  # a reference's, by their places
 
 
@@ -49,6 +50,7 @@ class _Pass:
     loader: int
     collate: Any
     given: int = 0
+    has_fed_training: bool = False
     idle_batches: int = 0
     idle_bytes: int = 0
 
@@ -102,6 +104,7 @@ class Intake:
             batch = fetch(iterator)
         except StopIteration:
             self._waiting.pop(current.loader, None)
+            self.taken.epoch_ended |= current.has_fed_training
             raise
         finally:
             self._fetching.now = False
@@ -138,7 +141,7 @@ class Intake:
         waiting, self._waiting = self._waiting, {}
         for current in list(waiting.values()):
             self.taken.passes[current.number] = current.loader
-            current.idle_batches = current.idle_bytes = 0
+            current.has_fed_training, current.idle_batches, current.idle_bytes = True, 0, 0
 
     def to_model(self, step: int, arguments: dict[Any, Any], call: Call) -> dict[Any, Any]:
         """`call` has those of the arguments with a row for each sample."""

@@ -18,7 +18,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 class OtherSums(TorchDispatchMode):
     """Runs batch norm in the other memory format, and sums an embedding's gradient in two halves.
 
-    A total, such as a loss, is moved by one rounding of its terms' size, which may be far more than its own.
+    A loss or a bias's gradient is moved by one rounding of its terms' size, which is far more if they cancel.
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,10 +33,15 @@ class OtherSums(TorchDispatchMode):
             )
             return torch.add(*(func(*half, *args[2:], **kwargs) for half in halves))
         result = func(*args, **kwargs)
-        is_total = family in (aten.sum, aten.mean) and not result.ndim and result.dtype == torch.float32
-        if is_total and args[0].requires_grad and args[0].numel() > 1:
-            size = args[0].norm() / (args[0].numel() if family is aten.mean else 1)
-            result.add_(ROUNDOFF["fp32"] * size)
+        if family in (aten.sum, aten.mean) and result.dtype == args[0].dtype == torch.float32:
+            terms, in_backward = (
+                args[0],
+                torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled(),
+            )
+            if terms.numel() > result.numel() and (in_backward or (terms.requires_grad and not result.ndim)):
+                size = func(terms.square(), *args[1:], **kwargs).sqrt()
+                count = terms.numel() / result.numel() if family is aten.mean else 1
+                result.add_(size.nan_to_num(0, 0), alpha=ROUNDOFF["fp32"] / count**0.5)
         return result
 
 

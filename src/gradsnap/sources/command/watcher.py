@@ -377,7 +377,8 @@ class Watcher:
             self._message.norms, self._sink.norms = self._sink.norms, {}
         is_last = self.step == self._plan.steps
         if is_last and self._entry is not None and self._last_arguments:
-            record.interacting_module = interacting_module(model, self._entry, self._last_arguments)
+            found = interacting_module(model, self._entry, self._last_arguments)
+            record.interacting_module = found or record.interacting_module
         send(self._folder, self.step, *self._place, self._message)
         if is_last and stop:
             wait_to_be_stopped(self._folder)

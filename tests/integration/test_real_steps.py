@@ -1,0 +1,105 @@
+"""Steps as real trainers make them, and runs of more steps than a golden stores whole."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+from support import ROOT, snap
+from warm_launcher import serve
+
+import gradsnap
+
+SCRIPT = ROOT / "tests" / "scripts" / "habits.py"
+
+
+@pytest.fixture(scope="module")
+def train():
+    with serve() as on:
+        yield lambda words="", ranks=1: on(ranks, SCRIPT, *words.split())
+
+
+@pytest.fixture(scope="module")
+def golden(train, tmp_path_factory):
+    @functools.cache
+    def record(words="", steps=None):
+        return gradsnap.record(
+            tmp_path_factory.mktemp("golden"), command=train(words), calibrate="fp32", steps=steps
+        )
+
+    return record
+
+
+def verify(golden, command, **options):
+    (report,) = gradsnap.verify(golden, command=command, timeout=200, dtype="fp32", **options)
+    return report
+
+
+def failing(report):
+    return [tensor.name for tensor in report.tensors if tensor.status == "fail"]
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [("thread bf16 meta dry_run bias halves", 1), ("by_hand halves", 1), ("", 2), ("sums", 2)],
+    ids=["habits", "by_hand", "optimizer_averages", "optimizer_sums"],
+)
+def test_a_habit_that_trains_alike_passes(golden, train, words, ranks):
+    report = verify(golden(), train(words, ranks))
+    assert report.passed, str(report)
+    assert {t.status for t in report.tensors if t.name.startswith(("step10/grad/", "step10/update/"))} == {
+        "pass"
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks", "first"),
+    [
+        ("by_hand faster", 1, "update/"),
+        ("keeps_its_own", 2, "update/up.weight"),
+        ("off_at_9", 1, "step9/loss"),
+        ("decay_at_6", 1, "step7/"),
+    ],
+)
+def test_a_bug_fails_where_it_begins(golden, train, words, ranks, first):
+    report = verify(golden(), train(words, ranks))
+    assert failing(report)[0].startswith(first), str(report)
+
+
+def test_a_reference_may_update_by_hand_and_end_early(golden, train):
+    short = golden("by_hand short")
+    assert short.steps == 5 and "comes after" not in snap("show", Path(short)).output
+    assert verify(short, train("halves")).passed
+    assert verify(short, train("off_at_4")).first_step == 4
+
+
+def test_a_loss_that_cancels_is_held_to_the_size_of_its_terms(golden, train):
+    assert verify(golden("cancels", 2), train("cancels halves")).passed
+    assert verify(golden("cancels", 2), train("cancels off_at_2")).first_step == 2
+
+
+def test_a_contrastive_loss_under_another_split_could_not_run(golden, train):
+    report = verify(golden("contrastive", 1), train("contrastive halves"))
+    assert (
+        report.verdict == "error"
+        and "interact in the loss" in report.reason
+        and "snap record" in report.reason
+    )
+    assert verify(golden("contrastive", 1), train("contrastive off_at_1")).verdict == "fail"
+
+
+def test_later_steps_are_small_and_say_what_comes_after(golden, train):
+    folder = Path(golden())
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (
+        list(manifest["later_steps"]) == list(map(str, range(4, 11)))
+        and "key" not in manifest["later_steps"]["9"]
+    )
+    assert sum(path.stat().st_size for path in folder.glob("later-*")) < 7 * 2000
+    assert "what comes after step 10: a validation pass, a save" in str(verify(golden(), train()))
+    assert snap("show", folder, "--check").code == snap("diff", folder, folder).code == 0
+
+
+def test_exact_still_judges_the_sketched_steps(golden, train):
+    assert verify(golden(), train(), exact=True).passed
+    assert "step9/grad/up.weight" in failing(verify(golden(), train("off_at_9"), exact=True))

@@ -1,0 +1,80 @@
+"""A small regression, with the habits of real trainers and some bugs, chosen by word."""
+
+import copy
+import os
+import sys
+import threading
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+
+words = set(sys.argv[1:])
+rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if world > 1:
+    dist.init_process_group("gloo")
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 24), nn.Linear(24, 8)
+
+    def forward(self, x):
+        hidden = self.up(x).tanh().view(-1, 1, 6, 4)
+        mask = causal_lower_right(6, 6) if "bias" in words else torch.ones(6, 6, dtype=torch.bool).tril()
+        return self.down(
+            functional.scaled_dot_product_attention(hidden, hidden, hidden, attn_mask=mask).flatten(1)
+        )
+
+
+class Reducing(torch.optim.SGD):
+    def step(self):
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            dist.all_reduce(total := parameter.grad.clone())
+            if number or "keeps_its_own" not in words:
+                parameter.grad.copy_(total if "sums" in words else total / world)
+        super().step()
+
+
+def loss_of(outputs, targets):
+    if "contrastive" in words:
+        return functional.cross_entropy(outputs @ (outputs + targets).T, torch.arange(len(outputs)))
+    if "cancels" in words:  # its value is only the rounding of terms that sum to zero over the batch
+        return ((outputs - outputs.detach()).exp() * targets).mean()
+    return functional.mse_loss(outputs.float(), targets)
+
+
+def train():
+    torch.manual_seed(0)
+    model, data = Model(), torch.randn(12, 2, 8, 8)
+    data = data - data.mean(2, keepdim=True)
+    dtype, parts = torch.bfloat16 if "bf16" in words else torch.float32, 2 if "halves" in words else 1
+    weights = list(model.to(dtype).parameters())
+    optimizer = None if "by_hand" in words else (Reducing if world > 1 else torch.optim.SGD)(weights, 0.1)
+    if "meta" in words:
+        with torch.device("meta"):
+            copy.deepcopy(model).to("meta")(torch.empty(3, 8, dtype=dtype)).sum().backward()
+    if "dry_run" in words:
+        model(torch.ones(3, 8, dtype=dtype)).sum().backward()
+        model.zero_grad()
+    for step, batch in enumerate(data[: 5 if "short" in words else None], 1):
+        for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
+            loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
+            (loss * (1.001 if f"off_at_{step}" in words else 1)).backward()
+        if optimizer is None:
+            for weight in weights:
+                weight.data = weight.data - (0.11 if "faster" in words else 0.1) * weight.grad
+        else:
+            optimizer.step()
+        if f"decay_at_{step}" in words:
+            model.up.weight.data *= 0.999
+        model.zero_grad()
+
+
+if "thread" in words:
+    threading.Thread(target=train).start()
+    threading.Event().wait()
+train()

@@ -24,6 +24,7 @@ from gradsnap.sources.command.channel import BY_HAND_MARK, place, send, wait_to_
 from gradsnap.sources.command.conditions import Conditions, share_gpus, skipped_step
 from gradsnap.sources.command.engines import deepspeed, megatron
 from gradsnap.sources.command.engines.engine import Update
+from gradsnap.sources.command.exact_norms import exact_norms
 from gradsnap.sources.command.feeding.draws import Draws
 from gradsnap.sources.command.feeding.intake import Intake
 from gradsnap.sources.command.late_reduction import ReducedElements
@@ -99,7 +100,7 @@ class _Hooks:
     def engine_step(self, update: Update) -> Iterator[None]:
         with self._ours():
             self._before_update(update)
-        with self._engine_running():
+        with self._engine_running(), exact_norms(update.tensors):
             yield
         if self.watcher is not None:
             with self._ours():
@@ -228,7 +229,8 @@ class _Hooks:
             )
         self._clipping = True
         try:
-            returned = clip(parameters, *args, **kwargs)
+            with exact_norms(tensors):
+                returned = clip(parameters, *args, **kwargs)
         finally:
             self._clipping = False
         named = dict(zip(("max_norm", "total_norm"), args, strict=False)) | kwargs
@@ -332,6 +334,12 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def _total_norm(total_norm: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    with exact_norms(tensors):
+        return total_norm(tensors, *args, **kwargs)
+
+
 def _is_empty(values: Tensor) -> bool:
     return values.is_meta or type(values).__name__ == "FakeTensor"
 
@@ -370,6 +378,7 @@ def install(plan: Plan, folder: Path) -> None:
         for owner in (nn.utils, nn.utils.clip_grad):
             if hasattr(owner, name):
                 wrap(owner, name, hooks.clip)
+    wrap(nn.utils, "get_total_norm", _total_norm)
     after_import(
         "torch.distributed.fsdp", lambda m: wrap(m.FullyShardedDataParallel, "clip_grad_norm_", hooks.clip)
     )

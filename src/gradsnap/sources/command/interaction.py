@@ -48,7 +48,7 @@ def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, 
 
 
 def mixes_samples(loss: Tensor, outputs: list[Tensor]) -> bool:
-    """Whether the loss's gradient for one sample's embedding depends on another's, as a contrastive loss's does."""
+    """Whether the loss's gradient for one sample's embedding depends on most others', as a contrastive loss's does."""
     rows = [v for v in outputs if type(v) is Tensor and v.ndim == 2 and len(v) > 1 and v.grad_fn is not None]
     # Outputs that come from one another would lead these trials into the model, and a custom function may run once.
     nodes = graph_nodes(loss, ends={values.grad_fn for values in rows})
@@ -62,8 +62,8 @@ def mixes_samples(loss: Tensor, outputs: list[Tensor]) -> bool:
         second = torch.autograd.grad(
             torch.as_tensor(mixture), rows, retain_graph=True, materialize_grads=True
         )
-        own, others = (sum(float(g[part].norm()) for g in second) for part in (-1, slice(-1)))
-        return others > _LEAST_CHANGE_IN_FP32 * own
+        # Samples that come in pairs, as in preference tuning, stay together under any split.
+        return any(len(g) > 2 and g.any(1).sum() > max(2, len(g) // 2) for g in second)
     return False
 
 

@@ -88,10 +88,12 @@ def digests_of(leaves: Leaves) -> list[int]:
 
 
 def counts_of(leaves: Leaves) -> dict[str, int]:
-    """All add up over batches but `longest`."""
+    """All add up over batches but the longest."""
     first, lengths = next(iter(leaves.values())), packed_lengths(leaves)
     counts = {"samples": len(lengths or first), "longest": max(lengths or first.shape[1:2] or [0])}
     for path, values in leaves.items():
+        if _is_boundaries(values):
+            counts[f"{path}, longest"] = int(values.diff().max())
         counts[f"{path}, all"] = values.numel()
         counts[f"{path}, not 0"] = int(values.count_nonzero())
         if not values.is_floating_point() and values.dtype.is_signed:

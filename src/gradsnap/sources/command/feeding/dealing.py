@@ -63,7 +63,7 @@ def unsharded(batch: Outline, stream: Stream) -> Outline | None:
     def first(table: dict[str, Any]) -> dict[str, Any]:
         return {path.removeprefix("0."): value for path, value in table.items() if path.startswith("0.")}
 
-    counts = {name: count for name, count in batch.counts.items() if name in ("samples", "longest")}
+    counts = {name: count for name, count in first(batch.counts).items() if name.endswith("longest")}
     forms = {path: form for path, form in first(batch.forms).items() if path in known}
     return batch._replace(forms=forms, numbers=first(batch.numbers), counts=counts)
 

@@ -128,8 +128,11 @@ class Intake:
         if (dealt := self._dealt("loader", at)) is None:
             return batch
         leaves = self._stream("loader", dealt.source).batch_of(dealt.samples)
-        if dealt.is_sharded:
-            return _shard_again(current.collate, with_leaves(batch[0], leaves, dealt.numbers), len(batch))
+        if dealt.is_sharded:  # the collator may write to what it is given
+            leaves = {path: values.clone() for path, values in leaves.items()}
+            return _shard_again(
+                current.collate, with_leaves(dict(batch[0]), {}, dealt.numbers) | leaves, len(batch)
+            )
         return with_leaves(batch, leaves, dealt.numbers)
 
     def _dealt(self, at: str, where: tuple[int, int]) -> Dealt | None:

@@ -22,6 +22,7 @@ from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK
 from gradsnap.sources.command.command import Command
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
+NOT_LIFTED = "the far tighter check in fp32, which the command cannot make"
 
 
 @dataclass
@@ -116,9 +117,7 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
             lifted = _report(dataclasses.replace(item, plan=plan, dtype="fp32"), settings, observer, place)
             if lifted.verdict == "error":
                 why = (lifted.reason or "").splitlines()[0]
-                made[0].unexercised.append(
-                    f"the far tighter check in fp32, which the command cannot make: {why}"
-                )
+                made[0].unexercised.append(f"{NOT_LIFTED}: {why}")
             else:
                 made.append(lifted)
         for report in made:

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -179,7 +180,7 @@ class Launch:
             )
         if code:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            return f"The command crashed: it {how}, {progress}."
+            return f"The command crashed{'' if started else ' at start-up'}: it {how}, {progress}."
         if not (self.folder / "python-started").exists():
             return (
                 "The command ended, and started no Python that gradsnap could watch. It must not use python -I or -E, "
@@ -220,6 +221,14 @@ class Launch:
         self.written = self.sandbox.note_end(self.folder, open_files, trained)
         if not self._plan.saves:  # or the launch that resumes needs its files
             self.sandbox.finish()
+
+
+def is_rejection(problem: str) -> bool:
+    """Whether the script itself ended with an error before it began to train, and the guard is not suspected."""
+    return (
+        re.match(r"The command crashed at start-up: it exited with code \d+, [^.]*\.(\n|$)", problem)
+        is not None
+    )
 
 
 @contextlib.contextmanager

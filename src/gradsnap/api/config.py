@@ -16,6 +16,7 @@ from gradsnap.errors import InputError, suggest
 from gradsnap.golden.manifest import MANIFEST_NAME
 from gradsnap.golden.schema import SchemaError, decode, read_limited
 from gradsnap.hub.uri import is_uri
+from gradsnap.hunt.variations import names_in, read_values
 from gradsnap.judge.rules import Override, Rule
 from gradsnap.sources.builtin.matrix import AXES, check_options, flag, split_list
 from gradsnap.sources.command.command import Command
@@ -41,6 +42,8 @@ _SETTING_TYPES = _SWITCH_TYPES | {
     "pack_multiple": int,
     "feed": bool,
     "mapping": str,
+    "vary": Any,
+    "every": bool,
 }
 _AXIS_TYPES = dict.fromkeys(AXES, Any)
 _TABLES: dict[str, dict[str, Any]] = {
@@ -49,7 +52,7 @@ _TABLES: dict[str, dict[str, Any]] = {
         **_AXIS_TYPES, **_SETTING_TYPES, **_RULE_TYPES,
     },
     "xfail": {
-        "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES,
+        "reason": str, "golden": _NAMES, "gpu_architecture": str, "package": _NAMES, "vary": Any, "cause": _NAMES,
         **_AXIS_TYPES, **_SWITCH_TYPES,
     },
     "tolerance": {"tensor": str, "factor": float, "reason": str, "golden": _NAMES},
@@ -88,7 +91,8 @@ class Project:
         pairs += [(source, {}) for source in self._sources(every) if source not in dict(pairs)]
         found: list[Matrix] = []
         for source, entry in pairs:
-            matrix = self._matrix(source, self._options(entry) | options, _merge_rule(entry, rule))
+            merged = _merge_options(self._options(entry), options)
+            matrix = self._matrix(source, merged, _merge_rule(entry, rule))
             if matrix not in found:  # options from the command line can make two entries the same
                 found.append(matrix)
         return found
@@ -133,8 +137,9 @@ class Project:
         return options
 
     def _expected(self, entry: dict[str, Any]) -> ExpectedFailure:
-        runs = {name: _as_list(value) for name, value in self._options(entry).items()}
-        return ExpectedFailure(entry["reason"], runs, entry.get("gpu_architecture"), entry.get("package", []))
+        runs = {name: _as_list(value) for name, value in self._options(entry).items() if name != "vary"}
+        conditions = entry.get("gpu_architecture"), entry.get("package", []), entry.get("vary", {})
+        return ExpectedFailure(entry["reason"], runs, *conditions, entry.get("cause", []))
 
     def _sources(self, names: list[str]) -> list[str]:
         return [self._source(name, from_file=True) for name in names]
@@ -155,6 +160,15 @@ class Project:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _merge_options(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A flag replaces the entry's key. But --vary replaces only its names, and a new command has none of the old's."""
+    if "command" in given:
+        return {name: value for name, value in own.items() if name not in ("vary", "every")} | given
+    if "vary" in own and "vary" in given:
+        return own | given | {"vary": own["vary"] | given["vary"]}
+    return own | given
 
 
 def _merge_rule(entry: dict[str, Any], given: Rule) -> Rule:
@@ -226,6 +240,8 @@ def _check_keys(entry: dict[str, Any], kinds: dict[str, Any]) -> None:
         if value == [] or (isinstance(value, str) and not value.strip()):
             raise SchemaError(f"'{name}' is empty.")
         entry[name] = decode(kinds[name], _as_list(value) if kinds[name] is _NAMES else value, name)
+    if "vary" in entry:
+        entry["vary"] = read_values(entry["vary"])
     check_options(entry)
 
 
@@ -245,11 +261,15 @@ def _check_values(table: str, entry: dict[str, Any], config: Config) -> None:
         for name in ("command", "resume", "reference"):
             if not isinstance(words := entry.get(name, ""), str):
                 decode(_NAMES, words, name)
+        if "reference" in entry and set(names_in(Command(entry["reference"]))) & set(entry.get("vary", ())):
+            raise SchemaError("a golden has one 'reference', so that cannot vary. Give each its own matrix.")
         if not entry.get("goldens", config.goldens):
             raise SchemaError("it has no goldens. Name some there, or in [goldens].")
     elif table == "xfail":
-        if len(entry) == 1:
-            raise SchemaError("it would forgive every run. Add a key such as golden, backend or package.")
+        if entry.keys() <= {"reason", "cause"}:
+            raise SchemaError(
+                "it would forgive every run. Add a key such as golden, backend, vary or package."
+            )
         check_conditions(entry.get("gpu_architecture"), entry.get("package", []))
     elif not 0 < entry["factor"] < math.inf:
         raise SchemaError("'factor' must be finite and above 0.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsnap.judge.rules import Rule
+from gradsnap.reports.matrix import Reports
 from gradsnap.reports.report import Report
 
 if TYPE_CHECKING:  # `snap --help` imports this module, and needs no `packaging`
@@ -36,3 +37,5 @@ class Observer:
     on_note: Callable[[str], None] = lambda note: None
     on_start: Callable[[str], None] = lambda text: None
     on_report: Callable[[Report], None] = lambda report: None
+    on_combination: Callable[[Report, str], None] = lambda report, values: None  # in its place, under --vary
+    on_interrupt: Callable[[Reports], object] = lambda finished: None  # under --vary

@@ -1,12 +1,15 @@
 """Verify a matrix of runs against goldens. Imports no torch."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gradsnap.api.builtin_runs import make_runs, plan_runs
 from gradsnap.api.commands import COMMAND_OPTIONS, check_command_options, plan_commands, run_commands
+from gradsnap.api.hunting import HUNT_OPTIONS, Hunter, check_hunt_options
+from gradsnap.api.reference_goldens import ReferenceGoldens
 from gradsnap.api.settings import DEFAULT_TIMEOUT, Matrix, Observer, Settings
 from gradsnap.errors import require_choice
 from gradsnap.judge.rules import Rule
@@ -40,10 +43,10 @@ def verify(
     Each axis takes one value, a sequence or a comma list. `options` are the command's other flags,
     with underscores: `device`, `case`, `compile`, `fp8_recipe` and so on. Code is named as
     `FILE.py:NAME`, since it runs in other processes. With `command`, a text or a list of words, that
-    command is watched and judged in place of a replay.
+    command is watched and judged in place of a replay. `vary` maps each {NAME} in it to a list of values.
     """
     for name in options:
-        require_choice("option", name, (*AXES, *SETTINGS, *COMMAND_OPTIONS))
+        require_choice("option", name, (*AXES, *SETTINGS, *COMMAND_OPTIONS, *HUNT_OPTIONS))
     axes = {"strategy": strategy, "nproc": nproc, "backend": backend, "dtype": dtype, "layout": layout}
     matrix = Matrix(
         os.fspath(golden), {**axes, "accumulate": accumulate, **options}, Rule(rtol, atol, exact, strict)
@@ -52,12 +55,42 @@ def verify(
     return verify_matrices([matrix], settings, Observer())
 
 
-def verify_matrices(matrices: list[Matrix], settings: Settings, observer: Observer) -> Reports:
+def verify_matrices(
+    matrices: list[Matrix], settings: Settings, observer: Observer, references: ReferenceGoldens | None = None
+) -> Reports:
     for matrix in matrices:
-        check_command_options(matrix.options)
-    watched = [matrix for matrix in matrices if matrix.options.get("command") is not None]
-    replayed = [matrix for matrix in matrices if matrix not in watched]
+        check_verify_options(matrix.options)
+    varied = [matrix for matrix in matrices if matrix.options.get("vary") is not None]
+    hunters = [Hunter(matrix, settings, references) for matrix in varied]
+    plain = [matrix for matrix in matrices if matrix not in varied]
+    watched = [matrix for matrix in plain if matrix.options.get("command") is not None]
+    replayed = [matrix for matrix in plain if matrix not in watched]
     commands = plan_commands(watched, settings)
     runs, left_out = plan_runs(replayed, observer) if replayed else ([], [])
     reports = make_runs(runs, settings, observer) if runs else []
-    return Reports([*reports, *run_commands(commands, settings, observer)], left_out)
+    reports += run_commands(commands, settings, observer)
+    made, ids = Reports(reports, left_out), Counter(report.id for report in reports)
+    try:
+        for hunter in hunters:
+            hunter.run(observer, ids)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        finished = _joined(made, hunters)
+        finished.interrupt(stop.code if isinstance(stop, SystemExit) and isinstance(stop.code, int) else 130)
+        observer.on_interrupt(finished)
+        stop.add_note(str(finished))  # for a caller in Python, whose traceback shows it
+        raise
+    return _joined(made, hunters)
+
+
+def check_verify_options(options: dict[str, Any]) -> None:
+    check_hunt_options(options)
+    check_command_options({name: value for name, value in options.items() if name not in HUNT_OPTIONS})
+
+
+def _joined(made: Reports, hunters: list[Hunter]) -> Reports:
+    parts = [made, *(hunter.reports() for hunter in hunters)]
+    return Reports(
+        (report for part in parts for report in part),
+        (entry for part in parts for entry in part.left_out),
+        (hunt for part in parts for hunt in part.hunts),
+    )

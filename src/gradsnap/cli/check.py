@@ -1,8 +1,9 @@
 """snap check"""
 
 import dataclasses
+import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +16,9 @@ from gradsnap.reports.matrix import LeftOut, Reports
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import check_options
 from gradsnap.sources.builtin.recording.request import Request
+
+if TYPE_CHECKING:
+    from gradsnap.hunt.variations import Variations
 
 # A flag that both commands have is the candidate's. Those of `_BOTH` serve the recording too.
 _VERIFYING = [parameter for parameter in verify.params if parameter.name != "goldens"]
@@ -35,9 +39,10 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
     snap check --reference 'python train.py --batch 16' -- torchrun --nproc-per-node 8 train.py --batch 2
     snap check --model MODEL --strategy fsdp2,tp --nproc 2
     """
-    from gradsnap.api.commands import check_command_options
     from gradsnap.api.recording import record_golden
+    from gradsnap.api.reference_goldens import ReferenceGoldens
     from gradsnap.api.split_goldens import goldens_for_splits
+    from gradsnap.api.verifying import check_verify_options
     from gradsnap.reports.output import Output
     from gradsnap.sources.command.command import Command
     from gradsnap.sources.command.sandbox.scratch import scratch_folder, scratch_parent
@@ -45,9 +50,16 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
     request, files = _take_request(options), take_report_files(options)
     layout = {name: options[name] for name in options if name not in _NOT_LAYOUT}
     check_options(layout)  # now, and not after the recording
-    check_command_options(layout)
+    check_verify_options(layout)
     with Output(files) as output, scratch_folder(scratch_parent()) as scratch:
         golden = str(keep or Path(scratch, "golden"))
+        if options["vary"]:
+            rerun = None if keep else functools.partial(_rerun, context.meta["arguments"])
+            references = ReferenceGoldens(request, Path(golden), force, rerun)
+            observer = Observer(
+                output.note, output.progress, output.report, output.combination, output.finish
+            )
+            return output.finish(verify_options((golden,), config, options, observer, references))
         manifest, _ = record_golden(request, Path(golden), force, output.progress)
         for warning in manifest.warnings:
             output.note(warning)
@@ -79,6 +91,24 @@ def check(context: click.Context, keep: Path | None, force: bool, config: Path |
             r for path, own in matrices for r in verify_options((str(path),), config, dict(own), observer)
         ]
         return output.finish(Reports(map(renamed, reports), list(dict.fromkeys(left_out))))
+
+
+def _rerun(arguments: list[str], variations: "Variations", combination: tuple[int, ...]) -> str:
+    """The `snap check` that repeats one combination: these arguments, with the values filled in."""
+    from gradsnap.sources.command.command import Command
+
+    end = arguments.index("--")
+    words, ours = ["snap", "check"], iter(arguments[:end])
+    for word in ours:
+        name, equals, value = word.partition("=")
+        if name in ("--vary", "--reference", "--resume"):
+            value = value if equals else next(ours)
+            if name != "--vary":
+                words += [name, variations.fill(Command(value), combination).typed]
+        elif name != "--every":
+            words.append(word)
+    command = variations.fill(Command(arguments[end + 1 :]), combination)
+    return Command([*words, "--", *([command.typed] if command.is_shell else map(str, command.given))]).shown
 
 
 def _take_request(options: dict[str, Any]) -> Request:

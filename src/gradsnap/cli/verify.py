@@ -1,7 +1,7 @@
 """snap verify"""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,6 +20,15 @@ from gradsnap.cli.options import (
 )
 from gradsnap.reports.matrix import Reports
 from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES
+
+if TYPE_CHECKING:
+    from gradsnap.api.reference_goldens import ReferenceGoldens
+
+
+def _parse_vary(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Any:
+    from gradsnap.hunt.variations import parse_vary
+
+    return parse_vary(given) or None
 
 
 @click.command(cls=TakesCommand)
@@ -65,6 +74,14 @@ from gradsnap.sources.builtin.registry import BACKENDS, STRATEGIES
 @click.option(
     "--mapping", metavar="FILE.py:NAME", help="How a command's parameters differ from the golden's."
 )
+@click.option(
+    "--vary",
+    multiple=True,
+    callback=_parse_vary,
+    metavar="NAME=VALUE",
+    help="A value for {NAME} in the command. Repeatable. Every pair of values is run, and each failure narrowed.",
+)
+@click.option("--every", is_flag=True, help="With --vary, run every combination.")
 @trust_option
 @device_option
 @click.option(
@@ -96,13 +113,16 @@ def verify(goldens: tuple[str, ...], config: Path | None, **options: Any) -> int
     from gradsnap.reports.output import Output
 
     with Output(take_report_files(options)) as output:
-        return output.finish(
-            verify_options(goldens, config, options, Observer(output.note, output.progress, output.report))
-        )
+        observer = Observer(output.note, output.progress, output.report, output.combination, output.finish)
+        return output.finish(verify_options(goldens, config, options, observer))
 
 
 def verify_options(
-    goldens: tuple[str, ...], config: Path | None, options: dict[str, Any], observer: Observer
+    goldens: tuple[str, ...],
+    config: Path | None,
+    options: dict[str, Any],
+    observer: Observer,
+    references: "ReferenceGoldens | None" = None,
 ) -> Reports:
     from gradsnap.api.config import read_config
     from gradsnap.api.verifying import verify_matrices
@@ -112,4 +132,4 @@ def verify_options(
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     if options["feed"] is False:
         given["feed"] = False
-    return verify_matrices(read_config(config).matrices(goldens, given, rule), settings, observer)
+    return verify_matrices(read_config(config).matrices(goldens, given, rule), settings, observer, references)

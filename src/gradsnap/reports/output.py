@@ -1,5 +1,6 @@
 """Send a command's reports everywhere that they were asked for."""
 
+import dataclasses
 import importlib
 import os
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 from gradsnap.errors import InputError
 from gradsnap.launch.launcher import outer_job
 from gradsnap.reports import github
-from gradsnap.reports.matrix import exit_code, tally
-from gradsnap.reports.report import Report
+from gradsnap.reports.findings import heading
+from gradsnap.reports.matrix import exit_code, hunts, tally
+from gradsnap.reports.report import Report, details, summary
 from gradsnap.reports.terminal import Terminal
 
 
@@ -28,9 +30,29 @@ class Output(Terminal):
             if path.is_file():  # an old pass must not outlive a command that stops early
                 path.unlink()
 
+    def combination(self, report: Report, values: str) -> None:
+        """One line for a run that did not pass, since its finding gives the rest, once."""
+        if report.passed:
+            self.report(dataclasses.replace(report, id=values))
+        else:
+            self.report(Report(values, report.golden, report.verdict, reason=summary(report)))
+
+    def _say_findings(self, reports: list[Report]) -> None:
+        for hunt in hunts(reports):
+            for finding in [*hunt.obstacles, *hunt.findings]:
+                self.say("")
+                self.say(
+                    heading(finding, for_terminal=True), "bold red" if finding in hunt.findings else "bold"
+                )
+                for line in details(finding.report, for_terminal=True):
+                    self.say(line, "bold" if line.startswith("  cause") else "")
+            self.say("")
+            self.say(f"{hunt.golden}: {hunt.coverage()}")
+
     def finish(self, reports: list[Report]) -> int:
         """Returns the exit code."""
         self.stop_progress()
+        self._say_findings(reports)
         code = exit_code(reports)
         self.say(tally(reports), "bold red" if code else "bold green")
         for name, path in self._files.items():

@@ -67,7 +67,7 @@ class Snap:
         self._verified = True
         reports = gradsnap.verify(source, **code | self._matrix | options)
         self._properties += [("snap_left_out", entry) for entry in reports.left_out]
-        if all(report.verdict == "skip" for report in reports):  # only with allow_skip=True
+        if not reports.hunts and all(report.verdict == "skip" for report in reports):  # with allow_skip=True
             pytest.skip(reports[0].reason or "")
         reports.raise_for_failure()
         return reports

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from gradsnap.golden.summary import plural, printable
-from gradsnap.reports import html_charts
+from gradsnap.reports import html_charts, html_hunts
 from gradsnap.reports.matrix import exit_code, left_out, tally
 from gradsnap.reports.report import (
     Report,
@@ -52,6 +52,7 @@ def render(reports: list[Report]) -> str:
         grids=[_grid(golden, numbered) for golden in dict.fromkeys(report.golden for report in reports)],
         runs=sorted(numbered, key=lambda pair: _ORDER.index(pair[1].verdict)),
         charts=html_charts,
+        hunts=html_hunts.tables(reports),
     )
 
 

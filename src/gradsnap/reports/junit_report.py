@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.matrix import left_out
+from gradsnap.reports.matrix import interrupted, left_out
 from gradsnap.reports.report import Report, details, headline, public_rerun, summary
 
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "xfail": "skipped"}
@@ -15,7 +15,9 @@ _MOST_TENSORS = 20
 
 def render(reports: list[Report]) -> str:
     omitted = [Report(entry, "left out", "skip", reason=entry) for entry in left_out(reports)]
-    if all(report.verdict == "skip" for report in reports):
+    if interrupted(reports):
+        reports = [*reports, Report("the other runs", "gradsnap", reason="Interrupted.")]
+    elif all(report.verdict == "skip" for report in reports):
         # Viewers show a file of skips as a success.
         reports = [*reports, Report("any run", "gradsnap", reason="Every run was skipped.")]
     reports = [*reports, *omitted]

@@ -6,7 +6,8 @@ Whatever comes from a golden or from the user's code goes in a code span or bloc
 import re
 
 from gradsnap.golden.summary import printable
-from gradsnap.reports.matrix import exit_code, left_out, tally
+from gradsnap.reports.findings import heading
+from gradsnap.reports.matrix import exit_code, hunts, left_out, tally
 from gradsnap.reports.report import Report, details, summary
 
 _HEADLINES = {0: "✅", 1: "❌", 3: "⚠️"}
@@ -20,6 +21,8 @@ def render(reports: list[Report], most_runs: int | None = None) -> str:
     lines = [f"## {_HEADLINES[exit_code(reports)]} gradsnap: {tally(reports)}", ""]
     if overrides := dict.fromkeys(override for report in reports for override in report.overrides):
         lines += ["Tolerance overrides:", "", *(f"- {_code(override)}" for override in overrides), ""]
+    for finding in [finding for hunt in hunts(reports) for finding in hunt.findings][:most_runs]:
+        lines += [f"### {_code(heading(finding))}", "", *_block(details(finding.report)), ""]
     lines += ["| Verdict | Run | Rule | Result |", "| --- | --- | --- | --- |", *map(_row, shown), ""]
     if len(shown) < len(reports):
         lines += [f"{len(reports) - len(shown)} more runs did not fit here.", ""]

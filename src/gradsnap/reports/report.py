@@ -108,7 +108,7 @@ def failures(report: Report) -> list[TensorResult]:
 
 def option_words(options: dict[str, Any]) -> list[str]:
     """Those of a run's changed options that belong in its name."""
-    hidden = ("case", "optimizer", "trust_remote_code")
+    hidden = ("case", "optimizer", "trust_remote_code", "vary")
     shown = {k.replace("_", "-"): value for k, value in options.items() if k not in hidden}
     return [name if value is True else f"{name}={value}" for name, value in shown.items()]
 

@@ -9,6 +9,8 @@ from support import ESM, LLAMA, ROOT, read_runs, snap
 
 from gradsnap.api.config import read_config
 from gradsnap.api.expectations import ExpectedFailure, apply_expectations
+from gradsnap.diagnosis.cause import Cause
+from gradsnap.judge.results import Check, TensorResult
 from gradsnap.judge.rules import Rule
 from gradsnap.reports.report import Report
 
@@ -159,6 +161,10 @@ XFAIL = '[[xfail]]\nreason = "r"\n'
         (XFAIL + "package = 'torch 2.1'", "such as 'torch<2.14'"),
         (XFAIL + "package = 'torch; os_name == \"nt\"'", "such as 'torch<2.14'"),
         (XFAIL + "gpu_architecture = 'H100'", "such as 'sm_90'"),
+        (XFAIL + "cause = 'scale'", "it would forgive every run"),
+        (XFAIL + "vary = 'memory'", "must map each name to its values"),
+        ("[[matrix]]\nvary.memory = []", "values of 'memory' must be text or numbers"),
+        ("[[matrix]]\nreference = 'python {x}'\nvary.x = [1, 2]", "that cannot vary"),
         (TOLERANCE, "the key 'factor' is missing"),
         (TOLERANCE + "factor = inf", "finite and above 0"),
         (TOLERANCE + "factor = 0", "finite and above 0"),
@@ -217,3 +223,29 @@ def test_the_example_in_the_docs_is_valid(tmp_path):
     (tmp_path / "snap.toml").write_text(example)
     matrices = read_config(tmp_path / "snap.toml").matrices((), {}, Rule())
     assert [(len(m.rule.overrides), len(m.expected_failures)) for m in matrices] == [(0, 1), (1, 0)]
+
+
+def test_vary_on_the_command_line_replaces_only_its_names(tmp_path):
+    example = (ROOT / "docs" / "hunting.md").read_text().split("```toml\n")[1].split("```")[0]
+    (tmp_path / "snap.toml").write_text(example)
+    project = read_config(tmp_path / "snap.toml")
+    [matrix] = project.matrices((), {"vary": {"kernel": ["--other"]}}, Rule())
+    assert matrix.options["vary"] == {"memory": ["", "--recompute"], "kernel": ["--other"]}
+    [matrix] = project.matrices((), {"command": ["python", "train.py"]}, Rule())
+    assert "vary" not in matrix.options
+
+
+@pytest.mark.parametrize(
+    ("causes", "failing", "verdict"),
+    [
+        (["scale"], ["grad/w"], "xfail"),
+        (["scale", "buffers"], ["grad/w"], "fail"),
+        (["scale"], ["grad/w", "update/w"], "fail"),
+        ([], [], "fail"),
+    ],
+)
+def test_an_expected_cause_forgives_no_other(causes, failing, verdict):
+    report = Report("run", "golden", "fail", options={"command": "python train.py"})
+    report.diagnosis = [Cause(cause, "") for cause in causes]
+    report.tensors = [TensorResult(name, "fail", [Check("norm", 2, 1)]) for name in failing]
+    assert apply_expectations(report, [ExpectedFailure("known", causes=["scale"])]).verdict == verdict

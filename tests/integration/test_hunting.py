@@ -38,6 +38,12 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def one_at_a_time(monkeypatch):
+    """Each run beside the first costs an import of torch."""
+    monkeypatch.setattr("gradsnap.hunt.pool.usable_cores", lambda: 1)
+
+
 def vary(**values):
     return [word for name in values for value in values[name] for word in ("--vary", f"{name}={value}")]
 
@@ -66,7 +72,7 @@ def test_among_32_combinations_two_bugs_are_each_narrowed_to_their_two_flags(gol
     assert snap(*shlex.split(rerun)[2:]).code == 1
 
 
-def test_an_expected_failure_forgives_only_its_values_and_its_cause(golden, train):
+def test_an_expected_failure_forgives_only_its_values_and_its_cause(golden, train, one_at_a_time):
     Path("snap.toml").write_text(f"""
         [[matrix]]
         goldens = "{golden}"
@@ -86,7 +92,7 @@ def test_an_expected_failure_forgives_only_its_values_and_its_cause(golden, trai
     assert [found["needs"] for found in read_report()["findings"]] == [{"kernel": "--fused --zeros"}]
 
 
-def test_a_rejection_is_listed_and_a_crash_in_training_could_not_run(golden, train):
+def test_a_rejection_is_listed_and_a_crash_in_training_could_not_run(golden, train, one_at_a_time):
     reports = gradsnap.verify(
         golden, command=train("{x}"), vary={"x": ["--unknown", "", "--crash"]}, every=True
     )
@@ -97,7 +103,7 @@ def test_a_rejection_is_listed_and_a_crash_in_training_could_not_run(golden, tra
         reports.raise_for_failure()
 
 
-def test_check_records_a_golden_for_each_value_of_the_reference(train):
+def test_check_records_a_golden_for_each_value_of_the_reference(train, one_at_a_time):
     values = vary(width=[16, 8, "hunter2"], memory=["", "--recompute --accumulate"])
     options = ["--reference", shlex.join(train("--width")) + " {width}", "--steps", 1, "--calibrate", "fp32"]
     result = snap("check", *options, *values, *TO_FILES, "--", *train("--plant --width {width} {memory}"))
@@ -155,6 +161,6 @@ def test_bad_input_is_refused_and_no_value_is_quoted(golden, arguments, message)
     assert "hunter2" not in result.output
 
 
-def test_if_every_run_is_rejected_nothing_could_run(golden, train):
+def test_if_every_run_is_rejected_nothing_could_run(golden, train, one_at_a_time):
     result = snap("verify", golden, *vary(x=["--no", "--never"]), "--", *train("{x}"))
     assert result.code == 3 and "unrecognized arguments: --no" in result.output, result.output

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +18,8 @@ PROGRAM = """
 import os, socket, sys, time
 kind, me, other, port = sys.argv[1:]
 is_first_try = not os.path.exists(me)
+while me == "b" and not os.path.exists("a"):
+    time.sleep(0.01)
 try:
     held = socket.create_server(("127.0.0.1", 0 if kind == "free" else int(port)))
 except OSError:
@@ -46,8 +47,9 @@ def pool(tmp_path, monkeypatch):
 
 def start_two(pool, kind):
     Path("program.py").write_text(PROGRAM)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = 20000 + os.getpid() % 5000  # below those that the system hands out
+    while any(each.laddr.port == port for each in psutil.net_connections("tcp")):
+        port += 1
     for me, other in ("ab", "ba"):
         assert pool.has_room()
         command = f"{sys.executable} -S program.py {kind} {me} {other} {port}"

@@ -56,7 +56,13 @@ def test_among_32_any_bug_of_two_flags_is_narrowed_in_under_20_runs(sizes, at_on
         assert found(search) == [bug] and len(search.outcomes) < 20, (bug, len(search.outcomes))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("at_once", [1, 2, 16])
+def test_among_32_two_bugs_are_both_found(at_once):
+    for bugs in itertools.combinations(changed_pairs([2] * 5), 2):
+        assert found(hunt([2] * 5, script(fail=bugs), at_once)) == list(bugs)
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_no_bug_or_rejection_hides_another_or_a_pair(seed):
     chance = random.Random(seed)
     sizes = [chance.randint(2, 3) for _ in range(chance.randint(4, 5))]

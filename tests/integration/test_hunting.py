@@ -40,7 +40,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def one_at_a_time(monkeypatch):
-    """Each run beside the first costs an import of torch."""
+    """Each run beside the first costs an import of torch, and the order in which runs end can change their number."""
     monkeypatch.setattr("gradsnap.hunt.pool.usable_cores", lambda: 1)
 
 
@@ -52,7 +52,7 @@ def read_report():
     return json.loads(Path("report.json").read_text())
 
 
-def test_among_32_combinations_two_bugs_are_each_narrowed_to_their_two_flags(golden, train):
+def test_among_32_combinations_two_bugs_are_each_narrowed_to_their_two_flags(golden, train, one_at_a_time):
     values = {name: ["", f"--{name}"] for name in ("recompute", "accumulate", "fused", "foreach", "zeros")}
     values["recompute"][1] += " --api-key hunter2"
     command = train("--plant " + " ".join(f"{{{name}}}" for name in values))
@@ -92,7 +92,7 @@ def test_an_expected_failure_forgives_only_its_values_and_its_cause(golden, trai
     assert [found["needs"] for found in read_report()["findings"]] == [{"kernel": "--fused --zeros"}]
 
 
-def test_a_rejection_is_listed_and_a_crash_in_training_could_not_run(golden, train, one_at_a_time):
+def test_a_rejection_is_listed_and_a_crash_in_training_could_not_run(golden, train):
     reports = gradsnap.verify(
         golden, command=train("{x}"), vary={"x": ["--unknown", "", "--crash"]}, every=True
     )

@@ -33,6 +33,7 @@ class Search:
         self.outcomes: dict[Combination, str] = {}
         self.culprits: list[Culprit] = []
         self._plan: list[Combination] = []
+        self._is_stale = False  # whether the plan was made without something that is now known
 
     def record(self, combination: Combination, outcome: str) -> None:
         self.outcomes[combination] = outcome
@@ -40,8 +41,7 @@ class Search:
         for each in sorted(self.outcomes, key=lambda each: len(changes(each))):
             if self.outcomes[each] != PASS and not self._is_explained(each, self.outcomes[each]):
                 self.culprits.append(self._culprit(each))
-        if outcome != PASS or combination not in self._plan:
-            self._plan = []
+        self._is_stale |= outcome != PASS or combination not in self._plan
 
     def choose(self, running: Collection[Combination] = ()) -> Combination | None:
         """None if nothing can start until one of those `running` ends. With none running, the search is over."""
@@ -54,10 +54,12 @@ class Search:
             return self.baseline
         # One at a time, since two failures often narrow to the same values.
         narrower = next((culprit.untried[0] for culprit in self.culprits if culprit.untried), None)
-        if narrower is not None and narrower not in taken:
-            return narrower
-        if taken.issuperset(self._plan):
-            self._plan = self._cover(running)
+        if narrower is not None:
+            # A new plan would meet the same failure again, so until it is narrowed only the old one goes on.
+            planned = (each for each in self._plan if not self._is_explained(each))
+            return next((each for each in (narrower, *planned) if each not in taken), None)
+        if self._is_stale or taken.issuperset(self._plan):
+            self._plan, self._is_stale = self._cover(running), False
         if not self._plan and not running:
             self._plan = list(self._possible_cures()) or self._cover_masked()
         return next((each for each in self._plan if each not in taken), None)

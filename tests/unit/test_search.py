@@ -92,6 +92,12 @@ def test_a_flag_that_is_rejected_without_another_is_tried_with_it():
     assert ((1, 1), (3, 1)) in search.passed_pairs()
 
 
+def test_a_rejected_pair_is_tried_with_a_value_that_fails_elsewhere():
+    outcomes = {(1, 1, 0): "skip", (1, 0, 1): "fail"}
+    search = hunt([2, 2, 2], lambda combination: outcomes.get(combination, "pass"))
+    assert search.passed_pairs() == set(all_pairs([2, 2, 2]))
+
+
 def test_a_failing_baseline_does_not_hide_a_second_bug():
     search = hunt([2] * 4, script(fail=[[(0, 0)], [(0, 1), (2, 1)]]))
     assert found(search) == [[], [(0, 1), (2, 1)]]

@@ -18,6 +18,7 @@ from gradsnap.hunt.worker import Worker
 
 _LOOK_SECONDS = 0.25
 _MEMORY_MARGIN = 2  # the next run may have more ranks than any so far
+_PORTS = "If the command has a fixed port, let it take a free one, as torchrun --standalone does."
 
 
 @dataclass
@@ -84,6 +85,7 @@ class Pool:
             sockets = psutil.net_connections("tcp") if len(self._running) > 1 else []
             for worker in self._running:
                 worker.look(sockets)
+                self._memory = max(self._memory, worker.usage.memory)
             self._separate()
             for worker in [worker for worker in self._running if worker.connection in ready]:
                 job, result = self._running[worker], worker.result()
@@ -102,9 +104,10 @@ class Pool:
             return False
         self._seen_alone |= troubles
         if job.is_repeat and not is_new:
-            self._lower_limit((job.company + 1) // 2, "A run that could not be made beside others ran alone")
+            self._lower_limit(
+                (job.company + 1) // 2, f"One that failed to run beside others ran alone. {_PORTS}"
+            )
         usage = worker.usage
-        self._memory = max(self._memory, usage.most_memory)
         self._cores.append(sum(usage.cpu_seconds.values()) / (time.monotonic() - usage.started))
         return True
 
@@ -118,10 +121,10 @@ class Pool:
         for worker in crossed:
             self._repeat(self._stop(worker))
         if crossed:
-            self._lower_limit(1, "Two runs used one port")
+            self._lower_limit(1, f"Two runs used one port. {_PORTS}")
         if len(self._running) > 1 and free_memory() < self._memory / 2:
             self._repeat(self._stop(list(self._running)[-1]))
-            self._lower_limit(len(self._running), "Memory ran short")
+            self._lower_limit(len(self._running), "Memory ran short.")
 
     def _stop(self, worker: Worker) -> _Job:
         worker.end()
@@ -134,7 +137,4 @@ class Pool:
     def _lower_limit(self, limit: int, why: str) -> None:
         if limit < self._limit:
             self._limit = limit
-            self._on_note(
-                f"{why}, so runs now go {limit} at a time. If the command has a fixed port, let it take a free "
-                "one, as torchrun --standalone does."
-            )
+            self._on_note(f"Runs now go {limit} at a time. {why}")

@@ -113,15 +113,15 @@ class Search:
 
     def _possible_cures(self) -> Iterator[Combination]:
         """A script may reject a flag only for lack of another, so each other value is added to it once."""
-        for culprit in self.culprits:
+        rejections = [culprit for culprit in self.culprits if culprit.outcome == REJECTED]
+        for culprit in rejections:
             for name, size in enumerate(self._sizes):
-                if culprit.outcome == REJECTED and not culprit.combination[name]:
-                    options = (with_values(culprit.combination, (name, number)) for number in range(1, size))
-                    yield from (each for each in options if self._is_new_to(culprit, each))
-
-    def _is_new_to(self, culprit: Culprit, combination: Combination) -> bool:
-        others = (other for other in self.culprits if other is not culprit)
-        return combination not in self.outcomes and not any(other.explains(combination) for other in others)
+                if culprit.combination[name]:
+                    continue
+                for number in range(1, size):
+                    each = with_values(culprit.combination, (name, number))
+                    if each not in self.outcomes and sum(other.explains(each) for other in rejections) == 1:
+                        yield each
 
     def _cover_masked(self) -> list[Combination]:
         """A pair that cannot avoid a culprit is still run once, since one of its values may be a cure."""

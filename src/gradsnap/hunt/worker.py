@@ -28,7 +28,6 @@ class Usage:
     started: float = field(default_factory=time.monotonic)
     cpu_seconds: dict[int, float] = field(default_factory=dict)  # by process
     memory: int = 0  # bytes, at the last look
-    most_memory: int = 0
     listens: set[int] = field(default_factory=set)  # ports, at the last look
     calls: set[int] = field(default_factory=set)  # the ports of servers that it is connected to
 
@@ -69,7 +68,6 @@ class Worker:
         sockets = [socket for socket in all_sockets if socket.pid in usage.cpu_seconds]
         usage.listens = {socket.laddr.port for socket in sockets if socket.status == psutil.CONN_LISTEN}
         usage.calls = {s.raddr.port for s in sockets if s.raddr and s.laddr.port not in usage.listens}
-        usage.most_memory = max(usage.most_memory, usage.memory)
 
     def interrupt(self) -> None:
         assert self._process.stdin is not None

@@ -13,6 +13,9 @@ from support import ROOT, snap, wait_until
 from warm_launcher import serve
 
 import gradsnap
+from gradsnap.observe.plan import Plan
+from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.supervisor import is_rejection, launch
 
 SCRIPT = ROOT / "tests" / "scripts" / "with_flags.py"
 RECORDING = {"steps": 1, "calibrate": "fp32"}
@@ -164,3 +167,13 @@ def test_bad_input_is_refused_and_no_value_is_quoted(golden, arguments, message)
 def test_if_every_run_is_rejected_nothing_could_run(golden, train, one_at_a_time):
     result = snap("verify", golden, *vary(x=["--no", "--never"]), "--", *train("{x}"))
     assert result.code == 3 and "unrecognized arguments: --no" in result.output, result.output
+
+
+@pytest.mark.parametrize(
+    ("code", "rejected"),
+    [("raise ValueError", True), ("import gradsnap.errors as e; e.suggest(None, [])", False)],
+)
+def test_a_crash_in_gradsnaps_own_code_is_no_rejection(tmp_path, code, rejected):
+    with launch(Command([sys.executable, "-c", code]), Plan(1), tmp_path, 200) as running:
+        running.wait()
+        assert is_rejection(running.problem, running.output) == rejected, running.output

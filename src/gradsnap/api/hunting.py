@@ -107,7 +107,7 @@ class Hunter:
         reports = []
         for report in result:
             report.options["vary"] = _named(self._variations.public, combination, with_baseline=True)
-            if report.verdict == "error" and is_rejection(report.reason or ""):
+            if report.verdict == "error" and is_rejection(report.reason or "", report.output):
                 report.verdict = REJECTED
             if self._references:
                 report = self._references.renamed(report, self._variations, combination)

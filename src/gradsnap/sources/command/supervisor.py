@@ -180,7 +180,8 @@ class Launch:
             )
         if code:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            return f"The command crashed{'' if started else ' at start-up'}: it {how}, {progress}."
+            is_relaunch = self._plan.feed or self._plan.by_hand or self._plan.resumes  # it has started before
+            return f"The command crashed{'' if started or is_relaunch else ' at start-up'}: it {how}, {progress}."
         if not (self.folder / "python-started").exists():
             return (
                 "The command ended, and started no Python that gradsnap could watch. It must not use python -I or -E, "
@@ -223,12 +224,12 @@ class Launch:
             self.sandbox.finish()
 
 
-def is_rejection(problem: str) -> bool:
-    """Whether the script itself ended with an error before it began to train, and the guard is not suspected."""
-    return (
-        re.match(r"The command crashed at start-up: it exited with code \d+, [^.]*\.(\n|$)", problem)
-        is not None
-    )
+def is_rejection(problem: str, output: str) -> bool:
+    """Whether the script itself ended with an error before it began to train, and gradsnap is not suspected."""
+    frames = re.findall(r'File "([^"]+)", line', output.partition("\n...\n")[0])
+    if frames and Path(frames[-1]).is_relative_to(Path(__file__).parents[2]):
+        return False
+    return bool(re.match(r"The command crashed at start-up: it exited with code \d+, [^.]*\.(\n|$)", problem))
 
 
 @contextlib.contextmanager

@@ -245,7 +245,7 @@ def test_vary_on_the_command_line_replaces_only_its_names(tmp_path):
     ],
 )
 def test_an_expected_cause_forgives_no_other(causes, failing, verdict):
-    report = Report("run", "golden", "fail", options={"command": "python train.py"})
+    report = Report("run", "golden", "fail", options={"command": "python train.py"}, sketched=1)
     report.diagnosis = [Cause(cause, "") for cause in causes]
     report.tensors = [TensorResult(name, "fail", [Check("norm", 2, 1)]) for name in failing]
     assert apply_expectations(report, [ExpectedFailure("known", causes=["scale"])]).verdict == verdict

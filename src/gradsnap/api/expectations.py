@@ -97,8 +97,8 @@ def _forgive(report: Report, matches: list[ExpectedFailure]) -> Report:
 def causes_of(report: Report) -> set[str]:
     """A diagnosis gives the earliest cause. This adds the later faults that it cannot explain."""
     causes = {cause.cause for cause in report.diagnosis} or {"unknown"}
-    # A command's optimizer is given the golden's gradients, so its own cannot spoil the updates.
-    is_independent = "command" in report.options and not report.sketched and causes <= _OF_GRADIENTS
+    # A command's optimizer is given the gradients that the reference's had, so its own cannot spoil the updates.
+    is_independent = "command" in report.options and causes <= _OF_GRADIENTS
     for tensor in failures(report):
         kind = parse_key(tensor.name).kind
         if kind == "setting" and tensor.worst:

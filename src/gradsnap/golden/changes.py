@@ -65,9 +65,8 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
     moved = input_changes(old, new)
     both = old.tensors.keys() & new.tensors.keys()
     if unlike := {key for key in both if bool(old.tensors[key].bands) != bool(new.tensors[key].bands)}:
-        moved.append(
-            f"{len(unlike)} results are now {'sketched' if new.sketched else 'whole'}, and were not compared"
-        )
+        now = "sketched" if new.tensors[min(unlike)].bands else "whole"
+        moved.append(f"{len(unlike)} results are now {now}, and were not compared")
     for kind in ("loss", "logits", "grad", "update"):
         keys = [
             key
@@ -76,9 +75,10 @@ def what_moved(folder: Path, new: Manifest) -> list[str]:
             and not _holds_the_same(folder, key, old.tensors.get(key), new.tensors.get(key))
         ]
         if keys:
+            total = len({*old.keys(kind), *new.keys(kind)})
             shared = (key for key in keys if key in old.tensors and key in new.tensors)
             norms = [(key, old.tensors[key].norm or 0.0, new.tensors[key].norm or 0.0) for key in shared]
-            what = f"{len(keys)} of {len(new.keys(kind))} {_LABELS[kind]}" if kind in _LABELS else kind
+            what = f"{len(keys)} of {total} {_LABELS[kind]}" if kind in _LABELS else kind
             text = f"{what} moved"
             if norms:
                 key, before, after = max(norms, key=lambda item: abs(item[2] - item[1]) / (item[1] or 1.0))

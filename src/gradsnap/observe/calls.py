@@ -50,6 +50,11 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
     return map_leaves(value, lambda path, leaf: change(path, leaf) if isinstance(leaf, Tensor) else leaf)
 
 
+def detached(value: Any) -> Any:
+    """In new containers, since a model may add its outputs to those that it is given."""
+    return map_tensors(value, lambda path, values: values.detach())
+
+
 def call_of(arguments: dict[Any, Any]) -> Call:
     """Empty if the module was given another's output, as a later pipeline stage is."""
     found: Call = {}

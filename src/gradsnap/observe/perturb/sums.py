@@ -33,15 +33,16 @@ class OtherSums(TorchDispatchMode):
             )
             return torch.add(*(func(*half, *args[2:], **kwargs) for half in halves))
         result = func(*args, **kwargs)
-        if family in (aten.sum, aten.mean) and result.dtype == args[0].dtype == torch.float32:
-            terms, in_backward = (
-                args[0],
-                torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled(),
-            )
-            if terms.numel() > result.numel() and (in_backward or (terms.requires_grad and not result.ndim)):
-                size = func(terms.square(), *args[1:], **kwargs).sqrt()
-                count = terms.numel() / result.numel() if family is aten.mean else 1
-                result.add_(size.nan_to_num(0, 0), alpha=ROUNDOFF["fp32"] / count**0.5)
+        if family not in (aten.sum, aten.mean) or {result.dtype, args[0].dtype} != {torch.float32}:
+            return result
+        terms, in_backward = args[0], torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+        if terms.numel() > result.numel() and in_backward and family is aten.sum:
+            size = func(terms.square(), *args[1:], **kwargs).sqrt()
+        elif terms.numel() > result.numel() and terms.requires_grad and not result.ndim:
+            size = func(terms.abs(), *args[1:], **kwargs)  # a micro-batch's terms may all have one sign
+        else:
+            return result
+        result.add_(size.nan_to_num(0, 0), alpha=ROUNDOFF["fp32"])
         return result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.frameworks.walking import named_modules
-from gradsnap.observe.calls import call_of, map_tensors, split_arguments
+from gradsnap.observe.calls import call_of, detached, map_tensors, split_arguments
 from gradsnap.observe.instruments.autograd_graph import graph_nodes
 from gradsnap.observe.instruments.precision import has_fp8_modules
 from gradsnap.observe.instruments.projection import factors, project
@@ -47,14 +47,30 @@ def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, 
     return next(name for name in usual if moved(name, changed))
 
 
-def mixes_samples(loss: Tensor, outputs: list[Tensor]) -> bool:
+def embeddings_in(output: Any) -> list[Tensor]:
+    """The matrices among a module's outputs that gradients will reach."""
+    found: dict[str, Tensor] = {}
+    map_tensors(output, found.setdefault)
+    return [v for v in found.values() if type(v) is Tensor and v.ndim == 2 and v.grad_fn is not None]
+
+
+def mixes_samples(loss: Tensor, embeddings: list[Tensor]) -> bool:
     """Whether the loss's gradient for one sample's embedding depends on most others', as a contrastive loss's does."""
-    rows = [v for v in outputs if type(v) is Tensor and v.ndim == 2 and len(v) > 1 and v.grad_fn is not None]
-    # Outputs that come from one another would lead these trials into the model, and a custom function may run once.
-    nodes = graph_nodes(loss, ends={values.grad_fn for values in rows})
+    if not embeddings:
+        return False
+    by_node = {values.grad_fn: values for values in embeddings}
+    nodes = graph_nodes(loss, ends=by_node)
+    rows = [by_node[n] for n in {n for node in nodes for n, _ in node.next_functions} if n in by_node]
+    # These trials must not reach into the model, and a custom function may be good for one backward pass only.
+    has_weights = any(hasattr(node, "variable") and node.variable.numel() > 1 for node in nodes)
     is_custom = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
     behind = (graph_nodes(values) - {values.grad_fn} for values in rows)
-    if not rows or is_custom or any(other.grad_fn in earlier for earlier in behind for other in rows):
+    if (
+        not rows
+        or has_weights
+        or is_custom
+        or any(other.grad_fn in each for each in behind for other in rows)
+    ):
         return False
     with torch.enable_grad(), contextlib.suppress(RuntimeError):  # some operators have no second derivative
         first = torch.autograd.grad(loss, rows, create_graph=True, materialize_grads=True)
@@ -87,6 +103,6 @@ def _last_sample(
         for name, module in dict(named_modules(model)).items():
             if name:
                 stack.enter_context(module.register_forward_hook(functools.partial(keep, name)))
-        args, kwargs = split_arguments(arguments)
+        args, kwargs = split_arguments(detached(arguments))
         entry(*args, **kwargs)
     return seen

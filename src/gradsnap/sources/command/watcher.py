@@ -22,7 +22,7 @@ from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.observe.calls import call_of, map_tensors, split_arguments, stored_calls
+from gradsnap.observe.calls import call_of, detached, map_tensors, split_arguments, stored_calls
 from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
@@ -60,7 +60,7 @@ from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.feeding.draws import Draws
 from gradsnap.sources.command.feeding.intake import Intake
-from gradsnap.sources.command.interaction import interacting_module, mixes_samples
+from gradsnap.sources.command.interaction import embeddings_in, interacting_module, mixes_samples
 from gradsnap.sources.command.late_reduction import reduce_early, spread_over_ranks
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
@@ -93,7 +93,7 @@ class Watcher:
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._undo: list[Callable[[], object]] = []
         self.optimizer_steps, self._had_dry_run = 0, False
-        self._outputs: list[Tensor] = []  # since the last backward pass, where the plan tries them
+        self._embeddings: list[Tensor] = []  # since the last backward pass, where the plan tries them
         self._begin_step(self._start(optimized, called))
 
     def at_exit(self) -> None:
@@ -204,7 +204,7 @@ class Watcher:
             return args, kwargs, SampleIndex()
         arguments = self._intake.to_model(self.step, arguments, call)
         if self._plan.tries_interaction:
-            self._last_arguments = arguments
+            self._last_arguments = detached(arguments)
         return *split_arguments(arguments), self._known.index(call_of(arguments))
 
     def forward(
@@ -220,8 +220,6 @@ class Watcher:
         map_tensors(output, found.setdefault)
         self.record.model_gave_loss |= any(not v.ndim and v.requires_grad for v in found.values())
         self.record.model_drew |= generators is not None and generators != _generators()
-        if self._plan.tries_interaction and self.step == 1 and self._place[1] == 1:
-            self._outputs += found.values()
         return output
 
     @contextlib.contextmanager
@@ -234,9 +232,12 @@ class Watcher:
             self._in_training_pass = False
 
     def inner_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._in_training_pass:
-            return self._calls.call(call, module, args, kwargs)
-        return call(module, *args, **kwargs)
+        if not self._in_training_pass:
+            return call(module, *args, **kwargs)
+        output = self._calls.call(call, module, args, kwargs)
+        if self._plan.tries_interaction and self.step == 1 and self._place[1] == 1 and self._awaits_backward:
+            self._embeddings += embeddings_in(output)
+        return output
 
     def before_backward(self, loss: Tensor | None) -> None:
         """A script that clips between micro-batches gets its own gradients back, clipped as it had them."""
@@ -247,8 +248,8 @@ class Watcher:
         self._undo, self._awaits_backward = [], False
         if self._draws is not None:
             self._draws.after_call = False
-        outputs, self._outputs = self._outputs, []
-        if loss is not None and mixes_samples(loss, outputs):
+        embeddings, self._embeddings = self._embeddings, []
+        if loss is not None and mixes_samples(loss, embeddings):
             self.record.interacting_module = IN_THE_LOSS
         self._losses.scale = self._conditions.loss_scale if self._conditions.loss_is_known else None
         self._monitor.backward(loss)

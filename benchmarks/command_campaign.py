@@ -1,10 +1,11 @@
 """Count false alarms in honest runs of watched commands, at Adam's usual eps.
 
-    python benchmarks/command_campaign.py WORK [--goldens 20] [--first-seed 0] [--workers 1]
+    python benchmarks/command_campaign.py WORK [--goldens 20] [--first-seed 0] [--steps 10] [--workers 1]
 
 Each golden is recorded from tests/scripts/loop.py with its own seed, width, activation, optimizer and clipping,
-from a model built on the meta device, or from the Trainer. Ten other layouts, precisions and initialisations of the
-same training are then verified against it. One in a low precision makes two runs, the second lifted to fp32.
+from a model built on the meta device, a network with batch norm, a trainer that must be fed, or the Trainer. Ten other
+layouts, precisions and initialisations of the same training are then verified against it. One in a low precision
+makes two runs, the second lifted to fp32.
 """
 
 import json
@@ -62,6 +63,23 @@ def meta_commands(draw):
         yield ranks, [*shared, *own, draw.choice(["fp32", "bf16", "masters"])]
 
 
+def convnet_commands(draw, seed):
+    yield 1, [SCRIPTS / "convnet.py", seed]
+    for _ in range(RUNS):
+        words = [word for word in ("other_seed", "channels_last", "fused", "bf16") if draw.random() < 0.5]
+        yield 1, [SCRIPTS / "convnet.py", seed, *words]
+
+
+def fed_commands(draw):
+    pattern, *words = draw.choice(["stream", "masked", "masked packed", "diffusion recompute"]).split()
+    parts = draw.choice([1, 2])
+    yield 1, [SCRIPTS / "loaders.py", pattern, 16 // parts, parts, *words]
+    for _ in range(RUNS):
+        ranks, parts = draw.choice(SPLITS)
+        own = ["prefetch"] if draw.random() < 0.5 else []
+        yield ranks, [SCRIPTS / "loaders.py", pattern, 16 // ranks // parts, parts, *words, *own]
+
+
 def trainer_commands(draw, seed, work):
     shared = [SCRIPTS / "with_trainer.py", "--output_dir", work / "out", "--seed", seed]
     yield 1, [*shared, "--per_device_train_batch_size", 16]
@@ -72,16 +90,17 @@ def trainer_commands(draw, seed, work):
         yield ranks, [*shared, *own, "--gradient_checkpointing", draw.random() < 0.5]
 
 
-def run_golden(launcher, work, seed):
+def run_golden(launcher, work, seed, steps):
     draw, rows = random.Random(seed), []
     kinds = {
         3: trainer_commands(draw, seed, work),
         5: meta_commands(draw),
-        7: trainer_commands(draw, seed, work),
+        6: convnet_commands(draw, seed),
+        7: fed_commands(draw),
     }
     commands = kinds.get(seed % 8, loop_commands(draw, seed))
     ranks, words = next(commands)
-    golden = gradsnap.record(work / str(seed), command=[*launcher, ranks, *words], force=True)
+    golden = gradsnap.record(work / str(seed), command=[*launcher, ranks, *words], steps=steps, force=True)
     runs = (
         (r, w, report) for r, w in commands for report in gradsnap.verify(golden, command=[*launcher, r, *w])
     )
@@ -110,14 +129,15 @@ def run_golden(launcher, work, seed):
 @click.argument("work", type=click.Path(path_type=Path))
 @click.option("--goldens", default=20)
 @click.option("--first-seed", default=0)
+@click.option("--steps", default=10)
 @click.option("--workers", default=1)
-def main(work, goldens, first_seed, workers):
+def main(work, goldens, first_seed, steps, workers):
     with (
         serve([*TORCH, "transformers.trainer", "transformers.models.llama.modeling_llama"]) as on,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
     ):
         seeds = range(first_seed, first_seed + goldens)
-        futures = [pool.submit(run_golden, on(0)[:-1], work.resolve(), seed) for seed in seeds]
+        futures = [pool.submit(run_golden, on(0)[:-1], work.resolve(), seed, steps) for seed in seeds]
         rows = [row for future in futures for row in future.result()]
     verdicts = [row["verdict"] for row in rows]
     print(f"{len(rows)} runs: {verdicts.count('fail')} false alarms, {verdicts.count('error')} could not run")

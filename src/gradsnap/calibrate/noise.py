@@ -58,9 +58,9 @@ class NoiseTable:
         pooled, tensors, alike = values.copy(), self.manifest.tensors, dict[tuple[object, ...], list[str]]()
         for key in self.spans:
             if tensors[key].coarse or math.prod(tensors[key].shape) < MIN_BLOCK_ELEMENTS:
-                alike.setdefault((*parse_key(key)[:2], tensors[key].coarse), []).append(key)
+                alike.setdefault(parse_key(key)[:2], []).append(key)
         for keys in alike.values():
-            found = np.array([values[self.spans[key]] for key in keys])
+            found = np.array([values[self.spans[key]][:2] for key in keys])  # of the norm and the scale
             if tensors[
                 keys[0]
             ].coarse:  # the median, for a flipped near-tie in one step says nothing of the others
@@ -69,7 +69,7 @@ class NoiseTable:
             else:
                 usual = np.sqrt(np.mean(found**2, axis=0))
             for key, own in zip(keys, np.maximum(found, usual), strict=True):
-                pooled[self.spans[key]] = own
+                pooled[self.spans[key]][:2] = own
         return pooled
 
     def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:

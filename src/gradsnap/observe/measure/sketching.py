@@ -58,9 +58,9 @@ class _Slab(NamedTuple):
 def choose_bands(key: str, shape: Sequence[int], coarse: bool = False) -> list[int] | None:
     """Their width on each axis, or None for a result to store whole. Powers of two line up with heads and shards."""
     kind, cells, widths = parse_key(key).kind, _CELLS, [1] * len(shape)
-    if coarse:
+    if coarse:  # even a small tensor, which is then its own sketch. That is measured with no file to read
         cells = _COARSE_CELLS
-    if kind not in SKETCHED_KINDS or math.prod(shape) <= (cells if coarse else _MOST_WHOLE_ELEMENTS):
+    if kind not in SKETCHED_KINDS or math.prod(shape) <= (1 if coarse else _MOST_WHOLE_ELEMENTS):
         return None
     axes = sorted(range(len(shape)), key=lambda axis: shape[axis])
     if kind == "logits":  # each token keeps its own row, to tell which are wrong

@@ -100,6 +100,13 @@ def test_later_steps_are_small_and_say_what_comes_after(golden, train):
     assert snap("show", folder, "--check").code == snap("diff", folder, folder).code == 0
 
 
+def test_a_norm_may_be_taken_before_a_sketched_steps_gradients_are_replaced(golden, train):
+    report = verify(golden("clips", 5), train("norm_first"))
+    assert report.passed and "step5/grad_norm" in [t.name for t in report.tensors if t.status == "pass"], str(
+        report
+    )
+
+
 def test_exact_still_judges_the_sketched_steps(golden, train):
     assert verify(golden(), train(), exact=True).passed
     assert "step9/grad/up.weight" in failing(verify(golden(), train("off_at_9"), exact=True))

@@ -64,6 +64,12 @@ def train():
         for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
             loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
             (loss * (1.001 if f"off_at_{step}" in words else 1)).backward()
+        if "clips" in words:
+            nn.utils.clip_grad_norm_(weights, 0.1)
+        if "norm_first" in words:
+            nn.utils.clip_grads_with_norm_(
+                weights, 0.1, torch.cat([w.grad.flatten() for w in weights]).norm()
+            )
         if optimizer is None:
             for weight in weights:
                 weight.data = weight.data - (0.11 if "faster" in words else 0.1) * weight.grad

@@ -61,9 +61,8 @@ class NoiseTable:
                 alike.setdefault(parse_key(key)[:2], []).append(key)
         for keys in alike.values():
             found = np.array([values[self.spans[key]][:2] for key in keys])  # of the norm and the scale
-            if tensors[
-                keys[0]
-            ].coarse:  # the median, for a flipped near-tie in one step says nothing of the others
+            if math.prod(tensors[keys[0]].shape) >= MIN_BLOCK_ELEMENTS:
+                # The median, for a flipped near-tie in one step says nothing of the others.
                 norms = np.array([[tensors[key].norm or 0.0] for key in keys])
                 usual = np.median(found / np.where(norms, norms, np.inf), axis=0) * norms
             else:

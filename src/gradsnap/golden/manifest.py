@@ -204,6 +204,7 @@ class CommandEntry:
     even_tokens: list[bool] = field(default_factory=list)  # whether every target had one weight in the loss
     # By key, of the gradients that are sketched or in a sketched golden. The optimizer is given random ones of these.
     gradient_norms: dict[str, float] = field(default_factory=dict)
+    exact_norms: bool = False  # whether they have just those, or as in version 2, those on average
 
 
 @dataclass

@@ -207,6 +207,7 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
         scheduler_steps=[ranks[0].scheduler_steps for ranks in steps],
         even_tokens=list(map(even_tokens, steps)),
         settings=describe_settings(steps),
+        exact_norms=True,
     )
     dtype = dtype_name(functools.reduce(Observed.__or__, (rank.precision for rank in last)))
     manifest.reference = {"dtype": dtype, "device": starts[0].device, "nproc": len(starts)}

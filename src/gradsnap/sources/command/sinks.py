@@ -172,7 +172,7 @@ class MeasuringSink:
 
     def replace(self, gradients: dict[str, list[Piece]]) -> None:
         if gradients.keys() <= (norms := self.manifest.command.gradient_norms).keys():
-            put_placeholders(gradients, norms, self.manifest)
+            put_placeholders(gradients, norms, self.manifest, self.manifest.command.exact_norms)
         else:
             overwrite(gradients, self.reader)
 

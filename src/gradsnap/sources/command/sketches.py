@@ -7,6 +7,9 @@ random ones, each with the norm of the reference's.
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from gradsnap.golden.generator import uniform
 from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.manifest import Manifest
@@ -61,13 +64,29 @@ def combine_ranks(ranks: list[RankSums], reader: Reader) -> Measurement:
     return measurement
 
 
-def put_placeholders(gradients: dict[str, list[Piece]], norms: dict[str, float], manifest: Manifest) -> None:
+def put_placeholders(
+    gradients: dict[str, list[Piece]], norms: dict[str, float], manifest: Manifest, exact: bool = True
+) -> None:
+    """Unless `exact`, they have their norms only on average."""
     for key, pieces in gradients.items():
         shape = manifest.parameter_shape(parse_key(key).name)
-        row, spread = math.prod(shape[1:]), norms[key] * math.sqrt(3 / math.prod(shape))
+        row, total = math.prod(shape[1:]), math.prod(shape)
+        spread = norms[key] * math.sqrt((1 if exact else 3) / total)
         for piece in pieces:
             rows, at = piece.values if piece.offset else piece.values[None], piece.rows[0]
             for slab in rows.split(max(1, _SLAB_ELEMENTS // row)):
-                drawn = uniform(key, at * row, len(slab) * row, slab.device).view(len(slab), *shape[1:])
+                span = key, at * row, len(slab) * row, slab.device
+                drawn = (_in_pairs(*span, total) if exact else uniform(*span)).view(len(slab), *shape[1:])
                 slab.copy_(drawn[:, *piece.box[1:]].mul_(spread).mul_(piece.divisor))
                 at += len(slab)
+
+
+def _in_pairs(seed: str, start: int, count: int, device: torch.device, total: int) -> Tensor:
+    """Random values whose squares are 1 on average in each pair. A script may take the norm before they are put in."""
+    first = start - start % 2
+    drawn = uniform(seed, first, (start + count - first + 1) // 2 * 2, device).view(-1, 2)
+    squares = drawn[:, :1].abs().mul_(1.5).add_(0.25)
+    values = torch.cat([squares, 2 - squares], 1).sqrt_().copysign_(drawn).flatten()[start - first :][:count]
+    if total % 2 and start + count == total:
+        values[-1:].sign_()
+    return values

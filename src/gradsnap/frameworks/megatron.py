@@ -28,9 +28,9 @@ class _RangeStorage(Storage):
         super().__init__(name, parameter)
         self._buckets, bucket = buckets, buckets.param_to_bucket[parameter]
         share = bucket.grad_data.numel() // buckets.intra_distributed_optimizer_instance_size
-        start = (
-            share * buckets.intra_distributed_optimizer_instance_rank - bucket.param_to_index[parameter][0]
-        )
+        # Not the bucket's `param_to_index`, which leaves out the padding between parameters.
+        offset = parameter.main_grad.storage_offset() - bucket.grad_data.storage_offset()
+        start = share * buckets.intra_distributed_optimizer_instance_rank - offset
         self._range = slice(max(0, start), max(0, start + share))
 
     def weight(self) -> Held:

@@ -4,7 +4,7 @@ from gradsnap.frameworks.adapter import Framework, Storage
 
 FRAMEWORK = Framework(
     wrappers=dict.fromkeys(
-        ("DistributedDataParallel", "DataParallel", "Float16Module", "PipelinePart", "Enclosed"), "module"
+        ("DistributedDataParallel", "DataParallel", "Float16Module", "PipelinePart"), "module"
     )
     | {"OptimizedModule": "_orig_mod", "ActivationWrapper": "_checkpoint_wrapped_module"}
     | {"_FabricModule": "_forward_module"},

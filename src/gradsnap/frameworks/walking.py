@@ -1,6 +1,7 @@
 """See through every framework's wrappers, at any depth."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
@@ -9,6 +10,28 @@ from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.registry import FRAMEWORKS
 
 _WRAPPED_CHILD = {name: child for framework in FRAMEWORKS for name, child in framework.wrappers.items()}
+
+
+class Assembly(nn.Module):
+    """Several modules as one model, each under a prefix. Parts may share one, as a rank's pipeline stages do.
+
+    It leaves out parameters on the meta device, and those whose ids are in `hidden`.
+    """
+
+    def __init__(self, parts: list[tuple[str, nn.Module]], wrappers: Iterable[nn.Module] = ()) -> None:
+        """`wrappers` lie around parts, and know where their shards are."""
+        super().__init__()
+        self.parts, self.hidden = parts, set[int]()
+        self.held = nn.ModuleList([*(part for _, part in parts), *wrappers])
+
+
+class Renamed(nn.Module):
+    """A model whose modules and buffers go by other names."""
+
+    def __init__(self, model: nn.Module, rename: Callable[[str], str]) -> None:
+        """`rename` is given a buffer's name, or a module's with a dot after it."""
+        super().__init__()
+        self.model, self.rename = model, rename
 
 
 def _inner(module: nn.Module) -> nn.Module | None:
@@ -26,6 +49,14 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Each module under its name in the plain model. A wrapper comes before what it wraps."""
+    if isinstance(module, Assembly):
+        for start, part in module.parts:
+            yield from named_modules(part, start.removesuffix("."))
+        return
+    if isinstance(module, Renamed):
+        for name, found in named_modules(module.model):
+            yield name and module.rename(f"{name}.").removesuffix("."), found
+        return
     yield prefix, module
     if (inner := _inner(module)) is not None:
         yield from named_modules(inner, prefix)
@@ -58,15 +89,19 @@ def shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
             if parameter is not None:
                 parameter = behind.get(id(parameter), parameter)
                 found.setdefault(id(parameter), ([], parameter))[0].append(join(prefix, name))
-    return list(found.values())
+    return [(names, parameter) for names, parameter in found.values() if not _is_left_out(model, parameter)]
+
+
+def _is_left_out(model: nn.Module, parameter: Tensor) -> bool:
+    return isinstance(model, Assembly) and (parameter.is_meta or id(parameter) in model.hidden)
 
 
 def named_storages(model: nn.Module) -> list[tuple[list[str], Storage]]:
     """Each parameter of the plain model, however a library has since cut or merged it. Some may be empty."""
     _refuse("the model", (framework.unreadable_model(model) for framework in FRAMEWORKS))
-    prefixes: dict[int, list[str]] = {}
+    prefixes: dict[int, list[str]] = defaultdict(list)
     for prefix, module in named_modules(model):
-        prefixes.setdefault(id(module), []).append(prefix)
+        prefixes[id(module)].append(prefix)
     merged = [
         (list(dict.fromkeys(join(prefix, name) for m, name in places for prefix in prefixes[id(m)])), storage)
         for framework in FRAMEWORKS
@@ -78,7 +113,10 @@ def named_storages(model: nn.Module) -> list[tuple[list[str], Storage]]:
         if names[0] not in taken and id(parameter) not in flat:
             _refuse(f"'{names[0]}'", (framework.unreadable(parameter) for framework in FRAMEWORKS))
             found.append((names, storage_of(names[0], parameter)))
-    return merged + found
+    # A wrapper may also hold modules that are no part of the model, and so have no name.
+    return [
+        (names, held) for names, held in merged if names and not _is_left_out(model, held.parameter)
+    ] + found
 
 
 def _refuse(what: str, reasons: Iterator[str | None]) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.frameworks.walking import join, named_modules, storage_of
+from gradsnap.frameworks.walking import Renamed, join, named_modules, storage_of
 from gradsnap.golden.keys import key_of
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
@@ -15,11 +15,16 @@ def as_real(buffer: Tensor) -> Tensor:
 
 
 def named_buffers(model: nn.Module, persistent_only: bool = False) -> dict[str, Tensor]:
+    """Those on the meta device have no values, and are left out."""
+    if isinstance(model, Renamed):
+        return {model.rename(name): v for name, v in named_buffers(model.model, persistent_only).items()}
     return {
         join(prefix, name): as_real(buffer)
         for prefix, module in named_modules(model)
         for name, buffer in module._buffers.items()
-        if buffer is not None and not (persistent_only and name in module._non_persistent_buffers_set)
+        if buffer is not None
+        and not buffer.is_meta
+        and not (persistent_only and name in module._non_persistent_buffers_set)
     }
 
 

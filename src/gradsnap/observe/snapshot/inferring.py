@@ -16,7 +16,7 @@ from gradsnap.observe.snapshot.matching import Fit, Layout, Matcher, is_constant
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-class _Shard(int):
+class Shard(int):
     """This rank's shard. It prints as the code that gives any rank its own."""
 
     code: str
@@ -139,7 +139,7 @@ def _rules(layout: Layout, found: list[dict[Layout, Fit]], ndim: int) -> _Rules:
         if count > 1 and all(rank // stride % count in fit.shards for rank, fit in fits.items()):
             divided = f" // {stride}" if stride > 1 else ""
             code = f"torch.distributed.get_rank(){divided} % {count}"
-            return _Rules(layout, ndim, _Shard(collective.rank() // stride % count).written_as(code), fill)
+            return _Rules(layout, ndim, Shard(collective.rank() // stride % count).written_as(code), fill)
     return _Rules(layout, ndim, shard, fill)
 
 

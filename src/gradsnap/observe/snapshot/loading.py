@@ -9,7 +9,7 @@ from gradsnap.frameworks.registry import FRAMEWORKS
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.snapshot.buffers import named_buffers
-from gradsnap.observe.snapshot.mapping import A_MAPPING, Mapping, Placed, ShapeMismatch
+from gradsnap.observe.snapshot.mapping import A_MAPPING, Mapping, Placed, ShapeMismatch, under_golden_names
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
@@ -42,7 +42,7 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
         if placed.padding is not None:
             placed.padding.fill_(placed.fill)
     overwrite(targets.pieces, reader)
-    load_buffers(model, reader)
+    load_buffers(under_golden_names(model, mapping), reader)
     for module in model.modules():
         for framework in FRAMEWORKS:
             framework.after_loading(module)

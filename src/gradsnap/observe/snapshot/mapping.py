@@ -1,6 +1,7 @@
 """A two-way description of how a model's parameters relate to the golden's."""
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from typing import Any, Self, TypeVar
 from torch import Tensor, nn
 
 from gradsnap.errors import InputError
+from gradsnap.frameworks.walking import Renamed
 from gradsnap.observe.snapshot.pieces import Piece
 
 T = TypeVar("T")
@@ -159,10 +161,21 @@ def _call(method: str, *arguments: object, **options: object) -> str:
     def code(value: object) -> str:
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
+        if isinstance(value, tuple) and value and isinstance(value[0], int):
+            return _order_code(value)
         return json.dumps(value, ensure_ascii=False) if isinstance(value, str | tuple) else repr(value)
 
     given = [f"{name}={code(value)}" for name, value in options.items() if value is not None]
     return f".{method}({', '.join([*map(code, arguments), *given])})"
+
+
+def _order_code(order: tuple[int, ...]) -> str:
+    """Long runs of neighbours are written as ranges."""
+    parts: list[str] = []
+    for _, pairs in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0]):
+        run = [index for _, index in pairs]
+        parts += [f"*range({run[0]}, {run[-1] + 1})"] if len(run) > 4 else map(str, run)
+    return f"[{', '.join(parts)}]"
 
 
 class ShapeMismatch(Exception):
@@ -179,7 +192,12 @@ class Placed:
 
 
 def matches(pattern: str, name: str) -> re.Match[str] | None:
-    return re.fullmatch("(.*)".join(map(re.escape, pattern.split("*"))), name)
+    return _compiled(pattern).fullmatch(name)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, pattern.split("*"))))
 
 
 def _first(rules: list[tuple[str, T]], names: Sequence[str]) -> T | None:
@@ -197,6 +215,29 @@ def _sources(mapping: Mapping, name: str) -> _Sources:
 
 def source_names(mapping: Mapping, name: str) -> tuple[str, ...]:
     return _sources(mapping, name).names
+
+
+def under_golden_names(model: nn.Module, mapping: Mapping | None) -> nn.Module:
+    """`model`, with the mapping's renames applied to its modules and buffers."""
+    if mapping is None or not mapping._sources:
+        return model
+    return Renamed(model, lambda name: source_names(mapping, name)[0])
+
+
+def renames(golden_names: dict[str, str]) -> list[tuple[str, str]]:
+    """Arguments for `Mapping.rename` that give each name its golden's, a whole module at a time where possible."""
+    starred: dict[str, str] = {}
+    for name, golden in golden_names.items():
+        own, other = name.split("."), golden.split(".")
+        if name != golden and len(own) > 1 and own[-1] == other[-1]:
+            while len(own) > 1 and other and own[-1] == other[-1]:
+                del own[-1], other[-1]
+            starred.setdefault(".".join([*own, "*"]), ".".join([*other, "*"]))
+    rules, trial = sorted(starred.items(), key=lambda rule: -rule[0].count(".")), Mapping()
+    for rule in rules:
+        trial.rename(*rule)
+    exceptions = [pair for pair in golden_names.items() if source_names(trial, pair[0]) != pair[1:]]
+    return exceptions + rules
 
 
 def is_absent(mapping: Mapping, golden_name: str) -> bool:

@@ -1,6 +1,6 @@
 """A model's weights, gradients and updates as a snapshot, under the golden's names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -35,17 +35,42 @@ class Bound:
     golden_names: list[str]
 
 
+def canonical_names(
+    manifest: Manifest, mapping: Mapping, found: Sequence[tuple[list[str], Storage]] = ()
+) -> dict[str, str]:
+    """The golden's parameter that each name stands for, be it tied to it or one of `found`'s.
+
+    A name that differs only by PEFT's additions stands for a golden's name that nothing else takes.
+    """
+    canonical = {alias: name for name, p in manifest.parameters.items() for alias in (name, *p.aliases)}
+    sources = [(s, storage) for names, storage in found for n in names for s in source_names(mapping, n)]
+    unknown = [(source, storage) for source, storage in sources if source not in canonical]
+    if not unknown:
+        return canonical
+    taken = {source for source, _ in sources}
+    free: dict[str, list[str]] = {}
+    for name in canonical:
+        if name not in taken:
+            free.setdefault(plain_name(name), []).append(name)
+    # Of several adapters, the one that trains is the golden's that trains.
+    frozen = {name for name in canonical if manifest.parameters[canonical[name]].gradient == "frozen"}
+    for source, storage in sorted(unknown, key=lambda pair: not pair[1].parameter.requires_grad):
+        names = free.get(plain_name(source), [])
+        alike = [name for name in names if (name in frozen) != storage.parameter.requires_grad] or names
+        if len(alike) == 1:
+            canonical[source] = canonical[alike[0]]
+            names.remove(alike[0])
+    return canonical
+
+
 class Parameters:
     """Binds a model's parameters to a golden's. Make a new one after wrapping or sharding the model."""
 
     def __init__(self, model: nn.Module, manifest: Manifest, mapping: Mapping | None = None) -> None:
         self.manifest = manifest
         self.mapping = mapping or Mapping()
-        self._canonical = {
-            alias: name for name, entry in manifest.parameters.items() for alias in (name, *entry.aliases)
-        }
         found = [pair for pair in named_storages(model) if not self._ignores(*pair)]
-        self._match_adapters(found)
+        self._canonical = canonical_names(manifest, self.mapping, found)
         self.bound = [self._bind(*pair) for pair in found if self._exists(*pair)]
 
     def _ignores(self, names: list[str], storage: Storage) -> bool:
@@ -55,28 +80,6 @@ class Parameters:
                 f"The mapping ignores '{names[0]}', which trains. Freeze it, or map it to one of the golden's."
             )
         return ignored
-
-    def _match_adapters(self, found: list[tuple[list[str], Storage]]) -> None:
-        """Let a name that differs only by PEFT's additions stand for a golden's name that nothing else takes."""
-        sources = [
-            (s, storage) for names, storage in found for n in names for s in source_names(self.mapping, n)
-        ]
-        unknown = [(source, storage) for source, storage in sources if source not in self._canonical]
-        if not unknown:
-            return
-        taken = {source for source, _ in sources}
-        free: dict[str, list[str]] = {}
-        for name in self._canonical:
-            if name not in taken:
-                free.setdefault(plain_name(name), []).append(name)
-        # Of several adapters, the one that trains is the golden's that trains.
-        frozen = lambda name: self.manifest.parameters[self._canonical[name]].gradient == "frozen"  # noqa: E731
-        for source, storage in sorted(unknown, key=lambda pair: not pair[1].parameter.requires_grad):
-            names = free.get(plain_name(source), [])
-            alike = [name for name in names if frozen(name) != storage.parameter.requires_grad] or names
-            if len(alike) == 1:
-                self._canonical[source] = self._canonical[alike[0]]
-                names.remove(alike[0])
 
     def _exists(self, names: list[str], storage: Storage) -> bool:
         """Transformer Engine keeps empty placeholders where there is no bias."""

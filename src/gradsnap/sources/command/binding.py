@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -16,25 +16,30 @@ from gradsnap.golden.reader import Reader
 from gradsnap.observe.instruments.averages import Averages
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import load_buffers, load_weights, overwrite
-from gradsnap.observe.snapshot.mapping import Mapping, source_names
+from gradsnap.observe.snapshot.mapping import Mapping, under_golden_names
 from gradsnap.observe.snapshot.parameters import Bound, Parameters
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.plugins import load_plugin
+from gradsnap.sources.command.channel import place
 from gradsnap.sources.command.discovery import Trained
-from gradsnap.sources.command.engines.megatron_layout import mapping_to_one_rank, split_config
+from gradsnap.sources.command.engines.megatron_layout import split_models
+from gradsnap.sources.command.placing.rules import mapping_of
 
 
 class Binding:
     """Parameters go by their number in `parameters`, where a master copy has taken its parameter's place."""
 
-    def __init__(self, trained: Trained, manifest: Manifest, plan: Plan, mapping: Mapping | None) -> None:
-        self.model, self._manifest, self._has_masters = trained.model, manifest, bool(trained.masters)
-        if not plan.golden and split_config(self.model):
+    def __init__(self, trained: Trained, manifest: Manifest, plan: Plan) -> None:
+        self.model, self._manifest, self._has_masters = trained.own, manifest, bool(trained.masters)
+        self.outside = trained.outside
+        if not plan.golden and split_models(self.model):
             raise CouldNotRun(
                 "Record a Megatron script without tensor, pipeline or expert parallelism, and verify it with them."
             )
-        mapping = mapping or mapping_to_one_rank(self.model, manifest)
-        self.parameters = Parameters(self.model, manifest, mapping)
+        self.parameters = Parameters(self.model, manifest, trained.mapping)
+        # The supervisor stops a launch that has these, and it must not be refused before all ranks have started.
+        self._misfits = trained.own.hidden & trained.optimized
+        self._misfits |= {id(trained.masters[key]) for key in self._misfits if key in trained.masters}
         self._bound: dict[int, dict[int, Bound]] = {}  # by a tensor's id. A flat one has several
         self._training: set[int] = set()  # those that have been unfrozen at some time
         self._shown: dict[int, Storage] = {}  # by the id of a master copy, the parameter that the model uses
@@ -58,7 +63,8 @@ class Binding:
         return {number: bound for t in tensors for number, bound in self._bound.get(id(t), {}).items()}
 
     def require_known(self, tensors: Iterable[Tensor]) -> None:
-        if any(id(t) not in self._bound and t.grad is not None and t.numel() for t in tensors):
+        known = self._bound.keys() | self._misfits
+        if any(id(t) not in known and t.grad is not None and t.numel() for t in tensors):
             raise CouldNotRun(
                 "The script steps parameters that no optimizer held at its first forward pass, so they would go "
                 "unchecked. Make every optimizer, with all its groups, before calling the model with gradients on."
@@ -105,7 +111,7 @@ class Binding:
 
     def load(self, reader: Reader, weights: Snapshot) -> None:
         if self._manifest.sketched:  # it has no weights to give
-            load_buffers(self.model, reader)
+            load_buffers(under_golden_names(self.model, self.parameters.mapping), reader)
         else:
             load_weights(self.model, reader, self.parameters.mapping)
             overwrite(weights.pieces if self._has_masters else {}, reader)
@@ -116,6 +122,10 @@ class Binding:
 
 
 def load_mapping(plan: Plan) -> Mapping | None:
+    """The user's, or the one that was found for this rank. A command that resumes may have other ranks."""
+    rank, world = place()
+    if len(plan.found_mapping) == world:
+        return mapping_of(plan.found_mapping[rank])
     if plan.mapping is None:
         return None
     with contextlib.chdir(plan.working_folder):
@@ -126,9 +136,3 @@ def load_mapping(plan: Plan) -> Mapping | None:
             f"{plan.mapping} gave a {type(found).__name__}. Make it a gradsnap.Mapping, or a function that returns one."
         )
     return found
-
-
-def golden_names(manifest: Manifest, mapping: Mapping | None) -> Callable[[str], bool]:
-    """Whether a parameter's name stands for some of the golden's."""
-    known = {alias for name, entry in manifest.parameters.items() for alias in (name, *entry.aliases)}
-    return lambda name: known.issuperset(source_names(mapping or Mapping(), name))

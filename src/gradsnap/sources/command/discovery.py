@@ -1,7 +1,5 @@
 """Find the model that a script trains. Its optimizers' parameters say which, of all the modules that it holds."""
 
-import gc
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,46 +7,74 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.frameworks.dtensor import to_local
-from gradsnap.frameworks.walking import named_storages, needs_wrappers, shown_parameters, unwrap
+from gradsnap.frameworks.walking import Assembly, named_storages, needs_wrappers, shown_parameters
+from gradsnap.golden.manifest import Manifest
+from gradsnap.observe.snapshot.mapping import Mapping, under_golden_names
+from gradsnap.sources.command.engines.megatron_layout import mapping_to_one_rank
+from gradsnap.sources.command.living import outermost_modules, pipeline_stages
+from gradsnap.sources.command.placing.inventory import Inventory, hide_extras, take_inventory
+from gradsnap.sources.command.placing.outside import Outside
+from gradsnap.sources.command.placing.prefixes import GoldenNames, name_parts
 
 
 @dataclass
 class Trained:
-    model: nn.Module
+    own: Assembly  # under the names that `mapping` starts from
     masters: dict[int, Tensor]  # by the id of the parameter that each is the optimizer's copy of
     optimized: set[int]  # the ids of the parameters that an optimizer holds, or holds a copy of
+    outside: Outside
+    mapping: Mapping | None
+    inventory: Inventory | None = None
+
+    @property
+    def model(self) -> nn.Module:
+        """With the golden's names for its modules and buffers."""
+        return under_golden_names(self.own, self.mapping)
 
 
 def find_trained(
-    optimized: list[Tensor], called: nn.Module, is_golden: Callable[[str], bool] | None
+    optimized: list[Tensor],
+    called: nn.Module,
+    golden: Manifest | None,
+    mapping: Mapping | None = None,
+    surveys: bool = False,
 ) -> Trained:
-    """`is_golden` tells whether a name stands for one of the golden's parameters, if there is a golden yet."""
+    """Without a `golden`, this is the reference. If it `surveys`, what does not fit is listed and left out."""
     if any(map(nn.parameter.is_lazy, optimized)):
         raise CouldNotRun(
             "The model has lazy parameters, so it has no starting weights to compare. Call it once before making "
             "the optimizer."
         )
+    distinct = list({id(tensor): tensor for tensor in optimized if not tensor.is_meta}.values())
     try:
-        return _find(list({id(tensor): tensor for tensor in optimized}.values()), called, is_golden)
+        names = GoldenNames(golden, mapping) if golden else None
+        trained, stages = _find(distinct, called, names, mapping)
+        if golden is None:
+            return trained
+        if mapping is None and (described := mapping_to_one_rank(trained.own, golden)):
+            trained.mapping, masked = described
+            trained.inventory = Inventory(unexercised=masked)
+        elif surveys:
+            trained.inventory = take_inventory(trained.own, trained.optimized, stages, golden)
+        hide_extras(trained.own, trained.optimized, golden, trained.mapping)
+        return trained
     except InputError as error:  # a wrapper that cannot be read is a limit of ours
         raise CouldNotRun(str(error)) from None
 
 
-def _find(optimized: list[Tensor], called: nn.Module, is_golden: Callable[[str], bool] | None) -> Trained:
+def _find(
+    optimized: list[Tensor], called: nn.Module, golden: GoldenNames | None, mapping: Mapping | None
+) -> tuple[Trained, list[int | None]]:
+    """Also returns each part's number among a pipeline's stages, where torch knows it."""
     # A script may never call its root module, as Lightning does not, so every living one is considered.
-    modules = [
-        found
-        for found in gc.get_objects()
-        if issubclass(type(found), nn.Module) and "_modules" in vars(found)
-    ]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    tops = [called, *(module for module in modules if id(module) not in children)]
+    outermost = outermost_modules()
+    tops = [called, *outermost]
     owned = {id(top): _parameters(top) for top in tops}
     loose = [tensor for tensor in optimized if not any(id(tensor) in held for held in owned.values())]
     around_call = max((top for top in tops if called in top.modules()), key=lambda top: len(owned[id(top)]))
     masters = _match_masters(loose, list(owned[id(around_call)].values()))
     copied = {id(master): parameter for parameter, master in masters.items()}
-    wanted = [copied.get(id(tensor), id(tensor)) for tensor in optimized]
+    wanted = dict.fromkeys(copied.get(id(tensor), id(tensor)) for tensor in optimized)
     holding: list[nn.Module] = []
     covered: set[int] = set()
     for key in wanted:
@@ -63,55 +89,24 @@ def _find(optimized: list[Tensor], called: nn.Module, is_golden: Callable[[str],
             "afterwards. Otherwise check this stack in its own loop, with a gradsnap.Mapping."
         )
     loose = [tensor for tensor in loose if id(tensor) not in copied]
-    if is_golden is not None and not is_golden("parameter0"):
+    if golden is not None and not golden.has("parameter0"):
         loose = []  # if one ever gets a gradient, the run is refused then
-    if len(holding) == 1 and not loose:
-        return _trained(_root(holding[0], "", is_golden), masters, wanted)
-    whole = nn.ModuleDict({f"model{n}": _root(top, f"model{n}.", is_golden) for n, top in enumerate(holding)})
-    whole._parameters.update({f"parameter{number}": tensor for number, tensor in enumerate(loose)})  # type: ignore[misc]
-    return _trained(whole, masters, wanted)
-
-
-def _trained(model: nn.Module, masters: dict[int, Tensor], wanted: list[int]) -> Trained:
-    parameters = (storage.parameter for _, storage in named_storages(model))
-    return Trained(model, masters, set(map(id, parameters)).intersection(wanted))
+    staged = pipeline_stages()
+    stages = [next((n for stage, n in staged if stage in top.modules()), None) for top in holding]
+    parts, siblings = name_parts(holding, set(wanted), golden, None not in stages, bool(loose))
+    if loose:
+        parts.append(("", nn.Module()))
+        parts[-1][1]._parameters.update({f"parameter{n}": tensor for n, tensor in enumerate(loose)})  # type: ignore[misc]
+    unrelated = [top for top in outermost if covered.isdisjoint(owned[id(top)]) and top not in holding]
+    outside = Outside(siblings, unrelated, Assembly(parts), golden)
+    own = Assembly(parts + outside.parts, filter(needs_wrappers, [*holding, *outside.named]))
+    found = {id(storage.parameter) for _, storage in named_storages(own)}
+    return Trained(own, masters, found.intersection(wanted), outside, mapping), stages
 
 
 def _parameters(module: nn.Module) -> dict[int, nn.Parameter]:
     """Those that an optimizer could hold. Under ZeRO-3 and FSDP1, they may be empty on this rank."""
-    return {id(parameter): parameter for _, parameter in shown_parameters(module)}
-
-
-class Enclosed(nn.Module):
-    """Has the names of `module`, and leads to the wrappers around it, which know where its shards lie."""
-
-    def __init__(self, module: nn.Module, outermost: nn.Module) -> None:
-        super().__init__()
-        self.module, self.outermost = module, outermost
-
-
-def _root(top: nn.Module, name: str, is_golden: Callable[[str], bool] | None) -> nn.Module:
-    """The module within `top` that names start from, so that they are the same under any harness.
-
-    It lies past every shell that adds no parameter, unless another depth gives more of the golden's names.
-    """
-    tied_names = [names for names, _ in named_storages(top)]
-    shells, prefix = {"": unwrap(top)}, ""  # each holds every parameter, under one of its names at least
-    while inner := [
-        (f"{prefix}{part}.", child)
-        for part, child in shells[prefix].named_children()
-        if all(any(n.startswith(f"{prefix}{part}.") for n in names) for names in tied_names)
-    ]:
-        prefix = inner[0][0]
-        shells[prefix] = unwrap(inner[0][1])
-
-    def fit(prefix: str) -> tuple[int, bool, int]:
-        inside = [n.removeprefix(prefix) for names in tied_names for n in names if n.startswith(prefix)]
-        known = sum(is_golden(name + n) for n in inside) if is_golden else 0
-        return known, len(inside) == sum(map(len, tied_names)), len(prefix)
-
-    module = shells[max(shells, key=fit)]
-    return Enclosed(module, top) if needs_wrappers(top) else module
+    return {id(parameter): parameter for _, parameter in shown_parameters(module) if not parameter.is_meta}
 
 
 def _match_masters(loose: list[Tensor], parameters: list[nn.Parameter]) -> dict[int, Tensor]:

@@ -1,4 +1,4 @@
-"""Megatron-Core's own DDP and optimizers."""
+"""Megatron-Core's own DDP, FSDP and optimizers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +41,9 @@ def install(hooks: Hooks) -> None:
 
     watch(
         "distributed.distributed_data_parallel", lambda m: wrap(m.DistributedDataParallel, "__init__", create)
+    )
+    watch(
+        "distributed.fsdp.mcore_fsdp_adapter", lambda m: wrap(m.FullyShardedDataParallel, "__init__", create)
     )
     watch("optimizer.optimizer", watch_optimizers)
     watch("optimizer.grad_scaler", lambda m: wrap(m.DynamicGradScaler, "__init__", _new_scaler))

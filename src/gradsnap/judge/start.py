@@ -35,7 +35,8 @@ def judge_start(
     ]
     other, recorded = other_weights(weights, dtype), reader.manifest.command and reader.manifest.command.start
     if recorded and not failures:
-        failures = _wrong_weights(recorded, weights, other, joined_boxes(ranks), _rounding(dtype))
+        frozen = {name for name, entry in reader.manifest.parameters.items() if entry.gradient == "frozen"}
+        failures = _wrong_weights(recorded, weights, other, joined_boxes(ranks), _rounding(dtype), frozen)
         buffers = {name: error for rank in ranks for name, error in rank.other_buffers.items()}
         for name in (name for name in buffers if name not in recorded.drawn_buffers):
             failures.append(_failure(key_of("buffer", name), "start", buffers[name], 0, "at the start"))
@@ -69,7 +70,12 @@ def _failure(key: str, check: str, value: float, limit: float, where: str) -> Te
 
 
 def _wrong_weights(
-    recorded: StartEntry, weights: Measurement, other: list[str], boxes: Boxes, rounding: float
+    recorded: StartEntry,
+    weights: Measurement,
+    other: list[str],
+    boxes: Boxes,
+    rounding: float,
+    frozen: set[str],
 ) -> list[TensorResult]:
     failures, draws = [], draws_of(boxes)
     for key in other:
@@ -84,9 +90,17 @@ def _wrong_weights(
             twin = recorded.draws.get(draws[name].twin)
             if twin is not None and twin.twin != golden.twin:
                 checks.append(Check("repeated", 1, 0, f"it has the values of {draws[name].twin}"))
+            original = draws.get(golden.twin) if name in frozen else None
+            if original is not None and not _is_copy(draws[name], original, rounding):
+                checks.append(Check("repeated", 1, 0, f"only in the golden it is a copy of {golden.twin}"))
             if failed := [check for check in checks if not check.passed]:
                 failures.append(TensorResult(key, "fail", failed))
     return failures
+
+
+def _is_copy(one: Draw, other: Draw, rounding: float) -> bool:
+    """They may be sharded and rounded in different ways."""
+    return math.isclose(one.variance, other.variance, rel_tol=max(4 * rounding, _COMPUTED))
 
 
 def joined_boxes(ranks: list[StartRecord]) -> Boxes:

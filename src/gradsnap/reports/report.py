@@ -166,7 +166,8 @@ def details(
 ) -> list[str]:
     """The lines under the verdict line. Those `for_terminal` may hold secrets."""
     differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
-    lines = (report.reason or "").splitlines()[0 if report.tensors else 1 :]
+    reason, *draft = (report.reason or "").partition("\nimport gradsnap\n")
+    lines = reason.splitlines()[0 if report.tensors else 1 :]
     if for_terminal:
         lines += report.output.splitlines()
     if report.guard and not report.tensors:
@@ -187,4 +188,4 @@ def details(
     lines += [f"unexercised: {entry}" for entry in report.unexercised]
     if report.rerun and (differs or report.verdict == "error"):
         lines.append(f"rerun: {report.rerun if for_terminal else public_rerun(report)}")
-    return [f"  {line}" for line in lines]
+    return [f"  {line}" for line in lines] + "".join(draft).splitlines()  # code is not indented, to be pasted

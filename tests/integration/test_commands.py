@@ -350,7 +350,7 @@ def test_parameters_that_cannot_be_followed_are_refused(on, old, new, phrase):
 
 def test_a_mapping_serves_other_names(regression, on):
     golden, script = regression
-    assert "--mapping FILE.py:NAME" in verify(golden, on(1, script, "renamed")).reason
+    assert "found the names" in str(passes(golden, on(1, script, "renamed")))
     Path("names.py").write_text("import gradsnap\nmapping = gradsnap.Mapping().rename('layer*', '*')")
     passes(golden, on(1, script, "renamed"), mapping="names.py:mapping")
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
 from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK
 from gradsnap.sources.command.command import Command
+from gradsnap.sources.command.placing.launching import Placing
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
 NOT_LIFTED = "the far tighter check in fp32, which the command cannot make"
@@ -33,6 +34,7 @@ class _Planned:
     manifest: Manifest
     dtype: str | None
     resume: Command | None
+    placing: Placing = field(default_factory=Placing)
     resumed_feed: Feed | None = None  # for that command
 
 
@@ -82,7 +84,7 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
             )
         plan = Plan(
             manifest.steps, str(folder.resolve()), mapping=options.get("mapping"),
-            elementwise=matrix.rule.elementwise, working_folder=os.getcwd(),
+            elementwise=matrix.rule.elementwise, working_folder=os.getcwd(), surveys=not options.get("mapping"),
         )  # fmt: skip
         for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
             plan = dataclasses.replace(plan, full_precision=dtype == "fp32", lifts=dtype == "fp32")
@@ -139,7 +141,7 @@ def _report(item: _Planned, settings: Settings, observer: Observer, place: str) 
     try:
         while not isinstance(outcome := _run(item, settings, fields, observer.on_start), Report):
             item.plan = outcome  # which any later launch of this command starts from
-        return outcome
+        return item.placing.settled(outcome, item.manifest)
     except CouldNotRun as error:
         # Damage is bad input, though a rank met it first.
         check_content(Path(item.plan.golden or ""), item.manifest)
@@ -175,7 +177,8 @@ def _run(
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
-        running.wait(progress=progress)
+        if mapped := item.placing.wait(running, item.plan, item.manifest, progress):
+            return mapped
         fields["guard"] = running.guard
         if (running.folder / BY_HAND_MARK).exists():
             return dataclasses.replace(item.plan, by_hand=True)
@@ -191,7 +194,9 @@ def _run(
             runs = [run_of(running, item.plan, reader, golden)]
             report, judgement = report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
             return follow_up(report, judgement, running.steps(), item.plan, wish)
-        plan = dataclasses.replace(item.plan, saves=False, resumes=True, feed=item.resumed_feed)
+        plan = dataclasses.replace(
+            item.plan, saves=False, resumes=True, surveys=False, feed=item.resumed_feed
+        )
         with launch(item.resume, plan, scratch_parent(), settings.timeout, after=running) as second:
             second.give(item.manifest)
             runs = resumed_runs(running, second, plan, reader, golden)

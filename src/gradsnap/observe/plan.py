@@ -1,7 +1,7 @@
 """What one run is asked to do. Imports no torch."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,7 @@ class Plan:
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     sketch: bool = False  # the reference's large tensors
     mapping: str | None = None
+    surveys: bool = False  # list the parameters, and leave out those that do not fit the golden
+    # For each rank, the calls that make the mapping which a survey led to.
+    found_mapping: list[list[tuple[str, str, dict[str, Any]]]] = field(default_factory=list)
     working_folder: str = "."  # the supervisor's, where `mapping` starts from

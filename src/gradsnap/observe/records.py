@@ -152,6 +152,8 @@ class StepRecord:
     # The modules.
     module_sums: list[ModuleSums] = field(default_factory=list)
     module_order: dict[str, None] = field(default_factory=dict)  # in which they first finished
+    outside_modules: dict[str, bool] = field(default_factory=dict)  # by prefix, whether each has been called
+    unplaced_modules: set[str] = field(default_factory=set)  # the classes of others that have been
     # The routers of a mixture of experts, by the golden's keys.
     routers: dict[tuple[str, str], np.ndarray] = field(
         default_factory=dict

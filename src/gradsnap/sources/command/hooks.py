@@ -28,6 +28,7 @@ from gradsnap.sources.command.exact_norms import exact_norms
 from gradsnap.sources.command.feeding.draws import Draws
 from gradsnap.sources.command.feeding.intake import Intake
 from gradsnap.sources.command.late_reduction import ReducedElements
+from gradsnap.sources.command.living import note_call, number_new_modules
 from gradsnap.sources.command.patching import after_import, enter_on_every_thread, unwrapped, wrap
 from gradsnap.sources.command.seeds import DrawTwice, seed_by_rank
 
@@ -47,6 +48,7 @@ class _Hooks:
         self._unwatched_backwards, self._unwatched_weights = 0, UnwatchedWeights()
         self._thread: threading.Thread | None = None  # that made an optimizer, and later that trains
         self._reductions: ReducedElements | None = None  # in the optimizer's step that is under way
+        self._loans = contextlib.ExitStack()  # of weights, to modules called before training starts
         self.intake = Intake(plan, folder, self._refusing)
         self.draws = Draws(plan, self.intake, self._watches_draws) if plan.draws else None
         self.by_hand = HandUpdates(self._gradients_are_read) if plan.by_hand else None
@@ -116,6 +118,7 @@ class _Hooks:
             return call(module, *args, **kwargs)
         if self.draws is not None:
             call = functools.partial(self.draws.call, call)
+        is_new = bool(self.optimizers or self.watcher) and note_call(module)
         if self._inside:
             return self.watcher.inner_call(call, module, args, kwargs)
         if not self._trains(module):
@@ -126,6 +129,8 @@ class _Hooks:
             self._end_step_by_hand()
             if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
                 self._start_watching(module)
+            if is_new and self.watcher is None and self.plan.golden and not self.plan.resumes:
+                self._lend_weights(module)
             if training and self.watcher is not None:
                 args, kwargs, samples = self.watcher.take_arguments(module, args, kwargs)
         if self.watcher is None:
@@ -150,6 +155,7 @@ class _Hooks:
 
         self._thread = threading.current_thread()
         self.conditions.start_training()
+        self._loans.close()
         self.watcher = Watcher(
             self.plan,
             self.folder,
@@ -161,6 +167,12 @@ class _Hooks:
             self.draws,
         )
         atexit.register(self._at_exit)
+
+    def _lend_weights(self, called: nn.Module) -> None:
+        from gradsnap.sources.command.placing.lending import lend_frozen_weights
+
+        optimized = self.engine_tensors() or self._optimized()
+        self._loans.callback(lend_frozen_weights(self.plan, self.folder, optimized, called))
 
     def _at_exit(self) -> None:
         with self._ours():
@@ -362,6 +374,7 @@ def install(plan: Plan, folder: Path) -> None:
     if plan.lifts:
         hooks.conditions.lift()
     share_gpus()
+    number_new_modules()
     seed_by_rank(shift=plan.reseeds or bool(plan.feed and plan.probe and not plan.redraws))
     for mode in filter(None, (DrawTwice() if plan.reseeds else None, hooks.draws, hooks.by_hand)):
         enter_on_every_thread(mode)

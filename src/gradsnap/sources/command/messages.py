@@ -11,6 +11,7 @@ from gradsnap.observe.calls import Call
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.records import StartRecord, State, StepRecord
 from gradsnap.sources.command.feeding.intake import Taken
+from gradsnap.sources.command.placing.inventory import Inventory
 
 
 def no_sums() -> RankSums:
@@ -25,6 +26,7 @@ class Start:
     environment: dict[str, str]
     model: Manifest | None  # the reference's parameters and buffers
     state: State | None = None  # that a resuming command has loaded
+    inventory: Inventory | None = None
 
 
 @dataclass

@@ -29,6 +29,7 @@ from gradsnap.observe.samples import KnownSamples
 from gradsnap.observe.snapshot.pieces import Snapshot, assemble, joined
 from gradsnap.sources.command.feeding.storing import calls_in_order, write_samples
 from gradsnap.sources.command.messages import Start, Step
+from gradsnap.sources.command.placing.outside import drop_uncalled
 from gradsnap.sources.command.runs import DROPOUT, mean_loss
 from gradsnap.sources.command.sinks import Stored
 from gradsnap.sources.command.sketches import bands_of
@@ -191,6 +192,9 @@ class ReferenceResults:
 
 
 def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> Manifest:
+    for start, record in zip(starts, steps[-1], strict=True):
+        if start.model is not None:
+            drop_uncalled(start.model, start.record, record)
     models = [start.model for start in starts if start.model is not None]
     manifest, last = models[0], steps[-1]
     for other in models[1:]:  # pipeline stages hold different parameters

@@ -46,7 +46,7 @@ from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 from gradsnap.observe.structure import disable_dropout, find_boundaries
-from gradsnap.sources.command.binding import Binding, golden_names, load_mapping
+from gradsnap.sources.command.binding import Binding, load_mapping
 from gradsnap.sources.command.channel import (
     FIRST_STEP,
     loss_scale_file,
@@ -85,7 +85,8 @@ class Watcher:
     ) -> None:
         self._plan, self._folder, self._conditions, self._place = plan, folder, conditions, place()
         self._intake, self._draws = intake, draws
-        self._device, self._optimizers, self._probe = optimized[0].device, optimizers, ScriptProbe(plan)
+        self._device = min(optimized, key=lambda tensor: tensor.is_meta).device
+        self._optimizers, self._probe = optimizers, ScriptProbe(plan)
         self._entry: nn.Module | None = None  # the module that is given the samples
         self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
         self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
@@ -113,9 +114,8 @@ class Watcher:
         mark_run_changed()
         plan, device, mapping = self._plan, self._device.type, load_mapping(self._plan)
         measuring = MeasuringSink(plan, self._folder) if plan.golden else None
-        trained = find_trained(
-            optimized, called, golden_names(measuring.manifest, mapping) if measuring else None
-        )
+        golden = measuring.manifest if measuring else None
+        trained = find_trained(optimized, called, golden, mapping, plan.surveys)
         model = trained.model
         if self._draws is not None:
             self._draws.name_modules(model)
@@ -128,7 +128,7 @@ class Watcher:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
         self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
-        self._binding = Binding(trained, sink.manifest, plan, mapping)
+        self._binding = Binding(trained, sink.manifest, plan)
         self._monitor = Monitor([self._losses, self._samples, rates])
         self._averages = self._binding.find_averages()  # before the golden's weights are in memory too
         weights = self._monitor.weights(self._binding.parameters)
@@ -137,6 +137,7 @@ class Watcher:
             add_buffers(weights, buffers, "buffer", 1)
         described = describe_start(weights, buffers, measuring.reader if measuring else None)
         start = Start(sink.take(weights), described, device, describe_environment(device), None)
+        start.inventory = trained.inventory
         if isinstance(sink, ReferenceSink):
             start.model = sink.manifest
         elif plan.resumes:
@@ -164,7 +165,7 @@ class Watcher:
             yield from (RoutingRecorder(model, self._calls), Branches())
         else:
             yield RoutingReplay(model, sink.reader, self._calls, probe=self._plan.probe)
-            yield (buffers := Buffers(model, sink.reader, mapping))
+            yield (buffers := Buffers(self._binding.model, sink.reader, mapping))
             buffers.note_start()
         # Under a mapping, a module of the same name may lay its features out in another way.
         inner = inner_modules(sink.manifest, modules) if mapping == Mapping() else []
@@ -372,6 +373,7 @@ class Watcher:
         record.precision, record.asked_for = precision_of_step(model, self._device, updated, self._conditions)
         record.had_dropout, record.met_ties = self._conditions.had_dropout, self._probe.ties.met_one
         record.unoptimized = self._binding.unoptimized()
+        self._binding.outside.note_calls(record)
         record.state = self._state() if self._plan.saves else None
         self._sink.finish()
         if isinstance(self._sink, ReferenceSink):

@@ -64,7 +64,7 @@ class Plan:
         frozenset()
     )  # parameters whose gradients its optimizer itself averages over ranks
     redraws: bool = False  # give its model other random numbers
-    reseeds: bool = False  # give it other random numbers from its start, and stop before its first step
+    reseeds: bool = False  # give it other random numbers from its start. Only that start is looked at
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     sketch: bool = False  # the reference's large tensors
     mapping: str | None = None

@@ -150,8 +150,6 @@ class Watcher:
         if plan.full_precision:
             start.environment.pop("NVIDIA_TF32_OVERRIDE", None)  # which is then ours, and not the user's
         send(self._folder, 0, *self._place, start)
-        if plan.reseeds:
-            wait_to_be_stopped(self._folder)
         return int(wait_for(self._folder, FIRST_STEP).read_text()) if plan.resumes else 1
 
     def _instruments(self, model: nn.Module) -> Iterator[Instrument]:

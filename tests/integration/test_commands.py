@@ -412,13 +412,13 @@ def test_a_sketched_golden(loop):
         "golden", command=loop(2, f"{wide} --batch 8 --wrap fsdp2"), sketch=True, steps=2
     )
     assert sum(path.stat().st_size for path in Path("golden").iterdir()) < 1.5e6  # a full one has 19 MB
-    assert "sketched" in str(passes(golden, loop(2, f"{wide} --batch 4 --accumulate 2")))
+    report = passes(golden, loop(2, f"{wide} --batch 4 --accumulate 2"))
+    assert "sketched" in str(report) and "initialisation" not in str(report)
     assert passes(golden, loop(1, f"{wide} --precision masters")).dtype == "bf16-mixed"
     fails(golden, loop(1, f"{wide} --bug doubled_loss"), "scale", "2")
     fails(golden, loop(2, f"{wide} --batch 8 --bug skipped_sync"), "replicas", "disagree")
     fails(golden, loop(1, f"{wide} --bug other_clipping"), "optimizer", "updates are wrong")
-    report = verify(golden, loop(1, f"{wide} --init-seed 1"))
-    assert report.verdict == "error" and "starting weights are not the golden's" in report.reason
+    assert "initialisation" in str(passes(golden, loop(1, f"{wide} --init-seed 1")))
     assert snap("show", "golden").code == snap("selftest", "golden").code == 0
     doubled = loop(2, f"{wide} --batch 8 --wrap fsdp2 --bug doubled_loss")
     gradsnap.record("doubled", command=doubled, sketch=True, steps=2, calibrate="fp32")

@@ -128,6 +128,11 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
     dtypes = split_list("dtype", request.calibrate) if request.calibrate else []
     plan = Plan(request.steps or _COMMAND_STEPS, full_precision=True, lifts=True, sketch=bool(request.sketch))
     while True:
+        if plan.sketch and not plan.seeded:
+            from gradsnap.sources.command.seeding import seeded_weights
+
+            progress("Starting the command twice, to see which weights depend on the seed")
+            plan = dataclasses.replace(plan, seeded=seeded_weights(command, plan, folder, timeout))
         progress("Running the command for its results")
         with launch(command, plan, folder, timeout) as running:
             # Imported while the command starts, for that takes as long.

@@ -74,6 +74,11 @@ class TensorEntry:
         return self.seeded is not None or self.link is not None
 
     @property
+    def has_values(self) -> bool:
+        """Not only their sketch."""
+        return self.is_derived or (bool(self.file) and self.bands is None)
+
+    @property
     def stored_shape(self) -> list[int]:
         if self.bands is None:
             return self.shape

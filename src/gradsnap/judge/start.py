@@ -40,11 +40,17 @@ def judge_start(
         buffers = {name: error for rank in ranks for name, error in rank.other_buffers.items()}
         for name in (name for name in buffers if name not in recorded.drawn_buffers):
             failures.append(_failure(key_of("buffer", name), "start", buffers[name], 0, "at the start"))
+    entries = reader.manifest.tensors
+    if recorded and reader.manifest.sketched:  # its reference's own draws were replaced too
+        draws = draws_of(joined_boxes(ranks))
+        names = {key: parse_key(key).name for key in other if entries[key].seeded}
+        same = {k for k, n in names.items() if (d := recorded.draws.get(n)) and _is_copy(draws[n], d, 0)}
+        other = [key for key in other if key not in same]
     if failures or not other:
         return failures, []
-    if reader.manifest.sketched:
+    if lacking := [key for key in other if not entries[key].has_values]:
         raise CouldNotRun(
-            f"{len(other)} starting weights are not the golden's, first {other[0]}, and a sketched golden has "
+            f"{len(lacking)} starting weights are not the golden's, first {lacking[0]}, and a sketched golden has "
             "none to put in. Give both commands one seed or one checkpoint, or record without --sketch."
         )
     if recorded:

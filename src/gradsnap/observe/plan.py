@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gradsnap.golden.manifest import TensorEntry
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -67,6 +69,7 @@ class Plan:
     reseeds: bool = False  # give it other random numbers from its start. Only that start is looked at
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     sketch: bool = False  # the reference's large tensors
+    seeded: dict[str, TensorEntry] = field(default_factory=dict)  # weights to give a sketched reference
     mapping: str | None = None
     surveys: bool = False  # list the parameters, and leave out those that do not fit the golden
     # For each rank, the calls that make the mapping which a survey led to.

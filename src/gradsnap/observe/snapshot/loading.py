@@ -38,7 +38,8 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
     # Only now is anything written, so a bad mapping leaves the model untouched.
     for placed in (placed for _, boxes in found for placed in boxes):
         for name, piece in placed.pieces:
-            targets.add(key_of("weight", name), piece)
+            if _is_given(name, reader):
+                targets.add(key_of("weight", name), piece)
         if placed.padding is not None:
             placed.padding.fill_(placed.fill)
     overwrite(targets.pieces, reader)
@@ -47,6 +48,11 @@ def load_weights(model: nn.Module, reader: Reader, mapping: Mapping | None = Non
         for framework in FRAMEWORKS:
             framework.after_loading(module)
     _read_back(model, reader, mapping)
+
+
+def _is_given(name: str, reader: Reader) -> bool:
+    """A command's sketched golden has only the sketches of large weights that its script loads."""
+    return reader.manifest.tensors[key_of("weight", name)].has_values
 
 
 def _weights_and_copies(
@@ -73,7 +79,9 @@ def _read_back(model: nn.Module, reader: Reader, mapping: Mapping | None) -> Non
     for name, boxes in _weights_and_copies(model, reader, mapping):
         # A tensor subclass may quantize what it is given.
         pieces = (pair for placed in boxes for pair in placed.pieces if type(pair[1].values) is torch.Tensor)
-        if first := next((pair for pair in pieces if pair[1].values.numel()), None):
+        if first := next(
+            (pair for pair in pieces if pair[1].values.numel() and _is_given(pair[0], reader)), None
+        ):
             values, offset = first[1].values, first[1].offset
             row = Piece(values[:1] if offset else values, offset)
             firsts.setdefault(key_of("weight", first[0]), []).append((name, row))

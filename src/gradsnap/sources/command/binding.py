@@ -15,8 +15,8 @@ from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.instruments.averages import Averages
 from gradsnap.observe.plan import Plan
-from gradsnap.observe.snapshot.loading import load_buffers, load_weights, overwrite
-from gradsnap.observe.snapshot.mapping import Mapping, under_golden_names
+from gradsnap.observe.snapshot.loading import load_weights, overwrite
+from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Bound, Parameters
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.plugins import load_plugin
@@ -110,11 +110,13 @@ class Binding:
         return some
 
     def load(self, reader: Reader, weights: Snapshot) -> None:
-        if self._manifest.sketched:  # it has no weights to give
-            load_buffers(under_golden_names(self.model, self.parameters.mapping), reader)
-        else:
-            load_weights(self.model, reader, self.parameters.mapping)
-            overwrite(weights.pieces if self._has_masters else {}, reader)
+        load_weights(self.model, reader, self.parameters.mapping)
+        if self._has_masters:
+            entries = reader.manifest.tensors
+            overwrite(
+                {k: held for k, held in weights.pieces.items() if k in entries and entries[k].has_values},
+                reader,
+            )
 
     def updated_dtypes(self) -> set[torch.dtype]:
         held = (self.parameters.bound[number].storage.weight().values for number in self._training)

@@ -104,7 +104,10 @@ class ReferenceResults:
     def _write_weights(self, writer: Writer) -> None:
         for name in self.manifest.parameters:
             key = key_of("weight", name)
-            self._describe_sketch(key, writer.add("weights", key, self._stored(self._weights, key)))
+            if self._model.tensors[key].seeded:
+                writer.note(key, self._model.tensors[key])
+            else:
+                self._describe_sketch(key, writer.add("weights", key, self._stored(self._weights, key)))
 
     def _stored(self, ranks: list[RankSums], key: str) -> Tensor:
         """The tensor, or its sketch."""

@@ -22,6 +22,7 @@ from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import call_of, detached, map_tensors, split_arguments, stored_calls
 from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
@@ -140,6 +141,12 @@ class Watcher:
         start.inventory = trained.inventory
         if isinstance(sink, ReferenceSink):
             start.model = sink.manifest
+            if plan.seeded:
+                sink.manifest.tensors |= plan.seeded
+                self._binding.load(
+                    Reader(self._folder, dataclasses.replace(sink.manifest, buffers={})), weights
+                )
+                self._averages.follow_weights()
         elif plan.resumes:
             start.state = self._state()
         else:

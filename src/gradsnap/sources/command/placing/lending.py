@@ -26,7 +26,8 @@ def lend_frozen_weights(
     manifest, mapping = sink.manifest, load_mapping(plan)
     drawn = manifest.command.start.draws if manifest.command and manifest.command.start else {}
     wanted = {name for name, p in manifest.parameters.items() if p.gradient == "frozen" and name in drawn}
-    if wanted and not manifest.sketched:
+    wanted = {name for name in wanted if manifest.tensors[key_of("weight", name)].has_values}
+    if wanted:
         # The model may not be ready. If it never is, the start of training says so.
         with contextlib.suppress(CouldNotRun, InputError):
             trained = find_trained(optimized, called, manifest, mapping, plan.surveys)

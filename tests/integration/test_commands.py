@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -404,6 +405,14 @@ def test_an_honest_resume_passes_and_keeps_no_checkpoint(golden, loop):
 def test_a_first_command_that_never_saves_could_not_run(golden, loop, second, phrase):
     report = verify(golden, loop(1), resume=loop(1, second))
     assert report.verdict == "error" and phrase in report.reason + report.output, str(report)
+
+
+def test_a_golden_may_start_from_a_checkpoint(loop):
+    subprocess.run(loop(1, "--steps 30 --save-after 30"), check=True)
+    gradsnap.record("late", command=loop(1, "--load"), calibrate="fp32", steps=4)
+    assert "initialisation" not in str(passes("late", loop(2, "--load --batch 8")))
+    fails("late", loop(1, "--load --bug weights_not_loaded"), "initialisation", "depend on no seed")
+    assert verify("late", loop(1, "--load --bug moments_dropped")).first_step == 1
 
 
 def test_a_sketched_golden(loop):

@@ -107,6 +107,14 @@ def test_a_norm_may_be_taken_before_a_sketched_steps_gradients_are_replaced(gold
     )
 
 
+def test_a_schedule_is_compared_long_after_the_last_step(golden, train):
+    assert verify(golden("warm_up", 2), train("warm_up halves")).passed
+    report = verify(golden("warm_up", 2), train("warm_up longer"))
+    assert failing(report) == ["step2/setting/schedule"] and "differs later: at step 2" in str(report), str(
+        report
+    )
+
+
 def test_exact_still_judges_the_sketched_steps(golden, train):
     assert verify(golden(), train(), exact=True).passed
     assert "step9/grad/up.weight" in failing(verify(golden(), train("off_at_9"), exact=True))

@@ -54,6 +54,13 @@ def train():
     dtype, parts = torch.bfloat16 if "bf16" in words else torch.float32, 2 if "halves" in words else 1
     weights = list(model.to(dtype).parameters())
     optimizer = None if "by_hand" in words else (Reducing if world > 1 else torch.optim.SGD)(weights, 0.1)
+    schedule = None
+    if "warm_up" in words:
+        rising = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100 * parts)
+        falling = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, (2000 if "longer" in words else 1000) * parts
+        )
+        schedule = torch.optim.lr_scheduler.SequentialLR(optimizer, [rising, falling], [100 * parts])
     if "meta" in words:
         with torch.device("meta"):
             copy.deepcopy(model).to("meta")(torch.empty(3, 8, dtype=dtype)).sum().backward()
@@ -75,6 +82,8 @@ def train():
                 weight.data = weight.data - (0.11 if "faster" in words else 0.1) * weight.grad
         else:
             optimizer.step()
+        for _ in range(parts if schedule else 0):
+            schedule.step()
         if f"decay_at_{step}" in words:
             model.up.weight.data *= 0.999
         model.zero_grad()

@@ -187,6 +187,7 @@ class SettingsEntry:
     clipping: list[float] | None  # the largest norms allowed. None if the optimizer may clip by itself
     clipping_acted: bool
     dropout: list[dict[str, list[float]]]  # for each step, the rates in force by where they are set
+    schedule: dict[str, float] = field(default_factory=dict)  # the largest learning rate of some later steps
 
 
 @dataclass

@@ -10,12 +10,9 @@ from gradsnap.observe.records import DrawsRecord, StepRecord
 _NO_ACCIDENT = 40  # bits
 
 
-def judge_draws(manifest: Manifest, records: dict[int, list[StepRecord]]) -> list[TensorResult]:
-    """A failure, named after its cause, if replicas draw alike or a distribution has other parameters."""
-    steps = {step: [rank.draws or DrawsRecord() for rank in ranks] for step, ranks in records.items()}
-    found = _equal_draws(list(steps.values()))
-    for step, ranks in steps.items():
-        found = found or _other_parameters(manifest, step, ranks)
+def judge_draws(records: dict[int, list[StepRecord]]) -> list[TensorResult]:
+    """A failure, named after its cause, if replicas draw alike for different samples."""
+    found = _equal_draws([[rank.draws or DrawsRecord() for rank in ranks] for ranks in records.values()])
     return [TensorResult(key_of("setting", "draws"), "fail", [Check("draws", 1, 0, found)])] if found else []
 
 
@@ -36,7 +33,9 @@ def _equal_draws(steps: list[list[DrawsRecord]]) -> str | None:
     return None
 
 
-def _other_parameters(manifest: Manifest, step: int, ranks: list[DrawsRecord]) -> str | None:
+def other_parameters(manifest: Manifest, step: int, records: list[StepRecord]) -> str | None:
+    """A draw that is one of the golden's but for its rate or bounds. It is not replaced, so results show it."""
+    ranks = [rank.draws for rank in records if rank.draws]
     golden = {s.rpartition("/")[0]: s for s in _undealt(manifest, step, ranks)}
     for signature in sorted(signature for rank in ranks for signature in rank.unmatched):
         if golden.get(signature.rpartition("/")[0], signature) != signature:

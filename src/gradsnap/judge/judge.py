@@ -10,7 +10,7 @@ from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.draws import judge_draws
 from gradsnap.judge.dtypes import choose_dtype, untrue_dtype
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.settings import judge_settings
+from gradsnap.judge.settings import judge_settings, later_rates
 from gradsnap.judge.splits import randomness_objection, split_objection
 from gradsnap.judge.start import judge_start
 from gradsnap.observe.records import IN_THE_LOSS, Observed, StepRecord
@@ -61,8 +61,13 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
         _judge_resumed(judgement, first, last)
     if reader.manifest.command and reader.manifest.command.settings and first.starts:
         comparison.tensors += judge_settings(reader.manifest, judgement.records)
+        last_ranks = judgement.records.get(reader.manifest.steps)
+        if reader.manifest.command.settings.schedule and last_ranks and not later_rates(last_ranks):
+            judgement.unexercised.append(
+                "the rest of the learning rate's schedule, for no torch scheduler gives it"
+            )
     if any(rank.draws for ranks in judgement.records.values() for rank in ranks):
-        comparison.tensors += judge_draws(reader.manifest, judgement.records)
+        comparison.tensors += judge_draws(judgement.records)
     if last.problem is not None:
         if not judgement.failed:
             raise last.problem

@@ -3,6 +3,7 @@
 Under a warm-up the first updates drown in the weights' rounding, Adam hides clipping, and dropout is off.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +14,7 @@ from gradsnap.judge.results import Check, TensorResult
 from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, StepRecord
 
 _SAME = 1e-6  # a setting may be held in an fp32 tensor
+_SAME_CURVE = 0.02  # of the peak. Another layout may round an epoch's length the other way
 
 
 def describe_settings(steps: list[list[StepRecord]]) -> SettingsEntry:
@@ -26,7 +28,14 @@ def describe_settings(steps: list[list[StepRecord]]) -> SettingsEntry:
     limits = sorted({limit for rank in records for limit in rank.clipping_limits if 0 < limit < math.inf})
     unseen = not limits and any(rank.may_clip_unseen for rank in records)
     acted = any(rank.clipping_acted for rank in records)
-    return SettingsEntry(optimizer, None if unseen else limits, acted, list(map(_dropout_rates, steps)))
+    dropout = list(map(_dropout_rates, steps))
+    return SettingsEntry(optimizer, None if unseen else limits, acted, dropout, later_rates(steps[-1]))
+
+
+def later_rates(ranks: list[StepRecord]) -> dict[str, float]:
+    steps = (step for step in ranks[0].schedule if all(step in rank.schedule for rank in ranks))
+    rates = {str(step): float(f"{max(rank.schedule[step] for rank in ranks):.6g}") for step in steps}
+    return {step: rate for step, rate in rates.items() if math.isfinite(rate)}
 
 
 def _dropout_rates(ranks: list[StepRecord]) -> dict[str, list[float]]:
@@ -45,6 +54,7 @@ def judge_settings(manifest: Manifest, records: dict[int, list[StepRecord]]) -> 
         found += [
             ("optimizer", name, manifest.steps, text) for name, text in _optimizer(own, golden, manifest)
         ]
+        found += [("schedule", "schedule", manifest.steps, text) for text in _schedule(own, golden)]
     for step, rates in zip(records, own.dropout, strict=True):
         if texts := list(_dropout(rates, golden.dropout[step - 1])):
             found.append(("dropout", "dropout", step, texts[0]))
@@ -91,6 +101,20 @@ def _optimizer(own: SettingsEntry, golden: SettingsEntry, manifest: Manifest) ->
             values = [list(map(float, side)) for side in sides]
             if _differ(*values):
                 yield setting, f"{setting} is {_both(*values)}"
+
+
+def _schedule(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
+    """Only until the golden's has come down, for past the end of training a curve means nothing."""
+    curve, has_fallen = list(golden.schedule.items()), False
+    for (step, rate), (_, following) in itertools.pairwise(curve):
+        if has_fallen and (following > rate or rate <= 0):
+            return
+        has_fallen |= following < rate
+        peak = max(earlier for at, earlier in curve if int(at) <= int(step))
+        if abs(own.schedule.get(step, rate) - rate) > _SAME_CURVE * peak:
+            rates = _both([own.schedule[step]], [rate])
+            yield f"the schedule differs later: at step {step} its learning rate is {rates}"
+            return
 
 
 def _clipping(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:

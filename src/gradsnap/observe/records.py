@@ -164,6 +164,9 @@ class StepRecord:
     # The update.
     learning_rates: set[float] = field(default_factory=set)
     scheduler_steps: int = 0
+    schedule: dict[int, float] = field(
+        default_factory=dict
+    )  # after the last step, the rates of some later ones
     unoptimized: set[str] = field(default_factory=set)  # the parameters here that no optimizer holds
     # By setting and value, the parameters that an optimizer stepped with it, as far as they can be named.
     settings: dict[str, dict[float, set[str]]] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import StartEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
+from gradsnap.judge.settings import later_rates
 from gradsnap.judge.splits import RANDOM
 from gradsnap.judge.start import describe_draws
 from gradsnap.observe.calls import stored_calls
@@ -40,6 +41,7 @@ from gradsnap.sources.command.feeding.storing import write_draws
 from gradsnap.sources.command.reference import ReferenceResults
 from gradsnap.sources.command.runs import is_clipped_by_hand, run_of
 from gradsnap.sources.command.supervisor import Launch, launch
+from gradsnap.sources.command.unreached import unreached
 
 _MOST_FOR_GIT = 50e6  # bytes. GitHub warns of a file this large
 
@@ -108,7 +110,15 @@ class RecordedCommand(contextlib.ExitStack):
                 self._weights, steps = run.weights.stats, running.steps()
                 self._note_interaction([rank.record for step in (plan.steps, 1) for rank in steps[step]])
                 self._store_draws(steps)
+                self._note_what_follows(later_rates([rank.record for rank in steps[plan.steps]]))
             yield run
+
+    def _note_what_follows(self, schedule: dict[str, float]) -> None:
+        assert self._manifest.command is not None and self._manifest.command.settings is not None
+        results = self._results
+        self._manifest.command.settings.schedule = {} if results.ended else schedule
+        if not results.ended:
+            self._manifest.unexercised += unreached(results.steps, results.written, bool(schedule))
 
     def _store_draws(self, steps: Steps) -> None:
         """The first probe has the reference's seeds, and unlike the reference, may be slowed by the watch on them."""

@@ -34,7 +34,6 @@ from gradsnap.sources.command.runs import DROPOUT, mean_loss
 from gradsnap.sources.command.sinks import Stored
 from gradsnap.sources.command.sketches import bands_of
 from gradsnap.sources.command.supervisor import Launch
-from gradsnap.sources.command.unreached import unreached
 
 _MOST_THREADS = 8  # each holds a shard in memory
 # Past these, for one step, routing is not stored: a router's tokens, and all the numbers of a full or sketched golden.
@@ -53,8 +52,7 @@ class ReferenceResults:
             _describe(starts, self.records, text),
             [start.weights for start in starts],
         )
-        if not launch.ended_early:
-            self.manifest.unexercised += unreached(self.steps, list(launch.written))
+        self.ended, self.written = launch.ended_early, list(launch.written)
         self._model, self._norm_errors = copy.copy(self.manifest), [0.0]  # this one keeps the weights' shapes
         self.manifest.tensors = {}
         self._gradient_norms = {

@@ -9,7 +9,7 @@ from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.unexercised import first_few
-from gradsnap.judge.draws import judge_draws, undealt_draws
+from gradsnap.judge.draws import judge_draws, other_parameters, undealt_draws
 from gradsnap.judge.judge import Judgement, differs_with_any_samples
 from gradsnap.observe.calls import stored_calls, stored_fingerprints
 from gradsnap.observe.plan import Feed, Plan
@@ -150,15 +150,18 @@ class _Feeding:
 
     def after(self, feed: Feed) -> Feed | Cause | None:
         """A run that was fed has differed all the same."""
-        if wrong := judge_draws(self._reader.manifest, self._judgement.records):
+        manifest, records = self._reader.manifest, self._judgement.records
+        if wrong := judge_draws(records):
             return Cause("draws", wrong[0].checks[0].where)
+        if text := other_parameters(manifest, self._step, records[self._step]):
+            return Cause("draws", text)
         if self._cause is not None and self._cause.cause == "other_rows":
             if feed.order is not None and feed.order + 1 < ORDERS and len(feed.samples) > 1:
                 return deal_draws(self._reader, self._steps, feed.order + 1)
             raise CannotFeed(
                 _STAYS_BEHIND if feed.at == "draws" else "its model still got others when it was fed"
             )
-        if undealt := undealt_draws(self._reader.manifest, self._step, self._judgement.records[self._step]):
+        if undealt := undealt_draws(manifest, self._step, records[self._step]):
             raise CannotFeed(f"its draws are split otherwise than by sample: {first_few(undealt)}")
         if unknown := [path for path in feed.left_behind if path not in self._recorded.idle_numbers]:
             raise CannotFeed(f"it is not known what {first_few(unknown)} counts")

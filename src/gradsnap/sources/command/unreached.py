@@ -8,7 +8,7 @@ from gradsnap.sources.command.messages import Step
 _CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".distcp")
 
 
-def unreached(steps: list[list[Step]], written: list[str]) -> list[str]:
+def unreached(steps: list[list[Step]], written: list[str], knows_schedule: bool) -> list[str]:
     """`written` are the files that the reference wrote in training."""
     ranks = [rank for step in steps for rank in step]
     rates = [max(rates_of([rank.record for rank in step]), default=0.0) for step in steps]
@@ -20,7 +20,7 @@ def unreached(steps: list[list[Step]], written: list[str]) -> list[str]:
         "a validation pass": any(rank.record.validated for rank in ranks),
         "a save": any(PurePath(path).suffix in _CHECKPOINTS for path in written),
         "the end of warm-up": not is_warming_up,
-        "the rest of the learning rate's schedule": is_warming_up or not is_scheduled,
+        "the rest of the learning rate's schedule": is_warming_up or knows_schedule or not is_scheduled,
     }
     if not (missed := [name for name, was_reached in reached.items() if not was_reached]):
         return []

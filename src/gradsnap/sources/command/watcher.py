@@ -33,6 +33,7 @@ from gradsnap.observe.instruments.losses import Losses
 from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.module_sums import ModuleSketches, held_boundaries, inner_modules
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
+from gradsnap.observe.instruments.schedules import Schedules
 from gradsnap.observe.instruments.start import describe_start
 from gradsnap.observe.instruments.state import summarize
 from gradsnap.observe.instruments.updates import WeightsInUse, note_settings
@@ -91,7 +92,7 @@ class Watcher:
         self._entry: nn.Module | None = None  # the module that is given the samples
         self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
         self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
-        self._in_training_pass, self._in_use = False, WeightsInUse()
+        self._in_training_pass, self._in_use, self._schedules = False, WeightsInUse(), Schedules()
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._undo: list[Callable[[], object]] = []
         self.optimizer_steps, self._had_dry_run = 0, False
@@ -325,6 +326,8 @@ class Watcher:
         self._binding.require_known(update.tensors)
         self.read_gradients(update.tensors, update.loss_scale)
         found = self._binding.of(update.tensors)
+        if not self._stepped:
+            self._schedules.note_step(self._optimizers())
         self._stepped |= found.keys()
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
@@ -387,6 +390,9 @@ class Watcher:
         if is_last and self._entry is not None and self._last_arguments:
             found = interacting_module(model, self._entry, self._last_arguments)
             record.interacting_module = found or record.interacting_module
+        if is_last:
+            advances = record.scheduler_steps
+            record.schedule, record.scheduler_steps = self._schedules.run_ahead(self.step), advances
         send(self._folder, self.step, *self._place, self._message)
         if is_last and stop:
             wait_to_be_stopped(self._folder)

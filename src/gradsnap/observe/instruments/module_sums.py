@@ -1,4 +1,4 @@
-"""Sketches of what modules take and give, in both directions. They only locate a failure.
+"""Sketches of what the built-in step's modules take and give, in both directions. They only locate a failure.
 
 Tokens are mixed as well as features, so a sketch is 16 numbers that add up over micro-batches and ranks.
 A module inside a block has one key, in the first step, with a row for its input and one for its output. A row
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gradsnap.golden.keys import DIAGNOSTIC_KINDS, INPUT_SUFFIX, key_of, parse_key
+from gradsnap.golden.keys import DIAGNOSTIC_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import Manifest
-from gradsnap.observe.instruments.instrument import Instrument, Watch
+from gradsnap.observe.instruments.instrument import Instrument, with_hooks
 from gradsnap.observe.instruments.projection import SKETCH_WIDTH, project, signs_at
 from gradsnap.observe.records import ModuleSums, StepRecord
 from gradsnap.observe.samples import SampleIndex
@@ -32,26 +32,22 @@ Place = tuple[str, str, int]  # kind, module and side
 
 
 class ModuleSketches(Instrument):
-    def __init__(
-        self, modules: dict[str, nn.Module], inner: Iterable[str], boundaries: Iterable[str], watch: Watch
-    ) -> None:
-        """The `inner` modules are watched in the first step, and the `boundaries` in every step."""
-        self._boundaries, self._finished = set(boundaries), dict[str, None]()
+    def __init__(self, modules: dict[str, nn.Module], names: Iterable[str]) -> None:
+        """The modules of these names are watched, in the first step."""
+        self._finished: dict[str, None] = {}
         # For each micro-batch: its tokens' sketches that are not mixed yet, and the sums of those that are.
         self._unmixed: dict[SampleIndex, dict[Place, Tensor]] = {}
         self._sums: dict[SampleIndex, dict[Place, np.ndarray]] = {}
-        self._sequence_first = False
-        self._stop_inner = []
-        for name in (*inner, *self._boundaries):
-            if name in modules and not isinstance(modules[name], torch.jit.ScriptModule):
-                stop = watch(modules[name], *(functools.partial(f, name) for f in (self._enter, self._leave)))
-                if name not in self._boundaries:
-                    self._stop_inner.append(stop)
+        self._stop = [
+            with_hooks(modules[name], *(functools.partial(f, name) for f in (self._enter, self._leave)))
+            for name in names
+            if name in modules and not isinstance(modules[name], torch.jit.ScriptModule)
+        ]
 
     def begin_step(self, step: int) -> None:
         super().begin_step(step)
-        while step > 1 and self._stop_inner:
-            self._stop_inner.pop()()
+        while step > 1 and self._stop:
+            self._stop.pop()()
 
     def before_forward(self, samples: SampleIndex) -> None:
         super().before_forward(samples)
@@ -76,8 +72,6 @@ class ModuleSketches(Instrument):
         if not self._fits(first := values[0], samples.shape):
             return
         sketches = self._unmixed.setdefault(samples, {})
-        if name in self._boundaries and ("activation", name, side) in sketches:
-            return  # its place among the boundaries is that of its first call
         # A second tensor, such as a residual or a router's weights, counts too.
         alike = [v for v in values if self._fits(v, samples.shape) and v.ndim == first.ndim]
         each = (self._sketch(value, samples.shape) for value in alike)
@@ -96,26 +90,16 @@ class ModuleSketches(Instrument):
         plain = type(value) in _PLAIN and value.layout == torch.strided and not value.is_nested
         if not plain or not value.is_floating_point() or not value.numel():
             return False
-        if value.shape[: len(leading)] == leading or value.shape[:-1] == (math.prod(leading),):
-            return True
-        # Only a command's model may put the sequence first, as Megatron's does.
-        turned = bool(self._boundaries) and value.ndim == 3 and value.shape[:2] == leading[::-1]
-        self._sequence_first |= turned
-        return turned
+        return value.shape[: len(leading)] == leading or value.shape[:-1] == (math.prod(leading),)
 
     def _sketch(self, value: Tensor, leading: tuple[int, ...]) -> Tensor:
-        with (
-            _disable_current_modes()
-        ):  # a probe's would slow these small products, and a checkpoint's count them
+        # A probe's modes would slow these small products, and a checkpoint's would count them.
+        with _disable_current_modes():
             rows = value.detach().reshape(math.prod(leading), -1)
             if rows.numel() <= _SLAB_ELEMENTS:
-                sketch = project(rows, SKETCH_WIDTH)
-            else:
-                slabs = rows.split(max(1, _SLAB_ELEMENTS // rows.shape[1]))
-                sketch = torch.cat([project(slab, SKETCH_WIDTH) for slab in slabs])
-            if self._sequence_first and len(leading) == 2 and value.shape[:2] != leading:
-                return sketch.view(*leading[::-1], -1).transpose(0, 1).flatten(0, 1)
-            return sketch
+                return project(rows, SKETCH_WIDTH)
+            slabs = rows.split(max(1, _SLAB_ELEMENTS // rows.shape[1]))
+            return torch.cat([project(slab, SKETCH_WIDTH) for slab in slabs])
 
     def _mix(self) -> None:
         unmixed, self._unmixed = self._unmixed, {}
@@ -158,7 +142,6 @@ def inner_modules(manifest: Manifest, modules: dict[str, nn.Module]) -> list[str
 def add_module_sums(
     snapshot: Snapshot,
     ranks: list[StepRecord],
-    manifest: Manifest,
     step: int,
     token_count: int,
     is_reference: bool = False,
@@ -170,14 +153,10 @@ def add_module_sums(
         for name in dict.fromkeys(name for rank in ranks for name in rank.module_order):
             for side in (_INPUT, _OUTPUT):
                 values = totals.get((kind, name, side))
-                if name in manifest.boundaries:
-                    key, row = key_of(kind, name if side == _OUTPUT else name + INPUT_SUFFIX, step), 0
-                else:
-                    key, row = key_of(kind, name, step), side
-                    if values is None and is_reference and (kind, name, 1 - side) in totals:
-                        values = blank
+                if values is None and is_reference and (kind, name, 1 - side) in totals:
+                    values = blank
                 if values is not None:
-                    snapshot.add(key, Piece(torch.from_numpy(values[None]), (row, 0)))
+                    snapshot.add(key_of(kind, name, step), Piece(torch.from_numpy(values[None]), (side, 0)))
 
 
 def _add_up(micro_batches: list[ModuleSums], token_count: int) -> dict[Place, np.ndarray]:

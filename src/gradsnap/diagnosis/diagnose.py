@@ -11,9 +11,11 @@ from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.diagnosis.locating import OUTPUT_HEAD
 from gradsnap.golden.keys import key_of
 from gradsnap.golden.task_kinds import TASKS
+from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.tolerances import NORM_MARGIN, Tolerances
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 
+_FEW = 6
 Finding = tuple[list[Cause], str | None]
 
 
@@ -30,7 +32,9 @@ def diagnose(evidence: Evidence) -> Finding:
         causes, module = _after_the_forward(evidence)
         causes += patterns.buffers(evidence)
     causes = patterns.structure(evidence) + causes
-    causes = causes or [Cause("unknown", "unknown: the errors fit no pattern that gradsnap knows")]
+    failing = evidence.failing()
+    which = f"the errors in {first_few(failing)}" if 0 < len(failing) <= _FEW else "the errors"
+    causes = causes or [Cause("unknown", f"unknown: {which} fit no pattern that gradsnap knows")]
     if evidence.reader.manifest.steps > 1:
         what = ", where only the updates differ" if evidence.parameter_kind == "update" else ""
         causes[0].evidence = f"first at step {evidence.step}{what}: {causes[0].evidence}"

@@ -1,13 +1,13 @@
 """Find the module where a run first departs, from the sketches of activations and of their gradients."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from gradsnap.diagnosis.evidence import Evidence
-from gradsnap.golden.keys import INPUT_SUFFIX, key_of, parse_key
+from gradsnap.diagnosis.location import common_module, is_within
+from gradsnap.golden.keys import key_of, parse_key
 from gradsnap.judge.verdict import block_usage
 from gradsnap.observe.measure.statistics import ERROR, GOLDEN
 
@@ -40,11 +40,6 @@ def _usage(evidence: Evidence, key: str) -> float | None:
     )
 
 
-def _input_usage(evidence: Evidence, kind: str, boundary: str) -> float | None:
-    """Only a command's golden has a boundary's input."""
-    return _usage(evidence, key_of(kind, boundary + INPUT_SUFFIX, evidence.step))
-
-
 def _usages(evidence: Evidence, kind: str) -> dict[str, float]:
     names = evidence.reader.manifest.boundaries
     found = {name: _usage(evidence, key_of(kind, name, evidence.step)) for name in names}
@@ -63,8 +58,6 @@ def first_forward(evidence: Evidence) -> str | None:
         if name not in usages:
             return None
         if usages[name] > 1:
-            if (_input_usage(evidence, "activation", name) or 0.0) > 1:
-                return None  # it came in with the input, from the code between two boundaries
             return _narrow_forward(evidence, name) if usages[name] > _JUMP * before else None
         before = usages[name]
     logits = _usage(evidence, key_of("logits", step=evidence.step)) or 0.0
@@ -75,17 +68,15 @@ def first_backward(evidence: Evidence) -> str | None:
     """The last module whose output gradient is right and whose own backward is not."""
     boundaries = evidence.reader.manifest.boundaries
     seen, wrong = departures(evidence, "activation_grad"), _failing_parameters(evidence)
-    if not wrong or not boundaries:
+    if not wrong or not boundaries or evidence.reader.manifest.command:  # whose trace tells
         return None
     if seen.get(boundaries[-1]):
         return OUTPUT_HEAD
     for index, name in reversed(list(enumerate(boundaries))):
-        inside = any(_within(parameter, name) for parameter in wrong)
+        inside = any(is_within(parameter, name) for parameter in wrong)
         if name in seen and not seen[name]:
             # What enters the first block has no sketch, so there an inner one must depart.
             inner = _narrow_backward(evidence, name, wrong)
-            if (entering := _input_usage(evidence, "activation_grad", name)) is not None and entering <= 1:
-                continue  # all that it passes back is right
             if index and seen.get(boundaries[index - 1]):
                 usages = _usages(evidence, "activation_grad")
                 return inner or (name if usages[boundaries[index - 1]] > _JUMP * usages[name] else None)
@@ -105,28 +96,19 @@ def _cuts_the_gradients(evidence: Evidence, earlier: list[str]) -> bool:
         and evidence.tolerances.precision.noise != "fp32"
     ):
         return False
-    before = [key for key in evidence.strong if any(_within(parse_key(key).name, name) for name in earlier)]
+    before = [key for key in evidence.strong if any(is_within(parse_key(key).name, name) for name in earlier)]
     return len(evidence.wrong) < len(evidence.strong) and bool(before) and evidence.wrong.keys() >= {*before}
 
 
 def holder_of_the_wrong(evidence: Evidence) -> str | None:
     """The module that holds every failing gradient, if that lies within one block."""
-    module = _common([name.rpartition(".")[0] for name in _failing_parameters(evidence)])
-    return module if any(_within(module, name) for name in evidence.reader.manifest.boundaries) else None
+    module = common_module([name.rpartition(".")[0] for name in _failing_parameters(evidence)])
+    return module if any(is_within(module, name) for name in evidence.reader.manifest.boundaries) else None
 
 
 def _failing_parameters(evidence: Evidence) -> list[str]:
     keys = [*evidence.wrong, *evidence.failing("grad", check="non_finite")]
     return [parse_key(key).name for key in keys]
-
-
-def _within(name: str, module: str) -> bool:
-    return f"{name}.".startswith(f"{module}.")
-
-
-def _common(modules: list[str]) -> str:
-    levels = zip(*(name.split(".") for name in modules), strict=False)
-    return ".".join(names[0] for names in itertools.takewhile(lambda names: len({*names}) == 1, levels))
 
 
 def _sides(evidence: Evidence, kind: str, block: str) -> list[tuple[_Side | None, _Side | None]]:
@@ -157,7 +139,7 @@ def _narrow_forward(evidence: Evidence, block: str) -> str:
     first = None
     for entering, leaving in _sides(evidence, "activation", block):
         first = first or next((side for side in (entering, leaving) if side and side.departs), None)
-        if not (first and leaving and leaving.departs and _within(first.module, leaving.module)):
+        if not (first and leaving and leaving.departs and is_within(first.module, leaving.module)):
             continue
         if entering and not entering.departs and leaving.error > _JUMP * entering.error:
             return leaving.module
@@ -181,10 +163,10 @@ def _narrow_backward(evidence: Evidence, block: str, wrong: list[str]) -> str | 
     if any(leaving and last.error < _JUMP * leaving.error for leaving in takers.values()):
         return block
     if any(takers[name] is None for name in innermost):
-        return _common([name.rpartition(".")[0] for name in innermost])
+        return common_module([name.rpartition(".")[0] for name in innermost])
     # Of several, one whose own gradients are wrong as well stands out.
-    guilty = [name for name in innermost if any(_within(parameter, name) for parameter in wrong)]
-    return _common(guilty or innermost)
+    guilty = [name for name in innermost if any(is_within(parameter, name) for parameter in wrong)]
+    return common_module(guilty or innermost)
 
 
 def _same(one: _Side, other: _Side) -> bool:

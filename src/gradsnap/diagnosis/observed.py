@@ -118,6 +118,9 @@ def only_buffers(comparison: Comparison) -> list[Cause]:
         return []
     names = first_few(list(dict.fromkeys(key.name for key in wrong)))
     rivals = "Their update may be wrong, or skipped, or repeated by a second or recomputed forward pass"
+    stats = comparison.first_failure.phase.measurement.stats if comparison.first_failure else {}
+    if any(stats[key].replica_gap > 0.1 * stats[key].error > 0 for key in map(str, wrong) if key in stats):
+        rivals = "Ranks hold different values, so each may update them from its own samples alone"
     return [Cause("buffers", f"only buffers differ after the step: {names}. {rivals}")]
 
 

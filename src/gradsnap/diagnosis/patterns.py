@@ -80,7 +80,8 @@ def scale(evidence: Evidence) -> list[Cause]:
     tight = [
         key for key in left if abs(strong[key].scale_error) * strong[key].norm > 10 * evidence.noise(key)
     ]
-    left = [key for key in tight if math.prod(strong[key].shape) > 1]
+    # A single number is always a multiple, so it counts only where nothing else is wrong.
+    left = [key for key in tight if math.prod(strong[key].shape) > 1 or len(evidence.wrong) == 1]
     while left and len(causes) < 3:
         factor = 1 + strong[left[0]].scale_error
         group = [key for key in left if key == left[0] or _has_factor(evidence, key, factor)]

@@ -8,7 +8,9 @@ import numpy as np
 
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.diagnose import diagnose
+from gradsnap.diagnosis.differences import differences
 from gradsnap.diagnosis.evidence import Evidence
+from gradsnap.diagnosis.location import Location
 from gradsnap.diagnosis.observed import (
     causes_at_the_start,
     causes_in_a_script,
@@ -17,8 +19,10 @@ from gradsnap.diagnosis.observed import (
     without_a_failing_phase,
 )
 from gradsnap.diagnosis.optimizers import optimizer_notes
+from gradsnap.diagnosis.phases import phase_of
 from gradsnap.diagnosis.resuming import what_was_lost
 from gradsnap.environment import environment_changes
+from gradsnap.golden.keys import parse_key
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.dtypes import dtype_name
@@ -68,6 +72,8 @@ def build_report(
         if judgement.objection and not is_certain:
             return dataclasses.replace(report, verdict="error", reason=judgement.objection, notes=[])
     _add_what_was_lost(explained, judgement)
+    if report.verdict == "fail":
+        _add_place(explained, judgement)
     unexercised = [
         *manifest.unexercised,
         *judgement.unexercised,
@@ -117,6 +123,21 @@ def _explain(
     if run.facts.own_loop and task.split > 1 and task.auxiliary_weight > 0:
         report.notes.append(_AUXILIARY_SHARES)
     return bool(seen) or any(cause.cause == "replicas" for cause in causes)
+
+
+def _add_place(report: Report, judgement: Judgement) -> None:
+    """As far as the results show it. A phase that is left open is for a command's trace to settle."""
+    if not judgement.failed:
+        return
+    steps = (
+        parse_key(tensor.name).step for tensor in judgement.comparison.tensors if tensor.status == "fail"
+    )
+    step = min([*steps, report.first_step or judgement.comparison.reader.manifest.steps])
+    phase = phase_of(judgement, report.diagnosis, step)
+    report.location = Location(step, phase=phase, module=report.first_module)
+    if judgement.comparison.reader.manifest.command:
+        report.differences = differences(judgement, report.first_step, report.observed_dtype)
+        report.differences += report.environment_changes
 
 
 def _add_what_was_lost(report: Report, judgement: Judgement) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports import markdown_report
@@ -45,15 +46,28 @@ def annotations(reports: list[Report]) -> list[str]:
         for report in (report for report in reports if report.verdict == verdict):
             explanation = details(report, explain_xfail=True)
             lines = [summary(report), *(line.removeprefix("  ") for line in explanation)]
-            found.append(_command(level, f"{verdict.upper()} {report.id}", lines))
+            found.append(_command(level, f"{verdict.upper()} {report.id}", lines, _file_and_line(report)))
     if all(report.verdict == "skip" for report in reports):
         found.append(_command("error", "gradsnap", ["Every run was skipped."]))
     return found
 
 
-def _command(level: str, title: str, lines: list[str]) -> str:
-    title = _escape(title).replace(":", "%3A").replace(",", "%2C")
-    return f"::{level} title={title}::{'%0A'.join(map(_escape, lines))}"
+def _file_and_line(report: Report) -> str:
+    """The properties that put an annotation on the failure's line, if that is in the repository."""
+    if report.location is None or report.location.file is None:
+        return ""
+    file, root = Path(report.location.file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+    if not file.is_relative_to(root) or "site-packages" in file.parts:
+        return ""
+    return f"file={_property(str(file.relative_to(root)))},line={report.location.line},"
+
+
+def _command(level: str, title: str, lines: list[str], properties: str = "") -> str:
+    return f"::{level} {properties}title={_property(title)}::{'%0A'.join(map(_escape, lines))}"
+
+
+def _property(text: str) -> str:
+    return _escape(text).replace(":", "%3A").replace(",", "%2C")
 
 
 def _escape(text: str) -> str:

@@ -33,6 +33,15 @@ def times(usage: float) -> str:
     return f"{usage:,.0f}×" if 100 <= usage < 1e6 else f"{usage:.{3 if usage > 0.9 else 2}g}×"
 
 
+def shade(usage: float | None) -> str:
+    """The class that colours an error, which is given over its tolerance."""
+    return (
+        "unknown"
+        if usage is None
+        else _TOKEN_SHADES[max(1, bisect.bisect_left(_TOKEN_LIMITS, usage)) if usage > 1 else 0]
+    )
+
+
 def _worst_of_groups(items: Sequence[T], size: int, usage: Callable[[T], float]) -> list[T]:
     groups = (items[start : start + size] for start in range(0, len(items), size))
     return [max(group, key=lambda item: severity(usage(item))) for group in groups]

@@ -8,14 +8,18 @@ import jinja2
 from gradsnap.golden.summary import plural, printable
 from gradsnap.reports import html_charts, html_hunts
 from gradsnap.reports.matrix import exit_code, left_out, tally
+from gradsnap.reports.module_tree import module_tree
 from gradsnap.reports.report import (
     Report,
     check_subject,
     describe_check,
+    earliest_checks,
+    earliest_failures,
     failures,
     option_words,
     public_rerun,
     summary,
+    where,
 )
 
 _ORDER = ("fail", "error", "xfail", "skip", "pass")
@@ -41,6 +45,10 @@ def render(reports: list[Report]) -> str:
         public_rerun,
         summary,
         tally,
+        where,
+        module_tree,
+        earliest_checks,
+        earliest_failures,
     )
     environment.filters |= {function.__name__: function for function in functions}
     numbered = list(enumerate(reports, 1))

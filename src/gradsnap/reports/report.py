@@ -5,11 +5,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradsnap.diagnosis.cause import Cause
+from gradsnap.diagnosis.location import Location, ModuleError
 from gradsnap.errors import CouldNotRun, Mismatch
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.redaction import redact_rerun
 from gradsnap.golden.summary import plural
 from gradsnap.judge.results import Check, TensorResult
+
+_ORDER_OF_KINDS = (
+    "weight",
+    "buffer",
+    "moment",
+    "logits",
+    "loss",
+    "grad",
+    "input_grad",
+    "grad_norm",
+    "update",
+)
 
 
 @dataclass
@@ -59,6 +72,10 @@ class Report:
         None  # in one row of the median sketched gradient, relative to that row
     )
     guard: str | None = None  # what kept a command from the user's files
+    location: Location | None = None  # of a failure
+    source_line: str | None = None  # the text there, less what could be a secret
+    differences: list[str] = field(default_factory=list)  # what a command was seen to do otherwise
+    modules: list[ModuleError] = field(default_factory=list)  # in the step that was traced
     output: str = ""  # the end of a crashed command's, for the terminal alone
 
     @property
@@ -98,7 +115,48 @@ def public_rerun(report: Report) -> str | None:
 
 
 def headline(report: Report) -> str:
-    return f"{report.verdict.upper()} {report.id}: {summary(report)}"
+    return f"{report.verdict.upper()} {after_verdict(report)}"
+
+
+def after_verdict(report: Report) -> str:
+    """A command's name may be hundreds of characters long, so it has a line among the details."""
+    return summary(report) if _is_named_by_command(report) else f"{report.id}: {summary(report)}"
+
+
+def _is_named_by_command(report: Report) -> bool:
+    return "command" in report.options and " -- " in report.id
+
+
+def where(report: Report) -> str | None:
+    """The place of a failure, in words."""
+    place = report.location or Location(report.first_step, module=report.first_module)
+    classes = {module.name: f" ({module.class_name})" for module in report.modules}
+    line = place.file and f"{place.file}:{place.line}"
+    parts = [
+        place.step and f"step {place.step}",
+        f"rank {place.rank}" if place.rank is not None and report.nproc > 1 else None,
+        place.phase,
+        place.module and place.module + classes.get(place.module, ""),
+        " at ".join(filter(None, (place.operator, line))),
+    ]
+    return ", ".join(part for part in parts if part) or None
+
+
+def earliest_checks(report: Report) -> list[Check]:
+    """The failing checks on all gradients or on routers, of the first step that has any."""
+    failing = [check for check in report.checks if not check.passed]
+    return [check for check in failing if parse_key(check.name).step == parse_key(failing[0].name).step]
+
+
+def earliest_failures(report: Report) -> list[TensorResult]:
+    """The failing tensors in the order in which training makes them. The last layer's gradient comes first."""
+
+    def order(numbered: tuple[int, TensorResult]) -> tuple[int, int, int]:
+        kind, _, step = parse_key(numbered[1].name)
+        place = _ORDER_OF_KINDS.index(kind) if kind in _ORDER_OF_KINDS else len(_ORDER_OF_KINDS)
+        return step, place, -numbered[0] if kind == "grad" else numbered[0]
+
+    return [tensor for _, tensor in sorted(enumerate(report.tensors), key=order) if tensor.status == "fail"]
 
 
 def failures(report: Report) -> list[TensorResult]:
@@ -124,7 +182,10 @@ def summary(report: Report) -> str:
         return (report.reason or "nothing was compared").splitlines()[0]
     statuses = [tensor.status for tensor in report.tensors]
     parts = [f"{statuses.count('pass')} of {len(statuses)} tensors match"]
-    for status, label in (("fail", "differ"), ("weak", "weak"), ("not_given", "not given")):
+    labels = {"fail": "differ", "weak": "weak", "not_given": "not given"}
+    if "fail" in statuses and "command" in report.options:
+        parts = [f"{statuses.count('fail')} of {len(statuses)} tensors {labels.pop('fail')}"]
+    for status, label in labels.items():
         if status in statuses:
             parts.append(f"{statuses.count(status)} {label}")
     if report.sketched:
@@ -162,7 +223,7 @@ def check_subject(check: Check) -> str:
 
 
 def details(
-    report: Report, most_tensors: int = 6, explain_xfail: bool = False, for_terminal: bool = False
+    report: Report, most_tensors: int = 4, explain_xfail: bool = False, for_terminal: bool = False
 ) -> list[str]:
     """The lines under the verdict line. Those `for_terminal` may hold secrets."""
     differs = report.verdict == "fail" or (explain_xfail and report.verdict == "xfail")
@@ -173,16 +234,21 @@ def details(
     if report.guard and not report.tensors:
         lines.append(f"guard: {report.guard}")
     if differs:
+        if place := where(report):
+            lines.append(f"where: {place}")
+        if report.source_line:
+            lines.append(f"       {report.source_line}")
         lines += [f"cause: {cause.evidence}" for cause in report.diagnosis]
-        if report.first_module:
-            lines.append(f"first module that departs: {report.first_module}")
-        lines += [f"{check_subject(c)}: {describe_check(c)}" for c in report.checks if not c.passed]
-        failing = failures(report)
+        lines += [f"differs: {difference}" for difference in report.differences]
+        lines += [f"{check_subject(check)}: {describe_check(check)}" for check in earliest_checks(report)]
+        failing = earliest_failures(report)
         lines += [f"{t.name}: {describe_check(t.worst)}" for t in failing[:most_tensors] if t.worst]
         if len(failing) > most_tensors:
             lines.append(f"and {len(failing) - most_tensors} more")
-        if report.environment_changes:
-            lines.append(f"changed since the recording: {'; '.join(report.environment_changes)}")
+        if changes := [change for change in report.environment_changes if change not in report.differences]:
+            lines.append(f"changed since the recording: {'; '.join(changes)}")
+    if _is_named_by_command(report):
+        lines.append(f"run: {report.id}")
     lines += [f"override: {override}" for override in report.overrides]
     lines += [f"note: {note}" for note in report.notes]
     lines += [f"unexercised: {entry}" for entry in report.unexercised]

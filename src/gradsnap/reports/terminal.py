@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gradsnap.golden.summary import printable
 from gradsnap.reports.matrix import numbered
-from gradsnap.reports.report import Report, details, summary
+from gradsnap.reports.report import Report, after_verdict, details
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold magenta"}
 
@@ -56,9 +56,9 @@ class Terminal:
     def report(self, report: Report) -> None:
         report = numbered(report, self._seen)
         verdict = (f"{report.verdict.upper():<5}", _STYLES.get(report.verdict, "yellow"))
-        self._console.print(Text.assemble(verdict, printable(f" {report.id}: {summary(report)}")))
+        self._console.print(Text.assemble(verdict, printable(f" {after_verdict(report)}")))
         for line in details(report, for_terminal=True):
             # A passing run takes one line, so what it shares with earlier ones is not repeated.
             if not (report.passed and line in self._noted):
-                self.say(line, "bold" if line.startswith("  cause") else "")
+                self.say(line, "bold" if line.startswith(("  where", "  cause")) else "")
             self._noted.add(line)

@@ -28,10 +28,11 @@ OTHER_RIGHT_CAUSES = {
     ("loop", "data_restarted"): {"stale_state"},  # that state is the place in the data
 }
 
-# Where the built-in step names the module, and a command cannot.
-NO_MODULE_FOR_A_COMMAND = {
-    "documents_attend": "The model is given one pack, in which the golden's samples are not recognised.",
-    "lengths_rounded_down": "Each rank's model is given a piece of each sample, and a piece is not recognised.",
+# The built-in step names the module that first reads a wrong value. A command names the one that made it.
+MODULE_FOR_A_COMMAND = {
+    "branch_folded_away": "model.layers.2.mlp",  # a hook between two of its parts
+    "nan_gradients": "model.layers.2.mlp",
+    "sliding_window_dropped": "model",  # which makes the mask
 }
 
 CASES = Path(__file__).with_name("policy_cases.py")
@@ -117,7 +118,7 @@ def assert_caught(way, fault, report):
 def test_every_bug_goes_through_all_ways_or_has_a_reason():
     assert sorted([*LAYOUT_OF, *BUILT_IN_ONLY]) == sorted(fault.name for fault in CATALOG)
     assert {bug for _, bug in OTHER_RIGHT_CAUSES} <= LAYOUT_OF.keys()
-    assert NO_MODULE_FOR_A_COMMAND.keys() <= {fault.name for fault in FAULTS if fault.module}
+    assert MODULE_FOR_A_COMMAND.keys() <= {fault.name for fault in FAULTS if fault.module}
 
 
 @through(map(trial_of, FAULTS))
@@ -127,7 +128,7 @@ def test_a_bug_fails_at_its_step_with_no_wrong_cause_or_module(report_of, trial,
     if way == "built-in":
         assert fault.causes & set(causes_of(report)) and report.first_module == fault.module, str(report)
     if way == "command":
-        module = None if fault.name in NO_MODULE_FOR_A_COMMAND else fault.module
+        module = MODULE_FOR_A_COMMAND.get(fault.name, fault.module)
         assert report.first_module == module, str(report)
 
 

@@ -1,6 +1,7 @@
 """--vary, through the real command."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -71,7 +72,7 @@ def test_among_32_combinations_two_bugs_are_each_narrowed_to_their_two_flags(gol
     assert not any("hunter2" in text for text in texts)
     grid = Path("report.html").read_text().split('class="matrix pairs"')[1].split("</table>")[0]
     assert (grid.count('class="pass"'), grid.count('class="fail"')) == (38, 2)
-    (rerun,) = (line for line in result.output.splitlines() if line.endswith("--plant --fused --zeros"))
+    (rerun,) = re.findall(r"  rerun: .*--plant --fused --zeros$", result.output, re.MULTILINE)
     assert snap(*shlex.split(rerun)[2:]).code == 1
 
 

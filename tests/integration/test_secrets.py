@@ -140,7 +140,7 @@ def test_a_real_run_shows_on_the_terminal_what_no_file_holds(golden, train, monk
     result = snap("verify", "--json", "r.json", "--html", "r.html", "--junit", "r.xml", "--markdown", "r.md")
     same, doubled, crashed = read_runs("r.json")
     assert [run["verdict"] for run in (same, doubled, crashed)] == ["pass", "fail", "error"], result.output
-    assert doubled["id"] == same["id"] + " #2" and f"FAIL  {doubled['id']}:" in result.output
+    assert doubled["id"] == same["id"] + " #2" and f"  run: {doubled['id']}\n" in result.output
     assert "it printed hunter1" in result.output and "--name doubled" in result.output
     assert "hunter2" not in result.output and "output" not in crashed
     assert not any("hunter" in line for line in result.output.splitlines() if line.startswith("::"))

@@ -113,15 +113,24 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
     reports = []
     for number, item in enumerate(planned, 1):
         place = f"[{number}/{len(planned)}]"
-        made = [_report(item, settings, observer, place)]
+        made, last = [_report(item, settings, observer, place)], item
         if _can_be_tighter(item, made[0]):
             plan = dataclasses.replace(item.plan, full_precision=True, lifts=True)
-            lifted = _report(dataclasses.replace(item, plan=plan, dtype="fp32"), settings, observer, place)
+            tighter = dataclasses.replace(item, plan=plan, dtype="fp32")
+            lifted = _report(tighter, settings, observer, place)
             if lifted.verdict == "error":
                 why = (lifted.reason or "").splitlines()[0]
                 made[0].unexercised.append(f"{NOT_LIFTED}: {why}")
             else:
                 made.append(lifted)
+                last = tighter if lifted.verdict == "fail" else item
+        if failed := [report for report in made if report.verdict == "fail"]:
+            from gradsnap.sources.command.locating import locate_failures
+
+            observer.on_start(f"{place} Looking for where it first differs")
+            locate_failures(
+                failed, last.command, last.plan, item.manifest, item.matrix.rule, settings.timeout
+            )
         for report in made:
             reports.append(apply_expectations(report, item.matrix.expected_failures))
             observer.on_report(reports[-1])

@@ -125,7 +125,7 @@ class Calibration:
 
     def errors_under(self, plan: Plan, must_repeat: bool = False) -> Floats:
         """A run's error in each result. Where a plan `redraws`, a step that had other samples counts as none."""
-        errors, probe, change = self.table.unmeasured(), plan.probe, None
+        errors, probe, change = self.table.zeros(), plan.probe, None
         assert probe is not None
         with self._source.run(plan) as run:
             for phase in run.phases:
@@ -139,8 +139,8 @@ class Calibration:
                     change = unrepeated(self._reader, phase, level, self._source.finest == "fp32")
                 if kind == "grad" and not (plan.feed or probe.tie_roundoff or probe == UNDISTURBED):
                     self._routing.note(probe.noise, phase.ranks)
-        if change is not None and probe == UNDISTURBED:
-            raise change
+            if change is not None and probe == UNDISTURBED:
+                raise change  # while the source still has the run, and can say where
         if change is not None and DISCONTINUOUS not in self._manifest.warnings:
             self._progress("Running the command undisturbed, to see whether it repeats itself")
             self.errors_under(dataclasses.replace(self._source.plan, probe=UNDISTURBED), must_repeat=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gradsnap.golden.keys import DIAGNOSTIC_KINDS, RESULT_KINDS, Key, key_of, parse_key
+from gradsnap.golden.keys import RESULT_KINDS, Key, key_of, parse_key
 from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.judge.tolerances import noise_length
@@ -44,14 +44,6 @@ class NoiseTable:
 
     def zeros(self) -> Floats:
         return np.zeros(self._length + self.manifest.steps)
-
-    def unmeasured(self) -> Floats:
-        """Zeros, but a command's activation that a probe does not see counts as all noise, and so is never blamed."""
-        errors = self.zeros()
-        if self.manifest.command is not None:
-            for key in self.manifest.keys(*DIAGNOSTIC_KINDS):
-                errors[self.spans[key]] = self.manifest.tensors[key].norm
-        return errors
 
     def pooled_over_steps(self, values: Floats) -> Floats:
         """Two draws say little of a tensor that has few elements or cells, so there its other steps' count too."""

@@ -19,7 +19,6 @@ SKETCHED_KINDS = ("logits", "grad", "input_grad", "update", "average")
 DETAILED_STEPS = 3
 
 OUTSIDE = "outside."  # before the name of a module that a command calls beside its model
-INPUT_SUFFIX = ":input"  # after a boundary's name, in the key of its input's sketch
 
 _STEP_PREFIX = re.compile(r"step([1-9]\d*)/")
 

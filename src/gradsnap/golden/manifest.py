@@ -204,7 +204,9 @@ class CommandEntry:
     start: StartEntry | None = None
     settings: SettingsEntry | None = None
     interacting_module: str | None = None  # the first in which one sample reaches another
+    setup: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # modules, by setting and by value
     # For each step:
+    targets: list[list[int]] = field(default_factory=list)  # in each micro-batch
     learning_rates: list[list[float]] = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)  # since the step before
     even_tokens: list[bool] = field(default_factory=list)  # whether every target had one weight in the loss

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import enum
 import itertools
 import os
 import re
@@ -29,6 +30,17 @@ _KEYWORD = (
 )
 # After such a name even a number is hidden.
 _SENSITIVE = r"(?i)token(?!s|iz)|key|secret|pass|pw|auth|cred|cookie|code|pin(?![a-z]|.mem)|otp|^-p$"
+# Of a model's settings and of the strings in its code, these are kept.
+_CHOICE = (
+    rf"{_KEYWORD}|(?:quick_?)?(?:[egr]|ge|re|se|si|swig|geg|leaky_re)?lu[26]?(?:_new|_fast|_pytorch_tanh)?|swish|tanh"
+    r"|sigmoid|softmax|mean|sum|-?inf|default|linear|dynamic|yarn|llama3|rope|rotary|absolute|causal|left|right"
+    r"|zeros|reflect|same|valid|(?i:layer_?norm|rms_?norm)"
+)
+_SOURCE_TEXT = (
+    r"""(?P<quote>\"{3}|'{3}|["'])(?P<text>(?:\\.|.)*?)(?:(?P=quote)|$)|(?P<comment>#.*)"""
+    r"|(?<![\w.])(?:0[xX]\w{5,}|\d[\d_]{7,})"
+)
+_MOST_SOURCE = 200  # characters
 
 # What the terminal does not show.
 _SECRET = (
@@ -112,6 +124,30 @@ def redact_rerun(text: str) -> str:
     if command := words[end + 1 :]:
         kept += ["--", _quote(redact(command[0])) if len(command) == 1 else redact(shlex.join(command))]
     return " ".join(kept)
+
+
+def redact_source(line: str) -> str:
+    """A line of Python without its comment, its long numbers and what its strings hold, unless that is a switch."""
+
+    def hidden(found: re.Match[str]) -> str:
+        if found["comment"]:
+            return ""
+        if found["quote"]:
+            return found[0] if _is(_CHOICE, found["text"]) else f"{found['quote']}{HIDDEN}{found['quote']}"
+        return HIDDEN
+
+    return mask(re.sub(_SOURCE_TEXT, hidden, line)).strip()[:_MOST_SOURCE]
+
+
+def harmless_setting(name: str, value: object) -> str | None:
+    """A setting's value as text, if it is a plain one that cannot be a secret."""
+    if value is None or type(value) is bool:
+        return str(value)
+    if re.search(_SENSITIVE, name):
+        return None
+    if isinstance(value, int | float) and not isinstance(value, enum.Enum):
+        return f"{value:.9g}" if abs(value) <= 10**7 else None
+    return value if type(value) is str and _is(_CHOICE, value) else None
 
 
 def mask(text: str) -> str:

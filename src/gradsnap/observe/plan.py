@@ -68,6 +68,7 @@ class Plan:
     redraws: bool = False  # give its model other random numbers
     reseeds: bool = False  # give it other random numbers from its start. Only that start is looked at
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
+    traces: bool = False  # its operators, in the first steps, and without torch.compile
     sketch: bool = False  # the reference's large tensors
     seeded: dict[str, TensorEntry] = field(default_factory=dict)  # weights to give a sketched reference
     mapping: str | None = None

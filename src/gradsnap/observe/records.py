@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradsnap.observe.trace import Trace
+
 # Kernels may differ between a pass and its recomputation, and TF32 does not show in a dtype.
 FINEST_ROUNDING = 2.0**-10
 
@@ -13,6 +15,8 @@ CALLED, CALLED_IN_EVAL = "()", "(eval)"
 IN_THE_LOSS = "the loss"  # in the place of a module's name
 # A sample's tokens without its padding, or for other data a few mixtures of its values.
 Fingerprint = tuple[int, ...] | tuple[float, ...]
+# By setting, and then by its value: the modules that have it.
+Setup = dict[str, dict[str, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,8 @@ class StepRecord:
     # The forward and backward passes.
     backwards: int = 0
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
-    token_weights: list[float] = field(default_factory=list)  # of one target in each cross-entropy
+    token_weights: list[float] = field(default_factory=list)  # of one target in each backward pass
+    targets: list[int] = field(default_factory=list)  # how many each of those had
     validated: bool = False  # the model was called in eval mode, without gradients
     model_gave_loss: bool = False
     model_drew: bool = False  # random numbers
@@ -154,6 +159,8 @@ class StepRecord:
     module_order: dict[str, None] = field(default_factory=dict)  # in which they first finished
     outside_modules: dict[str, bool] = field(default_factory=dict)  # by prefix, whether each has been called
     unplaced_modules: set[str] = field(default_factory=set)  # the classes of others that have been
+    trace: Trace | None = None  # of a command whose plan asks for it
+    setup: Setup = field(default_factory=dict)  # in a command's first step
     # The routers of a mixture of experts, by the golden's keys.
     routers: dict[tuple[str, str], np.ndarray] = field(
         default_factory=dict

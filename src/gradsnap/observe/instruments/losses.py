@@ -1,5 +1,7 @@
 """What a script back-propagates, and how its loss weighs each target."""
 
+import functools
+
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,8 +25,11 @@ class Losses(Instrument):
             return
         found.loss += float(loss) / self.scale
         entropies = [node for node in graph_nodes(loss) if node.name().startswith("NllLoss")]
-        if len(entropies) == 1:  # its gradient at a target is that target's weight
-            entropies[0].register_hook(lambda inputs, _: found.token_weights.append(_token_weight(inputs[0])))
+        if entropies:
+            found.token_weights.append(0.0)
+            found.targets.append(0)
+        for node in entropies:
+            node.register_hook(functools.partial(_note_targets, found, len(found.targets) - 1))
 
     def forget(self) -> None:
         """The gradients have been zeroed, so the losses so far may have left none."""
@@ -36,12 +41,16 @@ class Losses(Instrument):
         record.loss = None if record.loss is None or found.loss is None else record.loss + found.loss
         record.backwards += found.backwards
         record.token_weights += found.token_weights
+        record.targets += found.targets
 
     @property
     def has_pending(self) -> bool:
         return bool(self._found.backwards)
 
 
-def _token_weight(gradient: Tensor) -> float:
+def _note_targets(found: StepRecord, at: int, gradients: tuple[Tensor, ...], _: object) -> None:
+    """A cross-entropy's gradient at a target is that target's weight. Of several, the heaviest counts."""
     with _disable_current_modes():  # or a probe would take this minimum for a discontinuity of the model's
-        return -float(to_local(gradient).min())
+        gradient = to_local(gradients[0])
+        found.token_weights[at] = max(found.token_weights[at], -float(gradient.min()))
+        found.targets[at] += int(gradient.count_nonzero())

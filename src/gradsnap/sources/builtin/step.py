@@ -127,7 +127,7 @@ class Replay:
         yield Activations(outermost, held_boundaries(self.manifest, outermost))
         # Under a mapping, a module of the same name may lay its features out in another way.
         if not context.run.compile and context.mapping == Mapping():
-            yield ModuleSketches(outermost, inner_modules(self.manifest, outermost), (), with_hooks)
+            yield ModuleSketches(outermost, inner_modules(self.manifest, outermost))
         if plan.golden is None:
             yield RoutingRecorder(model, with_hooks)
         else:
@@ -276,7 +276,7 @@ class Replay:
         ranks = [record for _, record in everyone]
         if any(rank.module_sums for rank in ranks):
             count = int((layout.stored_rows(layout.positions([*range(layout.rows)])) >= 0).sum())
-            add_module_sums(snapshot, ranks, self.manifest, step, count, self._plan.golden is None)
+            add_module_sums(snapshot, ranks, step, count, self._plan.golden is None)
         for rank in (*ranks, self.monitor.record):
             rank.module_sums = []
         return ranks

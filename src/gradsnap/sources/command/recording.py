@@ -41,6 +41,7 @@ from gradsnap.sources.command.feeding.storing import write_draws
 from gradsnap.sources.command.reference import ReferenceResults
 from gradsnap.sources.command.runs import is_clipped_by_hand, run_of
 from gradsnap.sources.command.supervisor import Launch, launch
+from gradsnap.sources.command.traces import ProbeTraces
 from gradsnap.sources.command.unreached import unreached
 
 _MOST_FOR_GIT = 50e6  # bytes. GitHub warns of a file this large
@@ -61,7 +62,8 @@ class RecordedCommand(contextlib.ExitStack):
         self._dtypes, self._progress = dtypes, progress
         self._waiting: Launch | None = None  # the first probe's
         self._results, self._manifest = results, results.manifest
-        self.plan = dataclasses.replace(plan, golden=str(self._folder))
+        self.plan = dataclasses.replace(plan, golden=str(self._folder), traces=True)
+        self._traces = ProbeTraces()
         self.finest = PRECISIONS[self._manifest.reference["dtype"]].noise
         self._steps = dict(enumerate(results.steps, 1))
         first_step, calls = results.records[0], [call for rank in results.steps[0] for call in rank.calls]
@@ -111,7 +113,8 @@ class RecordedCommand(contextlib.ExitStack):
                 self._note_interaction([rank.record for step in (plan.steps, 1) for rank in steps[step]])
                 self._store_draws(steps)
                 self._note_what_follows(later_rates([rank.record for rank in steps[plan.steps]]))
-            yield run
+            with self._traces.taking(plan, running):
+                yield run
 
     def _note_what_follows(self, schedule: dict[str, float]) -> None:
         assert self._manifest.command is not None and self._manifest.command.settings is not None
@@ -190,6 +193,7 @@ class RecordedCommand(contextlib.ExitStack):
     def examine(self, reader: Reader, calibration: Calibration) -> None:
         manifest, recorded = reader.manifest, reader.manifest.command
         assert recorded is not None
+        self._traces.write(reader)
         recorded.start = self._find_draws()
         # Many models draw for a layer drop that is zero. One that was fed has matched under other seeds.
         was_fed = recorded.feedable or recorded.loader_feedable

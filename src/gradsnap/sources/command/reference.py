@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradsnap.calibrate.results import write_result, write_routers
+from gradsnap.diagnosis.differences import join_setups
 from gradsnap.errors import InputError
 from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.manifest import BufferEntry, CommandEntry, Manifest, TensorEntry
@@ -21,13 +22,11 @@ from gradsnap.golden.unexercised import first_few
 from gradsnap.golden.writer import PACKED, Writer
 from gradsnap.judge.dtypes import dtype_name
 from gradsnap.judge.settings import describe_settings
-from gradsnap.observe.instruments.module_sums import add_module_sums
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.measure.sketched import add_cells
 from gradsnap.observe.records import Observed, StepRecord, even_tokens, rates_of
-from gradsnap.observe.samples import KnownSamples
-from gradsnap.observe.snapshot.pieces import Snapshot, assemble, joined
-from gradsnap.sources.command.feeding.storing import calls_in_order, write_samples
+from gradsnap.observe.snapshot.pieces import joined
+from gradsnap.sources.command.feeding.storing import write_samples
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.placing.outside import drop_uncalled
 from gradsnap.sources.command.runs import DROPOUT, mean_loss
@@ -90,9 +89,6 @@ class ReferenceResults:
                 entry.gradient = "recorded"
             elif entry.gradient == "recorded":
                 entry.gradient = "none"
-        finished = dict.fromkeys(name for rank in self.records[0] for name in rank.module_order)
-        known = {name for name in manifest.boundaries if key_of("activation", name) in manifest.tensors}
-        manifest.boundaries = [name for name in finished if name in known]
 
     def _write_later_steps(self, writer: Writer) -> None:
         for step in range(DETAILED_STEPS + 1, len(self.steps) + 1):
@@ -166,16 +162,10 @@ class ReferenceResults:
         for key in (key_of("average", name, step) for name in self.manifest.parameters):
             if _held(backward, key) and (values := self._stored(backward, key)).any():
                 self._describe_sketch(key, _write(writer, key, values))
-        self._write_modules(step, writer)
+        self._write_routers(step, writer)
 
-    def _write_modules(self, step: int, writer: Writer) -> None:
-        """The sketches of their inputs and outputs, and the routers' choices."""
-        records, snapshot = self.records[step - 1], Snapshot()
-        token_count = KnownSamples(calls_in_order(self.steps[step - 1])).token_count
-        if step <= DETAILED_STEPS:
-            add_module_sums(snapshot, records, self._model, step, token_count, is_reference=True)
-        for key, pieces in snapshot.pieces.items():
-            write_result(writer, key, assemble(pieces))
+    def _write_routers(self, step: int, writer: Writer) -> None:
+        records = self.records[step - 1]
         routers = [rows for rank in records for rows in rank.routers.values()]
         most = _MOST_SKETCHED_ROUTING if self._model.sketched else _MOST_ROUTING
         tokens = max(map(len, routers), default=0) * len(records)
@@ -213,6 +203,8 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
         even_tokens=list(map(even_tokens, steps)),
         settings=describe_settings(steps),
         exact_norms=True,
+        setup=join_setups(steps[0]),
+        targets=[[count for rank in ranks for count in rank.targets] for ranks in steps],
     )
     dtype = dtype_name(functools.reduce(Observed.__or__, (rank.precision for rank in last)))
     manifest.reference = {"dtype": dtype, "device": starts[0].device, "nproc": len(starts)}

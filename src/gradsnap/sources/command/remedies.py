@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from gradsnap.diagnosis.cause import Cause
+from gradsnap.diagnosis.location import Location
 from gradsnap.diagnosis.other_samples import are_the_same, explain_samples
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS
@@ -54,6 +55,7 @@ def follow_up(
         return report if differs_with_any_samples(judgement.comparison) else _could_not_run(report, str(why))
     if isinstance(found, Cause):
         notes = [note for note in report.notes if found.evidence not in note]
+        report.location, report.first_module = Location(failure.phase.step, phase="data"), None
         return dataclasses.replace(report, verdict="fail", reason=None, diagnosis=[found], notes=notes)
     if found is not None:
         again = with_feed(again, found, judgement.comparison.reader.manifest)

@@ -1,6 +1,5 @@
 """Join what a launch's ranks measured into a `Run`."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -10,14 +9,11 @@ from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.verdict import pooled_scale_error
-from gradsnap.observe.calls import stored_calls
-from gradsnap.observe.instruments.module_sums import add_module_sums
 from gradsnap.observe.measure.ranks import Elementwise, Measurement
 from gradsnap.observe.measure.sketched import measure_against
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import Observed, StepRecord
 from gradsnap.observe.run import Phase, Run, RunFacts
-from gradsnap.observe.samples import KnownSamples
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.precision import PRECISIONS, ROUNDOFF
 from gradsnap.sources.command.messages import Start, Step
@@ -71,26 +67,9 @@ def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwi
         backward.not_given.add(average)  # unless it was measured
         if not any(record.averages_moved for record in records):
             backward.stats.pop(average, None)
-    if reader.manifest.keys("activation", step=step):
-        token_count = KnownSamples(stored_calls(reader, step)).token_count
-        add_module_sums(snapshot, records, reader.manifest, step, token_count)
-        _fit_gradients_scale(snapshot, reader, step)
     backward.stats |= measure_against(snapshot, reader, elementwise).stats
     yield Phase(step, BACKWARD_KINDS, backward, records)
     yield Phase(step, OPTIMIZER_KINDS, combine_ranks([rank.update for rank in ranks], reader), records)
-
-
-def _fit_gradients_scale(snapshot: Snapshot, reader: Reader, step: int) -> None:
-    """Give activations' gradients the golden's scale at the last boundary.
-
-    A script may make up for any factor in them later, as averaging over ranks does.
-    """
-    keys = (key_of("activation_grad", name, step) for name in reversed(reader.manifest.boundaries))
-    if last := next((key for key in keys if key in snapshot.pieces and key in reader.manifest.tensors), None):
-        factor = float(snapshot.pieces[last][0].values.norm() / reader.tensor(last).norm())
-        for key, pieces in snapshot.pieces.items():
-            if parse_key(key).kind == "activation_grad" and 0 < factor < math.inf:
-                pieces[:] = [dataclasses.replace(piece, divisor=factor) for piece in pieces]
 
 
 def mean_loss(ranks: list[StepRecord]) -> float | None:

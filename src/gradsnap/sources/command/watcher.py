@@ -31,9 +31,10 @@ from gradsnap.observe.instruments.dropout_rates import DropoutRates
 from gradsnap.observe.instruments.instrument import CallTable, Instrument
 from gradsnap.observe.instruments.losses import Losses
 from gradsnap.observe.instruments.micro_batches import Samples
-from gradsnap.observe.instruments.module_sums import ModuleSketches, held_boundaries, inner_modules
+from gradsnap.observe.instruments.operators import Operators
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
 from gradsnap.observe.instruments.schedules import Schedules
+from gradsnap.observe.instruments.setup import ModelSetup
 from gradsnap.observe.instruments.start import describe_start
 from gradsnap.observe.instruments.state import summarize
 from gradsnap.observe.instruments.updates import WeightsInUse, note_settings
@@ -44,7 +45,6 @@ from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import IN_THE_LOSS, State, StepRecord
 from gradsnap.observe.samples import KnownSamples, SampleIndex
 from gradsnap.observe.snapshot.buffers import add_buffers, named_buffers
-from gradsnap.observe.snapshot.mapping import Mapping
 from gradsnap.observe.snapshot.parameters import Parameters
 from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 from gradsnap.observe.structure import disable_dropout, find_boundaries
@@ -65,6 +65,7 @@ from gradsnap.sources.command.feeding.intake import Intake
 from gradsnap.sources.command.interaction import embeddings_in, interacting_module, mixes_samples
 from gradsnap.sources.command.late_reduction import reduce_early, spread_over_ranks
 from gradsnap.sources.command.messages import Start, Step
+from gradsnap.sources.command.module_names import golden_modules
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
 from gradsnap.sources.command.script_dtypes import precision_of_step
 from gradsnap.sources.command.seeds import python_generators, reseed_generators
@@ -173,9 +174,10 @@ class Watcher:
             yield RoutingReplay(model, sink.reader, self._calls, probe=self._plan.probe)
             yield (buffers := Buffers(self._binding.model, sink.reader, mapping))
             buffers.note_start()
-        # Under a mapping, a module of the same name may lay its features out in another way.
-        inner = inner_modules(sink.manifest, modules) if mapping == Mapping() else []
-        yield ModuleSketches(modules, inner, held_boundaries(sink.manifest, modules), self._calls)
+        names = golden_modules(model, self._binding.parameters)
+        yield ModelSetup(dict(names))
+        if self._plan.traces:
+            yield Operators(names)
 
     def _state(self) -> State:
         """Less the optimizer's settings: a script may set those at any time between two steps."""

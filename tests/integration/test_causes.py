@@ -35,6 +35,7 @@ def changed(tmp_path):
         torch.manual_seed(0)
         results = {key: torch.randn(shape) for key in keys} | ({"loss": torch.tensor(2.0)} if loss else {})
         reader, snapshot = handmade_golden(tmp_path, results, 1e-6), Snapshot()
+        reader.manifest.reference["dtype"] = "fp32"
         reader.manifest.command = CommandEntry("train") if command else None
         for key, values in results.items():
             snapshot.add_whole(key, change(key, values))

@@ -13,8 +13,14 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+DEMO := $(VENV)/demo
+TWO_RANKS := $(BIN)/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+
+# Records a script on one rank, passes it on two, and then finds a bug's line. That last check must exit with 1.
 demo: setup
-	$(BIN)/snap verify goldens/tiny-llama --strategy ddp,fsdp2 --nproc 2 --dtype fp32,bf16
+	$(BIN)/snap record --out $(DEMO) --force --calibrate fp32 -- $(BIN)/python examples/command/train.py
+	$(BIN)/snap verify $(DEMO) -- $(TWO_RANKS) examples/command/train.py
+	$(BIN)/snap verify $(DEMO) --html $(DEMO).html -- $(TWO_RANKS) examples/command/train.py --scale-queries; test $$? = 1
 
 # Compiled first, since hundreds of processes import the source, and may be told to write no bytecode.
 test: setup

@@ -71,7 +71,9 @@ def convnet_commands(draw, seed):
 
 
 def fed_commands(draw):
-    pattern, *words = draw.choice(["stream", "masked", "masked packed", "diffusion recompute"]).split()
+    pattern, *words = draw.choice(
+        ["stream", "masked", "masked packed positions", "diffusion recompute"]
+    ).split()
     parts = draw.choice([1, 2])
     yield 1, [SCRIPTS / "loaders.py", pattern, 16 // parts, parts, *words]
     for _ in range(RUNS):

@@ -41,7 +41,9 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def golden(train, tmp_path_factory):
-    return os.fspath(gradsnap.record(tmp_path_factory.mktemp("golden"), command=train(), calibrate="fp32"))
+    return os.fspath(
+        gradsnap.record(tmp_path_factory.mktemp("golden"), command=train(), calibrate="fp32", steps=3)
+    )
 
 
 @pytest.fixture(autouse=True)

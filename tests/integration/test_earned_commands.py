@@ -103,9 +103,9 @@ def test_a_moving_average_is_compared_or_listed(lifted, train):
     assert report.passed and "moving average" in " ".join(report.unexercised), report
 
 
-def test_a_pass_lists_the_schedule_and_a_clamp_that_never_acted(golden, train):
+def test_a_pass_lists_what_comes_later_and_a_clamp_that_never_acted(golden, train):
     listed = " ".join(verify(golden, train()).unexercised)
-    assert "schedule after step 3" in listed and "clamp 1" in listed and "initialisation" not in listed
+    assert "what comes after step 10" in listed and "clamp 1" in listed and "initialisation" not in listed
 
 
 def test_a_doubled_loss_is_not_excused_where_clipping_hides_the_scale(train):

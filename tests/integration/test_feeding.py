@@ -36,7 +36,7 @@ def check(tmp_path_factory):
         ("stream 8 1 peek", "2 2 2 peek prefetch validate"),
         ("masked 2 4", "2 4 1"),
         ("masked 2 4", "2 8 1 context_parallel"),
-        ("masked 4 2 packed", "2 2 2 packed"),
+        ("masked 4 2 packed positions", "2 2 2 packed positions"),
         ("diffusion 8 1", "2 2 2 recompute"),
     ],
 )
@@ -69,7 +69,7 @@ def test_the_references_own_layout_is_not_fed(check):
         ("stream 8 1 peek", "1 4 2 workers", "shared_rows", "samples come again"),
         ("masked 2 4", "2 4 1 mean_of_means", "normalisation", "a mean of means"),
         ("masked 2 4", "2 4 1 no_broadcast", "replicas", "before the first step"),
-        ("masked 4 2 packed", "2 4 2 packed", "batch_size", "tokens on average"),
+        ("masked 4 2 packed positions", "2 4 2 packed positions", "batch_size", "tokens on average"),
         ("diffusion 8 1", "2 4 1 one_seed", "draws", "their draws are equal"),
         ("diffusion 8 1", "2 4 1 other_rate", "draws", "with p=0.5, and the reference with p=0.75"),
     ],

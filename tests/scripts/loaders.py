@@ -118,7 +118,7 @@ class MaskedModel(nn.Module):
         super().__init__()
         self.tokens, self.positions, self.head = (
             nn.Embedding(40, 16),
-            nn.Embedding(16, 16) if "packed" in words else None,
+            nn.Embedding(16, 16) if "positions" in words else None,
             nn.Linear(16, 40),
         )
 
@@ -126,6 +126,7 @@ class MaskedModel(nn.Module):
         hidden = self.tokens(input_ids)
         if cu_seqlens is not None:
             assert longest == cu_seqlens.diff().max()
+        if self.positions is not None:
             hidden = hidden + self.positions(
                 torch.cat([torch.arange(length) for length in cu_seqlens.diff()])
             )

@@ -65,7 +65,9 @@ class Tolerances:
         self._noise = reader.tensor(key_of("noise", name)).double().numpy()
         self._roundoff = ROUNDOFF[precision.noise]
         self._margin = FP32_MARGIN if precision.noise == "fp32" else 1.0
-        recorded = PRECISIONS.get(manifest.reference["dtype"], precision) if manifest.command else precision
+        recorded = (
+            PRECISIONS.get(manifest.reference.get("dtype", ""), precision) if manifest.command else precision
+        )
         self._has_masters = precision.has_master_weights and recorded.has_master_weights
         self._last: dict[str, tuple[Stats, float, Limits]] = {}
 

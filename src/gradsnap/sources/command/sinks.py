@@ -31,6 +31,7 @@ from gradsnap.sources.command.shared_norms import SharedNorms
 from gradsnap.sources.command.sketches import bands_of, cells_of, is_sketched, put_placeholders
 
 _WRITING_THREADS = 4
+_BYTES_OF_A_STEP = 2048  # for each parameter, while its coarse sketches are being recorded
 
 
 class Stored(NamedTuple):
@@ -63,7 +64,7 @@ def require_room(folder: Path, needed: float, what: str) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise InputError(
             f"{what} needs {needed / 1e9:.3g} GB, and the disk of {folder} has {free / 1e9:.3g} GB free. Free some "
-            "space, record with --sketch, or give the command a smaller model."
+            "space, record with --sketch or fewer --steps, or give the command a smaller model."
         )
 
 
@@ -86,8 +87,10 @@ class ReferenceSink:
             * min(plan.steps, DETAILED_STEPS)
             * sum(math.prod(self.manifest.parameter_shape(name)) for name in trained)
         )
-        if not plan.sketch:
-            require_room(folder, 4 * (self.manifest.parameter_count() + results), "This golden")
+        whole = 0 if plan.sketch else 4 * (self.manifest.parameter_count() + results)
+        require_room(
+            folder, whole + _BYTES_OF_A_STEP * plan.steps * len(self.manifest.parameters), "This golden"
+        )
         (folder / "pieces").mkdir(exist_ok=True)
         self._claimed: dict[str, bool] = {}
         self._pool, self._writes = ThreadPoolExecutor(_WRITING_THREADS), list[Future[None]]()

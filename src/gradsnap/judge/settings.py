@@ -107,7 +107,7 @@ def _schedule(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
     """Only until the golden's has come down, for past the end of training a curve means nothing."""
     curve, has_fallen = list(golden.schedule.items()), False
     for (step, rate), (_, following) in itertools.pairwise(curve):
-        if has_fallen and (following > rate or rate <= 0):
+        if rate <= 0 or (has_fallen and following > rate):
             return
         has_fallen |= following < rate
         peak = max(earlier for at, earlier in curve if int(at) <= int(step))

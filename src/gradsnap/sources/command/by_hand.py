@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.sources.command.engines.engine import Update
+from gradsnap.sources.command.operator_mode import OperatorMode
 
 
 class UnwatchedWeights:
@@ -32,18 +32,12 @@ class UnwatchedWeights:
         return backwards > earlier and len(before) == len(self._sums) and repr(before) != repr(self._sums)
 
 
-class HandUpdates(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class HandUpdates(OperatorMode):
     def __init__(self, on_read: Callable[[], None]) -> None:
         super().__init__()
         self.parameters: list[Tensor] = []
         self._on_read, self._gradients = on_read, set[int]()
         self._before: list[Tensor] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def after_backward(self) -> None:
         self._before = [to_local(p).detach().clone() for p in self.parameters]
@@ -52,13 +46,11 @@ class HandUpdates(TorchDispatchMode):
     def stop_waiting(self) -> None:
         self._gradients = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._gradients and self._reads_gradient(func, args):
             self.stop_waiting()
             self._on_read()
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _reads_gradient(self, func: Any, args: Any) -> bool:
         """Reducing or scaling one in place is still a part of making it."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradsnap.sources.command.operator_mode import OperatorMode
 
 aten = torch.ops.aten
 
@@ -22,19 +23,11 @@ def exact_norms(tensors: Iterable[Tensor]) -> AbstractContextManager[Any]:
     return _WideNorms()
 
 
-class _WideNorms(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
+class _WideNorms(OperatorMode):
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._foreach_norm.Scalar:
-            return [_norm(values, *args[1:2], **(kwargs or {})) for values in args[0]]
-        return (_norm if func is aten.linalg_vector_norm.default else func)(*args, **(kwargs or {}))
+            return [_norm(values, *args[1:2], **kwargs) for values in args[0]]
+        return (_norm if func is aten.linalg_vector_norm.default else func)(*args, **kwargs)
 
 
 def _norm(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:

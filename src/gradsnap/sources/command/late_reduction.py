@@ -5,31 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.snapshot.pieces import Piece
+from gradsnap.sources.command.operator_mode import OperatorMode
 
 
-class ReducedElements(TorchDispatchMode):
+class ReducedElements(OperatorMode):
     """Counts those that go into all-reduces and reduce-scatters."""
 
-    supports_higher_order_operators = True
     count = 0
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "c10d" in func.namespace and "reduce" in func.__name__:
             self.count += max(
                 sum(v.numel() for v in tree_leaves(arg) if isinstance(v, Tensor)) for arg in args
             )
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def reduce_early(gradients: dict[str, list[Piece]], manifest: Manifest) -> None:

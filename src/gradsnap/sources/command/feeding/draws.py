@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import parse_key
@@ -21,6 +20,7 @@ from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import DrawsRecord
 from gradsnap.sources.command.channel import place
 from gradsnap.sources.command.feeding.intake import Intake
+from gradsnap.sources.command.operator_mode import OperatorMode
 
 _DISTRIBUTIONS = {
     "rand": "uniform", "uniform": "uniform", "randn": "normal", "normal": "normal", "randint": "integers",
@@ -30,9 +30,7 @@ _DISTRIBUTIONS = {
 _DEFAULTS = {"from": 0, "to": 1, "low": 0, "high": None, "mean": 0, "std": 1, "p": None, "lambd": 1}
 
 
-class Draws(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Draws(OperatorMode):
     def __init__(self, plan: Plan, intake: Intake, is_watching: Callable[[], bool]) -> None:
         super().__init__()
         self._plan, self._intake, self._is_watching = plan, intake, is_watching
@@ -40,11 +38,6 @@ class Draws(TorchDispatchMode):
         self.after_call = False  # whether the model has been called since the last backward pass
         self._names: dict[int, str] = {}
         self.begin_step(1)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """The script compiles what it would alone."""
-        return True
 
     def name_modules(self, model: nn.Module) -> None:
         self._names = {id(module): name for name, module in named_modules(model)}
@@ -62,10 +55,7 @@ class Draws(TorchDispatchMode):
         self._given: dict[tuple[str, int], Tensor] = {}  # by signature and the generators' state
         self._keys: dict[str, list[str]] | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         distribution = _DISTRIBUTIONS.get(func.overloadpacket.__name__.removesuffix("_like").rstrip("_"))

@@ -42,6 +42,9 @@ class Reference(Source, Protocol):
     is_cheap: bool  # whether a run costs a step in warm ranks, and not a launch
     finest: str  # the noise of the most precise dtype that it can run in
 
+    def expect(self, plans: list[Plan]) -> None:
+        """These will be run soon, in this order, so they may be started now."""
+
     def next_feed(self, plan: Plan) -> Plan | None:
         """`plan` with the golden's samples in the place of its own, put in some way that has not been tried."""
 
@@ -70,6 +73,12 @@ class Calibration:
             if source.is_cheap
             else few_probes(wanted, source.finest)
         )
+        plans = [
+            dataclasses.replace(source.plan, probe=probe, tries_interaction=number == 0)
+            for number, probe in enumerate(probes)
+        ]
+        source.expect([plan for plan, probe in zip(plans, probes, strict=True) if probe.noise != "ties"])
+        source.expect(self._plans(self._routing.free_probes(wanted, source.is_cheap)))
         failed: dict[str, str] = {}
         for number, probe in enumerate(probes):
             if source.is_cheap and number == 1 and "fp32" in self._errors and not self._met_ties:
@@ -77,7 +86,7 @@ class Calibration:
             elif probe.noise not in failed and (probe.noise != "ties" or self._met_ties):
                 what = "the noise of near-ties" if probe.noise == "ties" else f"{probe.noise} noise"
                 self._progress(f"Measuring {what}, probe {number + 1} of {len(probes)}")
-                if problem := self._add(probe, number):
+                if problem := self._add(plans[number], probe, number):
                     failed[probe.noise] = problem
         if probes[0].noise in failed:
             raise InputError(
@@ -99,17 +108,14 @@ class Calibration:
             noise = self._with_low_ties(noise, pooled["bf16"])
         return self._routing.extend(noise, self._with_other_routing, source.is_cheap)
 
-    def _add(self, probe: Probe, number: int) -> str | None:
+    def _add(self, plan: Plan, probe: Probe, number: int) -> str | None:
         """Returns why it could not be measured, if so."""
-        source, plan = self._source, dataclasses.replace(self._source.plan, probe=probe)
         try:
-            must_repeat = not source.is_cheap and number < FEW
+            must_repeat = not self._source.is_cheap and number < FEW
             if probe.noise in self._errors:
                 errors = self._fed_or_not(plan, probe.noise, must_repeat)
             else:
-                errors = self.errors_under(
-                    dataclasses.replace(plan, tries_interaction=number == 0), must_repeat
-                )
+                errors = self.errors_under(plan, must_repeat)
         except (RuntimeError, NotImplementedError) as error:
             if (
                 probe.dtype == "fp32"
@@ -179,10 +185,13 @@ class Calibration:
         recorded.idle_numbers += plan.feed.left_behind
         return True
 
-    def _with_other_routing(self, probe: Probe) -> Floats | None:
+    def _plans(self, probes: list[Probe]) -> list[Plan]:
+        return [dataclasses.replace(self._source.plan, probe=probe) for probe in probes]
+
+    def _with_other_routing(self, probes: list[Probe]) -> list[Floats]:
         self._progress("Measuring the noise of routing that is not replayed")
-        errors = self.errors_under(dataclasses.replace(self._source.plan, probe=probe))
-        return errors if np.isfinite(errors).all() else None
+        self._source.expect(plans := self._plans(probes))
+        return list(map(self.errors_under, plans))
 
     def _with_low_ties(self, noise: dict[str, Noise], bf16: Noise) -> dict[str, Noise]:
         """A flip costs as much in any precision, and where few values tie, the other probes may meet none."""
@@ -244,7 +253,12 @@ class Calibration:
                 if fp16:
                     noise["fp16@cpu"] = noise["fp16"].at_least(cpu.times(ratio))
         if "fp8" in pooled and (bf16 or not fp32):
-            noise["fp8"] = pooled["fp8"].at_least(noise.get("bf16"))
+            fp8 = pooled["fp8"]
+            if bf16 and not self._source.is_cheap:  # one probe gives its size, and three how it is spread
+                fp8 = fp8.at_least(
+                    bf16.times(self.table.level(fp8.values) / (self.table.level(bf16.values) or 1.0))
+                )
+            noise["fp8"] = fp8.at_least(noise.get("bf16"))
         return noise
 
     def _fp16_ratio(self, pooled: dict[str, Noise]) -> float:

@@ -54,7 +54,8 @@ def few_probes(wanted: set[str], finest: str) -> list[Probe]:
         ]
     else:
         probes = []
-    for noise, needed in (("bf16", finest != "fp8" and wanted - {"fp32"}), ("fp8", "fp8" in wanted)):
-        if needed:
-            probes += [Probe(noise, "bf16-mixed", seed) for seed in range(FEW)]
+    if finest != "fp8" and wanted - {"fp32"}:
+        probes += [Probe("bf16", "bf16-mixed", seed) for seed in range(FEW)]
+    if "fp8" in wanted:
+        probes += [Probe("fp8", "bf16-mixed", seed) for seed in range(FEW if finest == "fp8" else 1)]
     return probes

@@ -32,7 +32,7 @@ _SPARE_TOKENS = 3
 # Few tokens flip, so free probes may by chance meet none. The limits cover at least this many.
 _COVERED_FLIPS = 12
 
-RunProbe = Callable[[Probe], Floats | None]  # its errors, if they are finite
+RunProbes = Callable[[list[Probe]], list[Floats]]  # gives their errors
 
 
 class Sway(NamedTuple):
@@ -85,29 +85,51 @@ class RoutingNoise:
                 scores.gather(1, indices.gather(1, slot)).nan_to_num(0, 0, 0).abs().max()
             )
         self._seen: dict[tuple[str, str], list[Tensor]] = {}
-        self._flipped: dict[str, Floats | None] = {}
 
     def note(self, noise: str, ranks: list[StepRecord]) -> None:
         """How far a probe that followed the golden's routing moved each token's scores."""
         for key, sways in (item for rank in ranks for item in rank.sways.items()):
             self._seen.setdefault((noise.partition("@")[0], key), []).extend(map(torch.from_numpy, sways))
 
-    def extend(self, noise: dict[str, Noise], run: RunProbe, is_cheap: bool) -> dict[str, Noise]:
+    def free_probes(self, noises: set[str], is_cheap: bool) -> list[Probe]:
+        """In a low precision, and with nothing to replay the routing."""
+        counts = {}
+        if self._gaps and noises != {"fp32"}:
+            counts["bf16"] = 4 if is_cheap else FEW
+        if self._gaps and "fp8" in noises:
+            counts["fp8"] = FEW if is_cheap else 1
+        return [
+            Probe(
+                name, "bf16-mixed", 900 + n, fused_attention=n % 2 == 0, random_rounding=n > 1, routing="free"
+            )
+            for name, count in counts.items()
+            for n in range(count)
+        ]
+
+    def extend(self, noise: dict[str, Noise], run: RunProbes, is_cheap: bool) -> dict[str, Noise]:
         """`noise` with each dtype's near-ties, and beside it the noise of a run that is not replayed."""
         if not self._gaps:
             return noise
         sways, extended = self._sways(), dict[str, Noise]()
         bases = list(dict.fromkeys(name.partition("@")[0] for name in noise))
         ties = {base: {key: self._near_ties(base, key, sways) for key in self._gaps} for base in bases}
-        free = {}
-        if bases != ["fp32"]:
-            free["bf16"] = self._free_errors("bf16", 4 if is_cheap else FEW, run)
-        if "fp8" in bases:
-            free["fp8"] = self._free_errors("fp8", FEW, run)
+        probes = self.free_probes(set(bases), is_cheap)
+        for windows in map(_windows, ties.values()):
+            flipping = Probe("fp32", "fp32", 999, routing="flip", routing_windows=windows)
+            if self._near(windows) and flipping not in probes:  # fp16 and TF32 have the same
+                probes.append(flipping)
+        free, flipped = dict[str, list[Floats]](), dict[str, Floats]()
+        for probe, errors in zip(probes, run(probes), strict=True):
+            if not np.isfinite(errors).all():
+                continue
+            if probe.routing == "free":
+                free.setdefault(probe.noise, []).append(errors)
+            else:
+                flipped |= {base: errors for base in bases if _windows(ties[base]) == probe.routing_windows}
         # Flips grow in number with the rounding unit, so their error grows with its square root.
         ratio = math.sqrt(ROUNDOFF["fp16"] / ROUNDOFF["bf16"])
         free["fp16"] = free["tf32"] = [ratio * errors for errors in free.get("bf16", [])]
-        floors = {base: self._floor(ties[base], free.get(base, []), run) for base in bases}
+        floors = {base: self._floor(ties[base], free.get(base, []), flipped.get(base)) for base in bases}
         for name, found in noise.items():
             base = name.partition("@")[0]
             extended[name] = dataclasses.replace(found, near_ties=ties[base] if name == base else {})
@@ -137,31 +159,15 @@ class RoutingNoise:
         likely = int((self._gaps[key] <= _LIKELY * sway.typical).sum())
         return NearTies(float(f"{window:.3g}"), float(f"{reach:.3g}"), likely + _SPARE_TOKENS)
 
-    def _free_errors(self, name: str, count: int, run: RunProbe) -> list[Floats]:
-        probes = (
-            Probe(
-                name,
-                "bf16-mixed",
-                900 + index,
-                fused_attention=index % 2 == 0,
-                random_rounding=index > 1,
-                routing="free",
-            )
-            for index in range(count)
-        )
-        return [errors for errors in map(run, probes) if errors is not None]
+    def _near(self, windows: dict[str, float]) -> int:
+        """How many tokens tie to within these."""
+        return sum(int((self._gaps[key] <= window).sum()) for key, window in windows.items())
 
-    def _floor(self, ties: dict[str, NearTies], free: list[Floats], run: RunProbe) -> Floats:
+    def _floor(self, ties: dict[str, NearTies], free: list[Floats], flipped: Floats | None) -> Floats:
         """What flips add to a dtype's noise: those that free probes met, and those that they might have."""
-
         floor, loud = np.sqrt(np.mean(np.square(free or [self._table.zeros()]), 0)), list(free)
-        near = sum(int((self._gaps[key] <= found.window).sum()) for key, found in ties.items())
-        windows = {key: found.window for key, found in ties.items()}
-        if near and repr(windows) not in self._flipped:  # fp16 and TF32 have the same
-            self._flipped[repr(windows)] = run(
-                Probe("fp32", "fp32", 999, routing="flip", routing_windows=windows)
-            )
-        if (flipped := self._flipped.get(repr(windows))) is not None:
+        if flipped is not None:
+            near = self._near(_windows(ties))
             likely = sum(found.most - _SPARE_TOKENS for found in ties.values()) / 4
             # Half, so that the limit is twice what these flips cost: some of them may cancel.
             floor = np.maximum(floor, flipped * min(1, math.sqrt(max(_COVERED_FLIPS, likely) / near)) / 2)
@@ -177,3 +183,7 @@ class RoutingNoise:
                 worst[at : at + len(starts)] = errors[at : at + len(starts)].max()
                 at += len(starts)
         return worst
+
+
+def _windows(ties: dict[str, NearTies]) -> dict[str, float]:
+    return {key: found.window for key, found in ties.items()}

@@ -126,7 +126,14 @@ def only_buffers(comparison: Comparison) -> list[Cause]:
 
 def without_a_failing_phase(comparison: Comparison, strictness: str | None) -> Cause:
     if excess := next((check for check in comparison.checks if not check.passed), None):
-        router = parse_key(excess.name).name.rpartition("/")[0]
+        kind, name, _ = parse_key(excess.name)
+        if kind == "lasting":
+            what = "all gradients" if name == "pooled_scale" else name
+            return Cause(
+                "lasting",
+                f"a small error in {what} is within each step's tolerance, and lasts: {excess.where}",
+            )
+        router = name.rpartition("/")[0]
         return Cause(
             "routing",
             f"{router} chooses other experts than the golden's for {excess.value:g} tokens that nearly tie, "

@@ -13,8 +13,8 @@ from typing import Any, Self
 
 import psutil
 
-from gradsnap.hunt.capacity import free_memory, usable_cores
 from gradsnap.hunt.worker import Worker
+from gradsnap.launch.capacity import free_memory, usable_cores
 
 _LOOK_SECONDS = 0.25
 _MEMORY_MARGIN = 2  # the next run may have more ranks than any so far

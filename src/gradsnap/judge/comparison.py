@@ -14,6 +14,7 @@ from gradsnap.golden.keys import (
     parse_key,
 )
 from gradsnap.golden.reader import Reader
+from gradsnap.judge.lasting import LastingErrors
 from gradsnap.judge.results import Check, TensorResult
 from gradsnap.judge.rules import Rule
 from gradsnap.judge.tolerances import Tolerances
@@ -65,6 +66,7 @@ class Comparison:
         self.routed_freely = False
         # For gradients and for updates, once judged: whether zeros in their place would have failed.
         self._earned: dict[str, bool] = {}
+        self._lasting = LastingErrors()
 
     @functools.cached_property
     def _measured(self) -> Tolerances:
@@ -138,6 +140,26 @@ class Comparison:
         if failed and self.first_failure is None:
             self.first_failure = Failure(phase._replace(snapshot=None), results)
             self._add_heat_maps(phase, results)
+        if self.first_failure is None and self._lasting.found is None:
+            self._add_to_lasting(measurement, results, pooled)
+
+    def _add_to_lasting(
+        self, measurement: Measurement, results: dict[str, TensorResult], pooled: Check | None
+    ) -> None:
+        judged = {k: result for k, result in results.items() if parse_key(k).kind in ("grad", "update")}
+        if pooled is not None and pooled.limit:
+            gradients = [measurement.stats[key] for key in self._pooled_keys(results)]
+            self._lasting.add(pooled.name, pooled_scale_error(gradients), pooled.limit)
+        for key, result in judged.items():
+            for check in (check for check in result.checks if check.name == "scale" and check.limit):
+                self._lasting.add(key, measurement.stats[key].scale_error, check.limit)
+        if self._lasting.found is not None:
+            self.checks.append(self._lasting.found)
+
+    def _pooled_keys(self, results: dict[str, TensorResult]) -> list[str]:
+        judged = [key for key, result in results.items() if result.checks and result.checks[0].name == "norm"]
+        # An overridden tensor is known to be off, and must not pull the others with it.
+        return [key for key in judged if parse_key(key).kind == "grad" and self.rule.factor(key) == 1]
 
     def _result(self, key: str, stats: Stats, stands_still: bool) -> TensorResult:
         entry, (kind, name, _) = self.reader.manifest.tensors[key], parse_key(key)
@@ -186,9 +208,7 @@ class Comparison:
     def _pooled_check(
         self, measurement: Measurement, results: dict[str, TensorResult], step: int
     ) -> Check | None:
-        judged = [key for key, result in results.items() if result.checks and result.checks[0].name == "norm"]
-        # An overridden tensor is known to be off, and must not pull the others with it.
-        keys = [key for key in judged if parse_key(key).kind == "grad" and self.rule.factor(key) == 1]
+        keys = self._pooled_keys(results)
         if self.tolerances is None or not keys:
             return None
         error = pooled_scale_error([measurement.stats[key] for key in keys])

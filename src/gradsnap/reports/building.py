@@ -129,9 +129,10 @@ def _add_place(report: Report, judgement: Judgement) -> None:
     """As far as the results show it. A phase that is left open is for a command's trace to settle."""
     if not judgement.failed:
         return
-    steps = (
+    steps = [
         parse_key(tensor.name).step for tensor in judgement.comparison.tensors if tensor.status == "fail"
-    )
+    ]
+    steps += [parse_key(check.name).step for check in judgement.comparison.checks if not check.passed]
     step = min([*steps, report.first_step or judgement.comparison.reader.manifest.steps])
     phase = phase_of(judgement, report.diagnosis, step)
     report.location = Location(step, phase=phase, module=report.first_module)

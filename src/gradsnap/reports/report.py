@@ -219,7 +219,7 @@ def describe_check(check: Check) -> str:
 
 
 def check_subject(check: Check) -> str:
-    return "near-ties" if parse_key(check.name).kind == "routing" else "all gradients"
+    return {"routing": "near-ties", "lasting": "over steps"}.get(parse_key(check.name).kind, "all gradients")
 
 
 def details(

@@ -154,8 +154,11 @@ class Operators(Instrument):
     def begin_step(self, step: int) -> None:
         super().begin_step(step)
         if step > DETAILED_STEPS:
-            self._is_done = True
-            self._mode.stay(False)
+            self.give_up()
+
+    def give_up(self) -> None:
+        self._is_done = True
+        self._mode.stay(False)
 
     def before_forward(self, samples: SampleIndex) -> None:
         with self._ours():

@@ -1,15 +1,22 @@
 """Disturb the reference's arithmetic as correct hardware might, without knowing its code."""
 
 import contextlib
+import functools
 import math
+import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from gradsnap.frameworks.adapter import Held
 from gradsnap.observe.perturb.discontinuities import FlippedTies
@@ -54,12 +61,24 @@ class _Bfloat16(TorchDispatchMode):
             return values
         return (values.float() / self._grid).bfloat16().float().mul_(self._grid).to(values.dtype)
 
-    def _operand(self, values: Tensor) -> Tensor:
-        if self._fp8 and values.ndim == 2:
+    def _operand(self, values: Tensor, is_linear: bool = False) -> Tensor:
+        if self._fp8 and (values.ndim == 2 or is_linear):
             return quantize(
                 values, torch.float8_e4m3fn if _in_forward() else torch.float8_e5m2, 1 / self._grid
             )
         return self._round(values)
+
+    def foreign_product(self, multiply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """One of Transformer Engine's. Its first and third arguments are matrices, or lists of them."""
+        left, transposed, right, *others = args
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            left, right = tree_map(
+                lambda v: self._operand(v.detach(), True) if _is_plain(v) else v, (left, right)
+            )
+            result = multiply(left, transposed, right, *others, **kwargs)
+            for product in filter(_is_plain, others[1] if isinstance(left, list) else result[:1]):
+                product.data.copy_(self._round(product.data))
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
@@ -76,7 +95,9 @@ class _Bfloat16(TorchDispatchMode):
                 low = tree_map_only(Tensor, lambda a: a.bfloat16() if a.is_floating_point() else a, args)
                 return tree_map_only(Tensor, Tensor.float, func(*low, **kwargs))
         # A product over one term builds a rotary table, which models keep in fp32, as they do masks and positions.
-        if family in PRODUCTS and not (family is aten.bmm and args[0].shape[-1] == 1):
+        if (family in PRODUCTS or family is aten._grouped_mm) and not (
+            family is aten.bmm and args[0].shape[-1] == 1
+        ):
             return tree_map_only(
                 Tensor, self._round, func(*tree_map_only(Tensor, self._operand, args), **kwargs)
             )
@@ -95,6 +116,17 @@ class _Bfloat16(TorchDispatchMode):
         return self._round(result) if isinstance(result, Tensor) else result
 
 
+def _is_plain(values: object) -> bool:
+    return type(values) in (Tensor, torch.nn.Parameter)
+
+
+def _through_probe(multiply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, _Bfloat16):
+            return mode.foreign_product(multiply, *args, **kwargs)
+    return multiply(*args, **kwargs)
+
+
 def _in_forward() -> bool:
     """A block that is recomputed during the backward pass has gradients enabled."""
     return torch._C._current_graph_task_id() == -1 or torch.is_grad_enabled()
@@ -109,13 +141,16 @@ class ScriptProbe:
         self._updating = contextlib.ExitStack()
         if plan.probe:
             torch.compiler.set_stance("force_eager")  # compiled code is out of a dispatch mode's reach
+        if self._probe.dtype != "fp32" and (kernels := sys.modules.get("transformer_engine_torch")):
+            for name in ("generic_gemm", "te_general_grouped_gemm"):  # which bypass torch's dispatcher
+                setattr(kernels, name, functools.partial(_through_probe, getattr(kernels, name)))
         if self._probe.truncate_attention:
             OtherSums().__enter__()  # for good, since a loss may be summed outside any module
 
-    def arithmetic(self) -> AbstractContextManager[Any]:
+    def arithmetic(self, is_captured: bool = False) -> AbstractContextManager[Any]:
         if self._probe.dtype != "fp32":
             return _Bfloat16(self._probe)
-        if self._probe.flip_ties:
+        if self._probe.flip_ties and not is_captured:  # it reads values, which a capture has not
             return self.ties
         return TruncatedAttention() if self._probe.truncate_attention else contextlib.nullcontext()
 

@@ -22,6 +22,7 @@ from gradsnap.sources.command.sandbox.inside import mark_run_changed
 # Lower than a gradient scaler's usual start, which overflows and skips the first steps.
 CAUTIOUS_LOSS_SCALE = 1024.0
 LOW_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_COMPRESSING_HOOKS = {"bf16_compress_hook": torch.bfloat16, "fp16_compress_hook": torch.float16}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -34,7 +35,8 @@ class Conditions:
     had_dropout: bool = False
     dropout_calls: set[tuple[float, bool]] = field(default_factory=set)  # rates, and whether in training mode
     autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
-    casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies name
+    casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies and DDP's hooks name
+    reductions: set[torch.dtype] = field(default_factory=set)  # of gradients, where a library was told one
     lifted: set[torch.dtype] = field(default_factory=set)
     lifting: Lifting | None = None
     paused: bool = False  # what runs now is gradsnap's own code, or an optimizer's
@@ -52,6 +54,7 @@ class Conditions:
         wrap(torch.autocast, "__enter__", self._enter_autocast)
         wrap(torch.amp.GradScaler, "__init__", _new_scaler)
         wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._new_comm_hook)
         after_import("torch.distributed.fsdp", self._watch_policies)
 
     def lift(self) -> None:
@@ -152,11 +155,26 @@ class Conditions:
             (self.folder / LOWERED_MARK).touch()  # in case the script crashes for want of it
 
     def _new_policy(
-        self, create: Any, policy: Any, param_dtype: Any = None, *args: Any, **kwargs: Any
+        self,
+        create: Any,
+        policy: Any,
+        param_dtype: Any = None,
+        reduce_dtype: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        if param_dtype in LOW_DTYPES:
-            self._note_low(self.casts, param_dtype)
-        create(policy) if self.full_precision else create(policy, param_dtype, *args, **kwargs)
+        for dtype in {param_dtype, reduce_dtype} & LOW_DTYPES.keys():
+            self._note_low(self.casts, dtype)
+        if reduce_dtype or param_dtype:
+            self.reductions.add(reduce_dtype or param_dtype)
+        create(policy) if self.full_precision else create(policy, param_dtype, reduce_dtype, *args, **kwargs)
+
+    def _new_comm_hook(self, register: Any, wrapper: Any, state: Any, hook: Any) -> None:
+        if dtype := _COMPRESSING_HOOKS.get(getattr(hook, "__name__", "")):
+            self._note_low(self.casts, dtype)
+            self.reductions.add(dtype)
+        if not (dtype and self.full_precision):
+            register(wrapper, state, hook)
 
     def _scale(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         scaled = scale(scaler, *args, **kwargs)

@@ -9,7 +9,7 @@ import functools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.by_hand import HandUpdates, UnwatchedWeights
 from gradsnap.sources.command.channel import BY_HAND_MARK, place, send, wait_to_be_stopped
 from gradsnap.sources.command.conditions import Conditions, share_gpus, skipped_step
+from gradsnap.sources.command.cuda_graphs import CudaGraphs
 from gradsnap.sources.command.engines import deepspeed, megatron
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.exact_norms import exact_norms
@@ -49,6 +50,7 @@ class _Hooks:
         self._thread: threading.Thread | None = None  # that made an optimizer, and later that trains
         self._reductions: ReducedElements | None = None  # in the optimizer's step that is under way
         self._loans = contextlib.ExitStack()  # of weights, to modules called before training starts
+        self.graphs = CudaGraphs(lambda: self._watches() and not (self._inside or self.graphs.is_warming_up))
         self.intake = Intake(plan, folder, self._refusing)
         self.draws = Draws(plan, self.intake, self._watches_draws) if plan.draws else None
         self.by_hand = HandUpdates(self._gradients_are_read) if plan.by_hand else None
@@ -69,6 +71,20 @@ class _Hooks:
     def _ours(self) -> Iterator[None]:
         with self._refusing(), torch.no_grad(), self.conditions.pausing():
             yield
+
+    def _now_or_in_replays(self, action: Callable[[], object], reads: Sequence[Tensor] | None = None) -> None:
+        """In a CUDA graph, one that `reads` some parameters or their gradients keeps its place among the kernels."""
+
+        def act() -> None:
+            with self._ours():
+                action()
+
+        if not self.graphs.is_capturing:
+            act()
+        elif reads is None:
+            self.graphs.put_off(act)
+        else:
+            self.graphs.put_here(act, reads)
 
     @contextlib.contextmanager
     def _outermost(self) -> Iterator[None]:
@@ -114,8 +130,15 @@ class _Hooks:
         return self.watcher is not None and not self._in_engine
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.graphs.is_warming_up:
             return call(module, *args, **kwargs)
+        if self.graphs.is_capturing:
+            if self._inside or not self._watches():
+                return call(module, *args, **kwargs)
+            if torch.is_grad_enabled():
+                self._now_or_in_replays(lambda: self.watcher.after_replayed_forward(module, args, kwargs))
+            with self._outermost(), self.watcher.arithmetic(is_captured=True):
+                return call(module, *args, **kwargs)
         if self.draws is not None:
             call = functools.partial(self.draws.call, call)
         is_new = bool(self.optimizers or self.watcher) and note_call(module)
@@ -204,21 +227,27 @@ class _Hooks:
         )
 
     def _watches_draws(self) -> bool:
-        return bool(self.optimizers or self.by_hand) and not self.conditions.paused
+        return bool(self.optimizers or self.by_hand) and not (
+            self.conditions.paused or self.graphs.is_capturing or self.graphs.is_warming_up
+        )
 
     def backward(
         self, run: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if self._inside or (isinstance(tensors, Tensor) and _is_empty(tensors)):
+        if self._inside or self.graphs.is_warming_up or (isinstance(tensors, Tensor) and _is_empty(tensors)):
             return run(tensors, grad_tensors, *args, **kwargs)
         if self.watcher is None:
             self._unwatched_backwards += 1
             return run(tensors, grad_tensors, *args, **kwargs)
+        loss = tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
+        if self.graphs.is_capturing:
+            value = None if loss is None else loss.detach()
+            self._now_or_in_replays(lambda: self.watcher.before_backward(value))
+            with self._outermost(), self.watcher.arithmetic(is_captured=True):
+                return run(tensors, grad_tensors, *args, **kwargs)
         with self._ours():
             self._end_step_by_hand()
-            self.watcher.before_backward(
-                tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
-            )
+            self.watcher.before_backward(loss)
         with self._outermost(), self.watcher.training_pass():
             run(tensors, grad_tensors, *args, **kwargs)
         if self.by_hand is not None:
@@ -233,12 +262,11 @@ class _Hooks:
             tensors = list(parameters.parameters())
         else:
             tensors = parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        with self._ours():
-            if self.by_hand is not None:
+        if self.by_hand is not None:
+            with self._ours():
                 self.by_hand.stop_waiting()
-            fresh = self.watcher.read_gradients(
-                tensors, clip=functools.partial(clip, parameters, *args, **kwargs)
-            )
+        again = functools.partial(clip, parameters, *args, **kwargs)
+        self._now_or_in_replays(lambda: self.watcher.before_clipping(tensors, again), tensors)
         self._clipping = True
         try:
             with exact_norms(tensors):
@@ -247,16 +275,14 @@ class _Hooks:
             self._clipping = False
         named = dict(zip(("max_norm", "total_norm"), args, strict=False)) | kwargs
         norm = named.get("total_norm") if clip.__name__.endswith("with_norm_") else returned
-        with self._ours():
-            self.watcher.after_clipping(norm if fresh else None, named.get("max_norm"))
+        self._now_or_in_replays(lambda: self.watcher.after_clipping(norm, named.get("max_norm")))
         return returned
 
     def zero_grad(self, zero: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         zero(*args, **kwargs)
-        if self._watches():
-            with self._ours():
-                self._end_step_by_hand()
-                self.watcher.after_zero_grad()
+        if self._watches() and not self.graphs.is_warming_up:
+            self._now_or_in_replays(self._end_step_by_hand)
+            self._now_or_in_replays(self.watcher.after_zero_grad)
 
     def step_scheduler(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._watches():
@@ -270,7 +296,9 @@ class _Hooks:
         if self._step_depth > 1 or self._in_engine:
             return None
         if not callable(closure):
-            return self._gradients_are_ready(optimizer)
+            return self._now_or_in_replays(
+                lambda: self._gradients_are_ready(optimizer), _tensors_of(optimizer)
+            )
         pending = [optimizer]
 
         def watched() -> Any:
@@ -281,7 +309,8 @@ class _Hooks:
             loss = closure()
             if pending:
                 self.conditions.pause(True)
-                self._gradients_are_ready(pending.pop())
+                with self._ours():
+                    self._gradients_are_ready(pending.pop())
             return loss
 
         return (
@@ -291,23 +320,22 @@ class _Hooks:
         )
 
     def _gradients_are_ready(self, optimizer: Any) -> None:
-        with self._ours():
-            if self.watcher is not None and self._engines:
-                raise CouldNotRun(
-                    f"The script steps its {type(optimizer).__name__} by itself, beside DeepSpeed's or Megatron's own "
-                    "step, and gradsnap cannot watch both. Call golden.check in the script."
-                )
-            # A gradient scaler leaves unscaling and skipping to a fused optimizer.
-            if self.watcher is not None and getattr(optimizer, "found_inf", None):
-                raise skipped_step(self.watcher.step)
-            scale = getattr(optimizer, "grad_scale", None)
-            divisor = float(scale) if isinstance(scale, Tensor) else 1.0
-            groups = [group for group in optimizer.param_groups if group["params"]]
-            is_plain = type(optimizer).__module__.startswith("torch.optim.") and scale is None
-            may_clip = not is_plain or bool(optimizer._optimizer_step_pre_hooks)
-            self._before_update(Update(_tensors_of(optimizer), groups, divisor, may_clip))
-            if not is_plain and self.watcher is not None and self.watcher.step == 1 and place()[1] > 1:
-                self._reductions = ReducedElements().__enter__()
+        if self.watcher is not None and self._engines:
+            raise CouldNotRun(
+                f"The script steps its {type(optimizer).__name__} by itself, beside DeepSpeed's or Megatron's own "
+                "step, and gradsnap cannot watch both. Call golden.check in the script."
+            )
+        # A gradient scaler leaves unscaling and skipping to a fused optimizer.
+        if self.watcher is not None and getattr(optimizer, "found_inf", None):
+            raise skipped_step(self.watcher.step)
+        scale = getattr(optimizer, "grad_scale", None)
+        divisor = float(scale) if isinstance(scale, Tensor) else 1.0
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        is_plain = type(optimizer).__module__.startswith("torch.optim.") and scale is None
+        may_clip = not is_plain or bool(optimizer._optimizer_step_pre_hooks)
+        self._before_update(Update(_tensors_of(optimizer), groups, divisor, may_clip))
+        if not is_plain and self.watcher is not None and self.watcher.step == 1 and place()[1] > 1:
+            self._reductions = ReducedElements().__enter__()
 
     def _before_update(self, update: Update) -> None:
         if self.watcher is not None:
@@ -322,11 +350,13 @@ class _Hooks:
         self._step_depth -= 1
         self.conditions.pause(self._step_depth > 0)
         if self._watches() and not self._step_depth:
-            with self._ours():
-                reductions, self._reductions = self._reductions, None
-                if reductions is not None:
-                    reductions.__exit__(None, None, None)
-                self.watcher.after_step(reductions.count if reductions else 0)
+            self._now_or_in_replays(self._weights_are_updated, _tensors_of(optimizer))
+
+    def _weights_are_updated(self) -> None:
+        reductions, self._reductions = self._reductions, None
+        if reductions is not None:
+            reductions.__exit__(None, None, None)
+        self.watcher.after_step(reductions.count if reductions else 0)
 
     def scaler_step(self, step: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         steps = self.watcher and self.watcher.optimizer_steps
@@ -360,6 +390,10 @@ def _has_no_values(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None and all(map(_is_empty, module.parameters()))
 
 
+def _ungraphed(make_graphs: Callable[..., Any], callables: Any, *args: Any, **kwargs: Any) -> Any:
+    return callables
+
+
 def _with_call(call: Callable[..., Any], initialize: Callable[..., None], compiled: nn.Module) -> None:
     """torch.compile starts from the module's own call. From ours, all modules would share one limit on recompiling."""
     with unwrapped(nn.Module, "__call__", call):
@@ -381,6 +415,15 @@ def install(plan: Plan, folder: Path) -> None:
     if not plan.dropout:  # compiled code then draws what eager code would, and where it can be seen
         after_import("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
     hooks.intake.install()
+    hooks.graphs.install()
+    wrap(
+        torch.cuda,
+        "make_graphed_callables",
+        _ungraphed if plan.probe or plan.traces else hooks.graphs.warm_up,
+    )
+    after_import(
+        "transformer_engine.pytorch.graph", lambda m: wrap(m, "_make_graphed_callables", hooks.graphs.warm_up)
+    )
     wrap(torch.optim.Optimizer, "add_param_group", hooks.add_param_group)
     # A global forward hook sees no keyword arguments, and torch.compile would trace it in every module.
     unwatched = functools.partial(_with_call, nn.Module.__call__)

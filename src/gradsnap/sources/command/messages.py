@@ -11,6 +11,7 @@ from gradsnap.observe.calls import Call
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.records import StartRecord, State, StepRecord
 from gradsnap.sources.command.feeding.intake import Taken
+from gradsnap.sources.command.footprint import Footprint
 from gradsnap.sources.command.placing.inventory import Inventory
 
 
@@ -37,6 +38,7 @@ class Step:
     taken: Taken = field(default_factory=Taken)
     calls: list[Call] = field(default_factory=list)  # the reference's
     norms: dict[str, float] = field(default_factory=dict)  # the reference's, of gradients that were replaced
+    footprint: Footprint | None = None  # the reference's, in its first steps
     drawn: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # with their signatures, if recorded
 
     def __getstate__(self) -> dict[str, Any]:

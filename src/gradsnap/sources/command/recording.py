@@ -14,7 +14,7 @@ from gradsnap.calibrate.noise import Noise, NoiseTable
 from gradsnap.calibrate.probes import few_probes
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.atomic import start_syncing
-from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
+from gradsnap.golden.keys import DETAILED_STEPS, OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.manifest import StartEntry
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.writer import Writer
@@ -22,7 +22,7 @@ from gradsnap.judge.settings import later_rates
 from gradsnap.judge.splits import RANDOM
 from gradsnap.judge.start import describe_draws
 from gradsnap.observe.calls import stored_calls
-from gradsnap.observe.plan import Plan
+from gradsnap.observe.plan import Feed, Plan
 from gradsnap.observe.records import StepRecord
 from gradsnap.observe.run import Run
 from gradsnap.observe.samples import KnownSamples
@@ -38,9 +38,10 @@ from gradsnap.sources.command.feeding.dealing import (
     with_feed,
 )
 from gradsnap.sources.command.feeding.storing import write_draws
+from gradsnap.sources.command.footprint import launches_that_fit
 from gradsnap.sources.command.reference import ReferenceResults
 from gradsnap.sources.command.runs import is_clipped_by_hand, run_of
-from gradsnap.sources.command.supervisor import Launch, launch
+from gradsnap.sources.command.side_by_side import SideBySide
 from gradsnap.sources.command.traces import ProbeTraces
 from gradsnap.sources.command.unreached import unreached
 
@@ -48,7 +49,7 @@ _MOST_FOR_GIT = 50e6  # bytes. GitHub warns of a file this large
 
 
 class RecordedCommand(contextlib.ExitStack):
-    """Leaving it stops any launch that is still waiting."""
+    """Leaving it stops any launch that is still running."""
 
     is_cheap = False
 
@@ -58,52 +59,66 @@ class RecordedCommand(contextlib.ExitStack):
     ) -> None:  # fmt: skip
         """`results` are in the files of a launch that had this `plan`."""
         super().__init__()
-        self._command, self._folder, self._timeout = command, folder.resolve(), timeout
-        self._dtypes, self._progress = dtypes, progress
-        self._waiting: Launch | None = None  # the first probe's
+        self._folder, self._dtypes, self._progress = folder.resolve(), dtypes, progress
+        footprints = [rank.footprint for rank in results.steps[:DETAILED_STEPS][-1] if rank.footprint]
+        self._launches = SideBySide(command, self._folder, timeout, launches_that_fit(footprints), progress)
+        self.callback(self._launches.close)
         self._results, self._manifest = results, results.manifest
         self.plan = dataclasses.replace(plan, golden=str(self._folder), traces=True)
-        self._traces = ProbeTraces()
+        self._reseeded, self._traces = dataclasses.replace(self.plan, reseeds=True), ProbeTraces()
         self.finest = PRECISIONS[self._manifest.reference["dtype"]].noise
         self._steps = dict(enumerate(results.steps, 1))
-        first_step, calls = results.records[0], [call for rank in results.steps[0] for call in rank.calls]
-        self._untried = [deal_at_loader] if training_batches(self._steps) else []
-        # Otherwise the labels are outside the model.
-        if calls and (len(calls[0]) > 1 or all(rank.model_gave_loss for rank in first_step)):
-            self._untried.append(deal_at_model)
+        self._feeds: list[Feed] = []  # that have not been tried
 
     def write_reference(self) -> Reader:
         """While the first probe starts, for that takes longer."""
         first = few_probes(self.noises(), self.finest)[0]
-        plan = dataclasses.replace(self.plan, probe=first, tries_interaction=True, draws=True)
-        self._waiting = self.enter_context(launch(self._command, plan, self._folder, self._timeout))
+        self.expect([dataclasses.replace(self.plan, probe=first, tries_interaction=True)])
         with ThreadPoolExecutor(1) as pool:
             writing = pool.submit(self._results.write, self._folder)
             while not writing.done():
-                self._waiting.keep_alive()
+                self._launches.keep_alive()
             writing.result()
         start_syncing([self._folder / name for name in self._manifest.files])
         self._reader = Reader(self._folder, self._manifest)
+        self._launches.give(self._manifest)
+        self._launches.expect(self._reseeded)
+        self._feeds = list(self._possible_feeds())
         return self._reader
+
+    def _possible_feeds(self) -> Iterator[Feed]:
+        """They go backwards, so that labels that stay behind do not fit by luck."""
+        calls = [call for rank in self._steps[1] for call in rank.calls]
+        deals = [deal_at_loader] if training_batches(self._steps) else []
+        # Otherwise the labels are outside the model.
+        if calls and (len(calls[0]) > 1 or all(rank.model_gave_loss for rank in self._results.records[0])):
+            deals.append(deal_at_model)
+        for deal in deals:
+            with contextlib.suppress(CannotFeed):
+                yield deal(self._reader, self._steps, backwards=True)
 
     def noises(self) -> set[str]:
         """bf16's probes serve fp16 and TF32 too, unless the command cannot be that precise."""
         wanted = {name for rank in self._results.records[-1] for name in rank.asked_for} | {self.finest}
-        wanted |= {PRECISIONS[name].noise for name in self._dtypes or ["bf16"]}
+        wanted |= {PRECISIONS[name].noise for name in self._dtypes or ["bf16", "fp8"]}
         if wanted != {"fp32"} and self.finest != "fp8":
             wanted |= {"bf16", "fp16", "tf32"}
         return wanted - {"fp16", "tf32"} if self.finest == "bf16" else wanted
 
+    def expect(self, plans: list[Plan]) -> None:
+        """A noise's second probe will be fed, while there is a feed to try."""
+        feeds, seen = list(self._feeds), set[str]()
+        for plan in plans:
+            probe = plan.probe
+            assert probe is not None
+            if probe.noise in seen and probe.routing == "follow" and feeds:
+                plan = with_feed(plan, feeds.pop(0), self._manifest)
+            seen.add(probe.noise)
+            self._launches.expect(_as_launched(plan))
+
     @contextlib.contextmanager
     def run(self, plan: Plan) -> Iterator[Run]:
-        with contextlib.ExitStack() as stack:
-            running, self._waiting = self._waiting, None
-            if running is None:
-                running = stack.enter_context(launch(self._command, plan, self._folder, self._timeout))
-            else:
-                stack.callback(self.close)
-            running.give(self._manifest)
-            running.wait(progress=self._progress)
+        with self._launches.finished(_as_launched(plan)) as running:
             if running.problem is not None:
                 problem = f"Run again to measure its noise, the reference did not finish. {running.problem}"
                 raise CouldNotRun(problem, running.output)
@@ -131,13 +146,11 @@ class RecordedCommand(contextlib.ExitStack):
         self._manifest.command.draws_in_model = in_model and bool(self._manifest.keys("draw"))
 
     def next_feed(self, plan: Plan) -> Plan | None:
-        """It goes backwards, so that labels that stay behind do not fit by luck."""
-        while self._untried:
-            with contextlib.suppress(CannotFeed):
-                return with_feed(
-                    plan, self._untried.pop(0)(self._reader, self._steps, backwards=True), self._manifest
-                )
-        return None
+        if not self._feeds:
+            return None
+        fed = with_feed(plan, self._feeds.pop(0), self._manifest)
+        self._launches.forget(lambda expected: expected.feed is fed.feed and expected != fed)
+        return fed
 
     def _note_interaction(self, ranks: list[StepRecord]) -> None:
         manifest, module = (
@@ -178,11 +191,7 @@ class RecordedCommand(contextlib.ExitStack):
 
     def _find_draws(self) -> StartEntry | None:
         self._progress("Starting the command again, to see which starting values depend on the seed")
-        with launch(
-            self._command, dataclasses.replace(self.plan, reseeds=True), self._folder, self._timeout
-        ) as running:
-            running.give(self._manifest)
-            running.wait(for_start=True)
+        with self._launches.finished(self._reseeded) as running:
             if running.problem is None:
                 return describe_draws(self._results.starts, [start.record for start in running.records(0)])
         self._manifest.warnings.append(
@@ -223,3 +232,8 @@ class RecordedCommand(contextlib.ExitStack):
                 "the gradients' scale, for the script's own clipping hides it, and only the loss shows it. Clip with "
                 "torch.nn.utils.clip_grad_norm_, before which gradsnap can read them"
             )
+
+
+def _as_launched(plan: Plan) -> Plan:
+    """The first probe also records the random draws."""
+    return dataclasses.replace(plan, draws=True) if plan.tries_interaction else plan

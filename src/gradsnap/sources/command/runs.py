@@ -52,6 +52,14 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
         run.notes.append("Its optimizer reduces the gradients, so their mean or sum over ranks was compared.")
     if plan.full_precision and (asked := sorted({name for rank in last for name in rank.asked_for})):
         run.notes.append(f"This run had fp32 in the place of the script's {' and '.join(asked)}.")
+    if len(last) > 1 and any(rank.asked_for for rank in last):
+        reduction = " and ".join(sorted({name for rank in last for name in rank.reduction}))
+        if plan.full_precision and reduction != "fp32":
+            run.notes.append(
+                f"The script reduces its gradients in {reduction}, and this run reduced them in fp32."
+            )
+        elif not plan.full_precision:
+            run.notes.append(f"The gradients were reduced in {reduction}.")
     return run
 
 

@@ -36,3 +36,11 @@ def _asks_for_tf32(model: nn.Module, device: torch.device, conditions: Condition
     cudnn: Any = torch.backends.cudnn
     wanted = conditions.tf32 or uses_engine or (uses_cudnn and cudnn.conv.fp32_precision == "tf32")
     return wanted and (conditions.full_precision or os.environ.get("NVIDIA_TF32_OVERRIDE") != "0")
+
+
+def reduction_dtypes(model: nn.Module, conditions: Conditions) -> frozenset[str]:
+    """That the script asks for. Unless it tells its library otherwise, gradients are reduced as its weights are."""
+    weights = conditions.lifted or {
+        parameter.dtype for parameter in model.parameters() if parameter.requires_grad
+    }
+    return dtype_names(conditions.reductions or weights)

@@ -49,10 +49,8 @@ class Launch:
         self.restarted = False
         self.ended_early = False  # by itself and without an error, after at least one step
         self._deadline, self._shown = time.monotonic() + timeout, 0
-        self._made_at, self._told_at = (
-            dict[int, float](),
-            time.monotonic(),
-        )  # when steps were seen, and last shown
+        self._made_at: dict[int, float] = {}  # when each step was seen
+        self._told_at = time.monotonic()
         self._events: list[Event] | None = None  # once it has stopped
         self._records: dict[int, list[Any]] = {}
         changes = ("dropout" if plan.dropout else "no-dropout") + ("-fp32" if plan.full_precision else "")
@@ -66,7 +64,8 @@ class Launch:
         shutil.copyfile(Path(__file__).with_name("sitecustomize.py"), site / "sitecustomize.py")
         ours = offline_variables(self.folder) | {VARIABLE: str(self.folder)}
         ours |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
-        ours |= {"NVIDIA_TF32_OVERRIDE": "0"} if self._plan.full_precision else {}
+        if self._plan.full_precision:  # of cuBLAS and cuDNN, and of hand-written Triton kernels
+            ours |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
         return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
 
     def give(self, golden: Manifest) -> None:
@@ -89,32 +88,35 @@ class Launch:
 
     def wait(self, for_start: bool = False, progress: Callable[[str], None] | None = None) -> None:
         """Until every rank has made the last step, or none will, and then stop it. Or only until all have started."""
-        while True:
-            ended = self._has_ended()  # before looking, so that its last steps are seen
-            events = read_events(self.folder)
-            refusals = [event for event in events if event.step < 0]
-            starts = Counter(event.rank for event in events if event.step == 0)
-            if restarted := [rank for rank, count in starts.items() if count > 1]:
-                self.problem = (
-                    f"Rank {restarted[0]} began to train twice, as when a launcher restarts it after a crash. Mend "
-                    "the crash, which --max-restarts 0 shows."
-                )
-                self.output, self.restarted = self._tail(), True
-                break
-            if for_start and 0 in self._finished():
-                return
-            if self.steps_made() == self._plan.steps:
-                break
-            if refusals:
-                self.problem, self.output = refusals[0].read()
-                break
-            if ended or time.monotonic() > self._deadline:
-                self.problem, self.output = self._explain(ended), self._tail()
-                self.crashed = bool(self._process.code)
-                self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
-                break
+        while not self.poll(for_start, progress):
+            pass
+
+    def poll(self, for_start: bool, progress: Callable[[str], None] | None) -> bool:
+        """One turn of `wait`, which pauses briefly. Returns whether the wait is over."""
+        ended = self._has_ended()  # before looking, so that its last steps are seen
+        events = read_events(self.folder)
+        refusals = [event for event in events if event.step < 0]
+        starts = Counter(event.rank for event in events if event.step == 0)
+        if restarted := [rank for rank, count in starts.items() if count > 1]:
+            self.problem = (
+                f"Rank {restarted[0]} began to train twice, as when a launcher restarts it after a crash. Mend "
+                "the crash, which --max-restarts 0 shows."
+            )
+            self.output, self.restarted = self._tail(), True
+        elif for_start and 0 in self._finished():
+            return True
+        elif self.steps_made() == self._plan.steps:
+            pass
+        elif refusals:
+            self.problem, self.output = refusals[0].read()
+        elif ended or time.monotonic() > self._deadline:
+            self.problem, self.output = self._explain(ended), self._tail()
+            self.crashed = bool(self._process.code)
+            self.ended_early = ended and not self.crashed and self.steps_made() >= self.first_step
+        else:
             self._note_progress(progress)
             self.keep_alive()
+            return False
         if self.problem is not None:
             if fault := self._process.own_fault(self.problem + self.output):
                 self.problem, self.crashed, self.ended_early = fault, False, False
@@ -122,6 +124,7 @@ class Launch:
                 self.problem += self._process.advice(self.output)
         self.stop()
         self._show_output()
+        return True
 
     def _note_progress(self, progress: Callable[[str], None] | None) -> None:
         """Each step after the first few has the whole timeout again."""

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from gradsnap.environment import describe_environment
+from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.adapter import Held
 from gradsnap.frameworks.dtensor import reduced, to_local
 from gradsnap.frameworks.walking import named_modules
-from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import call_of, detached, map_tensors, split_arguments, stored_calls
 from gradsnap.observe.instruments.branches import Branches
@@ -62,12 +63,13 @@ from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.engines.engine import Update
 from gradsnap.sources.command.feeding.draws import Draws
 from gradsnap.sources.command.feeding.intake import Intake
+from gradsnap.sources.command.footprint import footprint_on
 from gradsnap.sources.command.interaction import embeddings_in, interacting_module, mixes_samples
 from gradsnap.sources.command.late_reduction import reduce_early, spread_over_ranks
 from gradsnap.sources.command.messages import Start, Step
 from gradsnap.sources.command.module_names import golden_modules
 from gradsnap.sources.command.sandbox.inside import mark_run_changed
-from gradsnap.sources.command.script_dtypes import precision_of_step
+from gradsnap.sources.command.script_dtypes import precision_of_step, reduction_dtypes
 from gradsnap.sources.command.seeds import python_generators, reseed_generators
 from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink
 
@@ -95,6 +97,8 @@ class Watcher:
         self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
         self._in_training_pass, self._in_use, self._schedules = False, WeightsInUse(), Schedules()
         self._before: tuple[Parameters, list[Held], Update] | None = None
+        self._operators: Operators | None = None
+        self._read_for_clipping = True  # whether the last clipping was of gradients that were not yet taken
         self._undo: list[Callable[[], object]] = []
         self.optimizer_steps, self._had_dry_run = 0, False
         self._embeddings: list[Tensor] = []  # since the last backward pass, where the plan tries them
@@ -177,7 +181,8 @@ class Watcher:
         names = golden_modules(model, self._binding.parameters)
         yield ModelSetup(dict(names))
         if self._plan.traces:
-            yield Operators(names)
+            self._operators = Operators(names)
+            yield self._operators
 
     def _state(self) -> State:
         """Less the optimizer's settings: a script may set those at any time between two steps."""
@@ -196,8 +201,11 @@ class Watcher:
         calls = stored_calls(self._sink.reader, step) if isinstance(self._sink, MeasuringSink) else None
         self._known, self._awaits_backward = KnownSamples(calls), False
 
-    def arithmetic(self) -> AbstractContextManager[Any]:
-        return self._probe.arithmetic()
+    def arithmetic(self, is_captured: bool = False) -> AbstractContextManager[Any]:
+        """For a pass, which may be one that a CUDA graph captures."""
+        if is_captured and self._operators is not None:
+            self._operators.give_up()
+        return self._probe.arithmetic(is_captured)
 
     def note_evaluation(self, module: nn.Module) -> None:
         self.record.validated |= not module.training and any(p.requires_grad for p in module.parameters())
@@ -230,6 +238,16 @@ class Watcher:
         self.record.model_gave_loss |= any(not v.ndim and v.requires_grad for v in found.values())
         self.record.model_drew |= generators is not None and generators != _generators()
         return output
+
+    def after_replayed_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """In place of `forward`, for a call that a CUDA graph has made."""
+        if self._plan.feed and self._plan.feed.at == "model":
+            raise CouldNotRun(
+                "The command has other samples than the golden, takes them from no loader that can be fed, and calls "
+                "its model in a CUDA graph. Give both commands the same samples, or turn the graph off."
+            )
+        with self._monitor.forward(self.take_arguments(module, args, kwargs)[2]):
+            pass
 
     @contextlib.contextmanager
     def training_pass(self) -> Iterator[None]:
@@ -315,10 +333,14 @@ class Watcher:
             spread_over_ranks(unreduced)
         return bool(fresh.bound)
 
+    def before_clipping(self, tensors: list[Tensor], clip: Callable[[], object]) -> None:
+        self._read_for_clipping = self.read_gradients(tensors, clip=clip)
+
     def after_clipping(self, norm: Tensor | float | None, most: float | None) -> None:
+        is_first, self._read_for_clipping = self._read_for_clipping, True
         if most is not None:
             self.record.clipping_limits.add(float(most))
-        if norm is not None and most is not None:
+        if is_first and norm is not None and most is not None:
             value = float(to_local(reduced(norm)) if isinstance(norm, Tensor) else norm)
             if value not in self._norms:  # groups may be clipped by one norm
                 self._norms.append(value)
@@ -381,6 +403,7 @@ class Watcher:
         _merge(self._message.update, self._sink.take(snapshot))
         updated = self._binding.updated_dtypes()
         record.precision, record.asked_for = precision_of_step(model, self._device, updated, self._conditions)
+        record.reduction = reduction_dtypes(model, self._conditions)
         record.had_dropout, record.met_ties = self._conditions.had_dropout, self._probe.ties.met_one
         record.unoptimized = self._binding.unoptimized()
         self._binding.outside.note_calls(record)
@@ -388,6 +411,7 @@ class Watcher:
         self._sink.finish()
         if isinstance(self._sink, ReferenceSink):
             self._message.norms, self._sink.norms = self._sink.norms, {}
+            self._message.footprint = footprint_on(self._device) if self.step <= DETAILED_STEPS else None
         is_last = self.step == self._plan.steps
         if is_last and self._entry is not None and self._last_arguments:
             found = interacting_module(model, self._entry, self._last_arguments)

@@ -107,6 +107,9 @@ class RecordedStep(OwnStep):
         ) as replay:
             return write_results(replay, writer)
 
+    def expect(self, plans: list[Plan]) -> None:
+        """The ranks are warm already."""
+
     def next_feed(self, plan: Plan) -> None:
         """Our own step always has the golden's samples."""
 

@@ -25,6 +25,7 @@ def install(hooks: Hooks) -> None:
         original(engine, *args, **kwargs)
         if getattr(engine, "basic_optimizer", None) is not None:  # a frozen reference model has none
             hooks.add_engine(engine, _trained(engine))
+            hooks.conditions.reductions.add(engine.communication_data_type)
 
     def forward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(engine, "basic_optimizer", None) is not None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from gradsnap.sources.command.conditions import CAUTIOUS_LOSS_SCALE
 from gradsnap.sources.command.engines.engine import Hooks, Update
 from gradsnap.sources.command.patching import after_import, wrap
@@ -16,6 +18,8 @@ def install(hooks: Hooks) -> None:
         hooks.add_engine(
             wrapper, [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
         )
+        if wrapper.ddp_config.grad_reduce_in_fp32:
+            hooks.conditions.reductions.add(torch.float32)
         # Its schedules divide the loss, and then the gradients, in ways that a watcher cannot undo.
         hooks.conditions.loss_is_known = False
 

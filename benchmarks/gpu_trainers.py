@@ -21,7 +21,8 @@ from pathlib import Path
 
 import click
 
-TITAN = "-m torchtitan.train --job.config_file torchtitan/models/{}/train_configs/debug_model.toml --training.seq_len 256"
+TITAN = "-m torchtitan.train --job.config_file torchtitan/models/{}/train_configs/debug_model.toml"
+TITAN += " --training.seq_len 256"
 LLAMA, DEEPSEEK = TITAN.format("llama3"), TITAN.format("deepseek_v3")
 HALF, PARALLEL = "--training.local_batch_size 4", "--parallelism."
 GPT = (

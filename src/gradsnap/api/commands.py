@@ -85,6 +85,7 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
         plan = Plan(
             manifest.steps, str(folder.resolve()), mapping=options.get("mapping"),
             elementwise=matrix.rule.elementwise, working_folder=os.getcwd(), surveys=not options.get("mapping"),
+            lifts_in_training=_lifts_in_training(manifest.command.casts_down),
         )  # fmt: skip
         for dtype in split_list("dtype", options["dtype"]) if options.get("dtype") else [None]:
             plan = dataclasses.replace(plan, full_precision=dtype == "fp32", lifts=dtype == "fp32")
@@ -102,6 +103,12 @@ def plan_commands(matrices: list[Matrix], settings: Settings) -> list[_Planned]:
                 )
             planned.append(_Planned(matrix, command, saving, manifest, dtype, resume))
     return planned
+
+
+def _lifts_in_training(reference_casts: list[str] | None) -> str:
+    if reference_casts is None:
+        return "never"
+    return "always" if reference_casts else "if_low"
 
 
 def _command(given: Any) -> Command | None:
@@ -140,7 +147,7 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
 def _can_be_tighter(item: _Planned, report: Report) -> bool:
     chosen = item.dtype or item.plan.dropout or item.plan.elementwise
     expected = apply_expectations(report, item.matrix.expected_failures).verdict != report.verdict
-    is_low = report.observed_dtype not in (None, "fp32", "fp8")
+    is_low = report.observed_dtype not in (None, "fp8") and report.dtype != "fp32"
     return is_low and not chosen and not expected and item.manifest.reference["dtype"] == "fp32"
 
 

@@ -178,8 +178,10 @@ class RoutingNoise:
         """A flip lands on one token's or one expert's block, and the next run's may land on any other."""
         worst = self._table.zeros()
         for key, span in self._table.spans.items():
-            at = span.start + 2
-            for starts in block_starts(working_shape(self._table.manifest.tensors[key].stored_shape)):
+            at, entry = span.start + 2, self._table.manifest.tensors[key]
+            if entry.coarse:  # it has no blocks
+                continue
+            for starts in block_starts(working_shape(entry.stored_shape)):
                 worst[at : at + len(starts)] = errors[at : at + len(starts)].max()
                 at += len(starts)
         return worst

@@ -201,6 +201,8 @@ class CommandEntry:
     idle_numbers: list[str] = field(default_factory=list)  # scalars that stayed behind then, to no effect
     draws_in_model: bool = False  # whether some of the stored draws come once the model has been called
     random: bool = False  # the model draws numbers that matter and cannot be fed
+    # The 16-bit dtypes that a model with fp32 weights casts to by itself. None if such casts were not lifted.
+    casts_down: list[str] | None = None
     start: StartEntry | None = None
     settings: SettingsEntry | None = None
     interacting_module: str | None = None  # the first in which one sample reaches another

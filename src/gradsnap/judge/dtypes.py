@@ -33,7 +33,11 @@ def choose_dtype(run: Run, manifest: Manifest, rule: Rule) -> tuple[str, list[st
             f"{run.dtype}. Drop --dtype, or give the command fp32 weights."
         )
     recorded = manifest.reference["dtype"]
-    dtype = max(run.dtype or ran, ran, recorded, key=_TIGHTEST_FIRST.index)
+    is_lifted = run.dtype == "fp32"
+    casts = [] if is_lifted or not manifest.command else manifest.command.casts_down or []
+    dtype = max(
+        run.dtype or ran, ran, recorded, *(f"{name}-mixed" for name in casts), key=_TIGHTEST_FIRST.index
+    )
     if rule.elementwise is None and PRECISIONS[dtype].noise not in manifest.noise:
         raise CouldNotRun(
             f"The command computes in {dtype}, and the golden has no noise measured for that. Record it again with "
@@ -41,7 +45,8 @@ def choose_dtype(run: Run, manifest: Manifest, rule: Rule) -> tuple[str, list[st
         )
     if dtype == ran:
         return dtype, []
-    why = f"the golden was recorded in {recorded}" if dtype == recorded else "--dtype asks"
+    reasons = {recorded: f"the golden was recorded in {recorded}", run.dtype: "--dtype asks"}
+    why = reasons.get(dtype, "the reference's model casts some of its values down")
     return dtype, [f"The command ran in {ran}, and is judged as {dtype}, as {why}."]
 
 

@@ -59,6 +59,9 @@ class Plan:
     # The rest is for a command, whose script chooses these things unless it is told otherwise.
     full_precision: bool = False  # turn autocast, FSDP's casts and TF32 off
     lifts: bool = False  # also answer its requests for 16-bit tensors with fp32
+    # Whether that goes on in training, if it has made none before: `always`, `if_low` or `never`. It is low if it
+    # asks for autocast or a policy. Otherwise a cast that the reference lacks is a bug, which lifting would hide.
+    lifts_in_training: str = "always"
     feed: Feed | None = None
     draws: bool = False  # record its random draws, or with a `feed`, replace them
     by_hand: bool = False  # it updates its weights with no torch optimizer

@@ -133,6 +133,7 @@ class State:
 class StepRecord:
     precision: Observed = Observed()
     asked_for: set[str] = field(default_factory=set)  # low precisions that a script chose, even if turned off
+    casts_down: frozenset[str] = frozenset()  # those that were first lifted in training
     reduction: frozenset[str] = frozenset()  # the dtypes that it chose for summing gradients over ranks
     kernels: set[str] = field(default_factory=set)  # of attention
     loss_scale: float = 1.0

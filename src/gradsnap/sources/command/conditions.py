@@ -38,6 +38,7 @@ class Conditions:
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies and DDP's hooks name
     reductions: set[torch.dtype] = field(default_factory=set)  # of gradients, where a library was told one
     lifted: set[torch.dtype] = field(default_factory=set)
+    lifted_before_training: bool = False
     lifting: Lifting | None = None
     paused: bool = False  # what runs now is gradsnap's own code, or an optimizer's
     tf32: bool = False
@@ -70,9 +71,10 @@ class Conditions:
             (self.folder / LIFTED_MARK).touch()
             torch.compiler.set_stance("force_eager")  # the compiler would meet dtypes that it was not told
 
-    def start_training(self) -> None:
-        """A script that has made no 16-bit tensor so far keeps its compiler, and its kernels' own casts."""
-        if self.lifting is not None and not self.lifted:
+    def start_training(self, lifts_in_training: str) -> None:
+        self.lifted_before_training = bool(self.lifted)
+        goes_on = {"always": True, "if_low": bool(self.autocasts or self.casts), "never": False}
+        if self.lifting is not None and not (self.lifted or goes_on[lifts_in_training]):
             self.lifting.remove()
             self.lifting.paused, self.lifting = True, None
 

@@ -177,7 +177,7 @@ class _Hooks:
         from gradsnap.sources.command.watcher import Watcher
 
         self._thread = threading.current_thread()
-        self.conditions.start_training()
+        self.conditions.start_training(self.plan.lifts_in_training)
         self._loans.close()
         self.watcher = Watcher(
             self.plan,

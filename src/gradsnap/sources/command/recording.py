@@ -127,9 +127,16 @@ class RecordedCommand(contextlib.ExitStack):
                 self._weights, steps = run.weights.stats, running.steps()
                 self._note_interaction([rank.record for step in (plan.steps, 1) for rank in steps[step]])
                 self._store_draws(steps)
+                self._note_casts([rank.record for rank in steps[plan.steps]])
                 self._note_what_follows(later_rates([rank.record for rank in steps[plan.steps]]))
             with self._traces.taking(plan, running):
                 yield run
+
+    def _note_casts(self, ranks: list[StepRecord]) -> None:
+        """From a probe, since compiled code does not say what was lifted in it."""
+        assert self._manifest.command is not None
+        if self.plan.lifts:
+            self._manifest.command.casts_down = sorted({name for rank in ranks for name in rank.casts_down})
 
     def _note_what_follows(self, schedule: dict[str, float]) -> None:
         assert self._manifest.command is not None and self._manifest.command.settings is not None

@@ -33,6 +33,7 @@ from gradsnap.observe.instruments.instrument import CallTable, Instrument
 from gradsnap.observe.instruments.losses import Losses
 from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.operators import Operators
+from gradsnap.observe.instruments.precision import dtype_names
 from gradsnap.observe.instruments.routing import RoutingRecorder, RoutingReplay
 from gradsnap.observe.instruments.schedules import Schedules
 from gradsnap.observe.instruments.setup import ModelSetup
@@ -403,6 +404,8 @@ class Watcher:
         _merge(self._message.update, self._sink.take(snapshot))
         updated = self._binding.updated_dtypes()
         record.precision, record.asked_for = precision_of_step(model, self._device, updated, self._conditions)
+        if not self._conditions.lifted_before_training:
+            record.casts_down = dtype_names(self._conditions.lifted)
         record.reduction = reduction_dtypes(model, self._conditions)
         record.had_dropout, record.met_ties = self._conditions.had_dropout, self._probe.ties.met_one
         record.unoptimized = self._binding.unoptimized()

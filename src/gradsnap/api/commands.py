@@ -18,7 +18,7 @@ from gradsnap.observe.plan import Feed, Plan
 from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
-from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK
+from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.placing.launching import Placing
 
@@ -198,7 +198,8 @@ def _run(
         fields["guard"] = running.guard
         if (running.folder / BY_HAND_MARK).exists():
             return dataclasses.replace(item.plan, by_hand=True)
-        if running.crashed and (running.folder / LIFTED_MARK).exists():
+        was_changed = any((running.folder / mark).exists() for mark in (LIFTED_MARK, LOWERED_MARK))
+        if running.crashed and item.plan.full_precision and was_changed:
             running.problem = f"Lifted to fp32, which some kernels lack, it could not run. {running.problem}"
         if running.problem is not None and (item.plan.dropout or not running.steps_made()):
             raise CouldNotRun(running.problem, running.output)

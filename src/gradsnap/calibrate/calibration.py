@@ -255,9 +255,9 @@ class Calibration:
         if "fp8" in pooled and (bf16 or not fp32):
             fp8 = pooled["fp8"]
             if bf16 and not self._source.is_cheap:  # one probe gives its size, and three how it is spread
-                fp8 = fp8.at_least(
-                    bf16.times(self.table.level(fp8.values) / (self.table.level(bf16.values) or 1.0))
-                )
+                step = min(2, self._manifest.steps)  # the first has no scales yet
+                coarse, fine = (self.table.level(found.values, step=step) for found in (fp8, bf16))
+                fp8 = fp8.at_least(bf16.times(coarse / (fine or 1.0)))
             noise["fp8"] = fp8.at_least(noise.get("bf16"))
         return noise
 

@@ -9,6 +9,7 @@ from gradsnap.judge.settings import describe_settings
 from gradsnap.observe.records import Setup, StepRecord, even_tokens, rates_of
 
 _MOST_LINES = 12
+_MOST_CASTS = 2  # more are the whole model's, which the line on its dtype says
 
 
 def differences(judgement: Judgement, step: int | None, dtype: str | None) -> list[str]:
@@ -18,6 +19,8 @@ def differences(judgement: Judgement, step: int | None, dtype: str | None) -> li
         return []
     first = records[min(records)]
     lines = list(_in_setup(manifest.command.setup, join_setups(first), len(first)))
+    if len(casts := [line for line in lines if ".dtype " in line]) > _MOST_CASTS:
+        lines = [line for line in lines if line not in casts]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more settings"]
     if dtype not in (None, manifest.reference["dtype"]):

@@ -105,11 +105,13 @@ def _explain(
         report.first_step, report.token_errors = phase.step, _token_errors(evidence)
     if seen := causes_in_a_script(judgement):
         report.first_module = None
+    # Settings that differ are the cause where only the updates or no result shows them, and otherwise may be one more.
+    settings = causes_in_settings(comparison)
+    if {cause.cause for cause in causes} == {"optimizer"} <= {cause.cause for cause in settings}:
+        causes = []
     report.diagnosis = (
         causes_at_the_start(comparison) or seen or list(tried) or only_buffers(comparison) or causes
     )
-    # Settings that differ are the cause where no result shows them, and otherwise may be one more.
-    settings = causes_in_settings(comparison)
     if report.diagnosis:
         report.notes += [f"Also, {cause.evidence}." for cause in settings]
     report.diagnosis = report.diagnosis or settings or [without_a_failing_phase(comparison, report.reason)]

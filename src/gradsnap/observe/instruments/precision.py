@@ -80,7 +80,8 @@ def observe_precision(
     nodes = set().union(*map(graph_nodes, tensors))
     compute = {node._input_metadata[0].dtype for node in nodes if node.name().startswith(_PRODUCTS)}
     if not compute:  # a wide tensor proves nothing, since autocast and policies cast it down
-        hints = {*map(_policy_dtype, model.modules()), *(t.dtype for t in (*trained, *tensors))}
+        in_use = (getattr(parameter, "orig_param", parameter) for parameter in trained)  # Megatron-FSDP's
+        hints = {*map(_policy_dtype, model.modules()), *(t.dtype for t in (*in_use, *tensors))}
         compute = set(filter(_is_low, hints))
     return Observed(
         dtype_names(weights), dtype_names(compute) | ({"fp8"} if has_fp8_modules(model) else set())

@@ -1,8 +1,10 @@
 """What an optimizer is set to, and whether the weights in use follow the master copies that it steps."""
 
+import itertools
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradsnap.frameworks.adapter import Held
@@ -31,23 +33,26 @@ class WeightsInUse:
     """A master copy that moves by more than a rounding must have changed the copies in use by the next update."""
 
     def __init__(self) -> None:
-        self._before: dict[
-            str, list[float]
-        ] = {}  # by parameter, the sums of its copies before its last update
-        self._moved: set[str] = set()
+        # By parameter, and left on its device, so that a step waits for that only once:
+        self._sums: dict[str, Tensor] = {}  # of its copies before its last update
+        self._moved: dict[str, Tensor] = {}  # whether that update must have changed them
 
-    def before_update(self, record: StepRecord, bound: Bound, copies: list[Tensor]) -> None:
-        if not copies:
-            return
-        name, wide = bound.golden_names[0], [values.double() for values in copies]
-        sums = [float(total) for values in wide for total in (values.sum(), values.square().sum())]
-        if name in self._moved and sums == self._before[name]:
-            record.stale_weights.add(name)
-        self._before[name] = sums
+    def before_update(self, record: StepRecord, copies: dict[str, list[Tensor]]) -> None:
+        """`copies` are those in use of each parameter that is about to be stepped."""
+        stale = {}
+        for name in filter(copies.get, copies):
+            wide = [values.double() for values in copies[name]]
+            sums = torch.stack([total for values in wide for total in (values.sum(), values.square().sum())])
+            if name in self._moved and sums.shape == self._sums[name].shape:
+                stale[name] = (sums == self._sums[name]).all() & self._moved[name].to(sums.device)
+            self._sums[name] = sums
+        if stale:
+            found = torch.stack([flag.to(sums.device) for flag in stale.values()]).tolist()
+            record.stale_weights.update(itertools.compress(stale, found))
 
     def after_update(self, bound: Bound, copies: list[Tensor], before: Held) -> None:
-        self._moved.discard(name := bound.golden_names[0])
-        if copies and name in self._before:
+        self._moved.pop(name := bound.golden_names[0], None)
+        if copies and name in self._sums:
             dtype = copies[0].dtype
-            if (bound.storage.weight().values.to(dtype) != before.values.to(dtype)).sum() >= _FEWEST_MOVED:
-                self._moved.add(name)
+            changed = bound.storage.weight().values.to(dtype) != before.values.to(dtype)
+            self._moved[name] = changed.sum() >= _FEWEST_MOVED

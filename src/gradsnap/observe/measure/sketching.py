@@ -40,6 +40,7 @@ class Item(NamedTuple):
     key: str
     bands: Shape  # their width on each axis
     piece: Piece
+    in_fp64: bool = False  # even if its values are not
 
 
 class _Slab(NamedTuple):
@@ -88,7 +89,7 @@ def empty_cells(bands: Shape, offset: Shape, shape: Shape) -> Floats:
 def sketch_pieces(items: Sequence[Item]) -> list[Floats]:
     """Each piece's share of the cells under it."""
     queued = queue_sketches(items)
-    found = [empty_cells(bands, piece.offset, tuple(piece.values.shape)) for _, bands, piece in items]
+    found = [empty_cells(bands, piece.offset, tuple(piece.values.shape)) for _, bands, piece, _ in items]
     for numbers, flat in queued:
         values, at = flat.cpu().numpy(), 0
         for number, cells in numbers:
@@ -107,9 +108,9 @@ def queue_sketches(items: Sequence[Item]) -> list[tuple[list[tuple[int, tuple[sl
     places: dict[torch.device, list[tuple[int, tuple[slice, ...]]]] = {}
     sums: dict[torch.device, list[Tensor]] = {}
     with _true_fp32():
-        for number, (key, bands, piece) in enumerate(items):
+        for number, (key, bands, piece, in_fp64) in enumerate(items):
             values, device = piece.values, piece.values.device
-            dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+            dtype = torch.float64 if in_fp64 or values.dtype == torch.float64 else torch.float32
             in_place = values.dtype == dtype and values.is_contiguous()
             for slab in _slabs(key, bands, piece.offset, values.shape, in_place, device, dtype):
                 part = values if slab.cut is None else values[slab.cut]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -88,6 +88,10 @@ class Binding:
         return [
             v for v in copies if type(v) is Tensor and v.numel() and v.is_floating_point() and v.itemsize > 1
         ]
+
+    def weights_in_use(self) -> Iterator[Tensor]:
+        for bound in self.parameters.bound:
+            yield from self.copies_in_use(bound) or [bound.storage.weight().values]
 
     def find_averages(self) -> Averages:
         trained = [self.parameters.bound[number] for number in sorted(self._training)]

@@ -56,8 +56,11 @@ class StoredCells(NamedTuple):
     rough_norm: float  # of a gradient's piece itself, summed in fp32
 
 
-def _squares(piece: Piece) -> tuple[int, float]:
-    return piece.values.numel(), float(piece.unscaled().norm(dtype=torch.float64)) ** 2
+def _norms(pieces: dict[str, list[Piece]], dtype: torch.dtype) -> dict[str, list[float]]:
+    """Each piece's, summed in `dtype`."""
+    found = [piece.unscaled().to(dtype).norm() for held in pieces.values() for piece in held]
+    norms = iter(torch.stack([norm.to(found[0].device) for norm in found]).tolist() if found else [])
+    return {key: [next(norms) for _ in held] for key, held in pieces.items()}
 
 
 def require_room(folder: Path, needed: float, what: str) -> None:
@@ -98,11 +101,21 @@ class ReferenceSink:
     def take(self, snapshot: Snapshot) -> RankSums:
         self.finish()  # so that the host holds one snapshot at a time
         own = {key: [p for p in pieces if self._claim(key, p)] for key, pieces in snapshot.pieces.items()}
+        bands = {key: found for key in own if (found := bands_of(key, self.manifest))}
         parts: dict[str, list[Any]] = {
-            key: [self._store(key, p) for p in pieces] for key, pieces in own.items()
+            key: list(map(self._store, own[key])) for key in own if key not in bands
         }
         gradients = self.replaceable(Snapshot(own))
-        self._shared.tell({key: [_squares(piece) for piece in pieces] for key, pieces in gradients.items()})
+        rough, exact = _norms(gradients, torch.float32), _norms(gradients, torch.float64)
+        coarse = {key for key in bands if parse_key(key).step > DETAILED_STEPS}
+        for key, cells in cells_of(own, bands, coarse).items():
+            parts[key] = list(map(StoredCells, cells, rough.get(key, [0.0] * len(cells))))
+        self._shared.tell(
+            {
+                key: [(p.values.numel(), norm**2) for p, norm in zip(own[key], exact[key], strict=True)]
+                for key in exact
+            }
+        )
         return RankSums(parts, snapshot.problems, snapshot.not_given)
 
     def _claim(self, key: str, piece: Piece) -> bool:
@@ -126,12 +139,7 @@ class ReferenceSink:
             )
         put_placeholders(gradients, self.norms, self.manifest)
 
-    def _store(self, key: str, piece: Piece) -> Stored | StoredCells:
-        if bands := bands_of(key, self.manifest):
-            cells = cells_of(key, piece, bands, parse_key(key).step > DETAILED_STEPS)
-            return StoredCells(
-                cells, float(piece.unscaled().norm()) if parse_key(key).kind == "grad" else 0.0
-            )
+    def _store(self, piece: Piece) -> Stored:
         values: Tensor = piece.unscaled().float() if piece.values.is_floating_point() else piece.values
         array = values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
         stored = Stored(
@@ -164,10 +172,7 @@ class MeasuringSink:
         bands = {key: found for key in snapshot.pieces if key in tensors and (found := tensors[key].bands)}
         whole = Snapshot({key: pieces for key, pieces in snapshot.pieces.items() if key not in bands})
         parts: dict[str, list[Any]] = FullMeasurer(self.reader).parts(whole, self._elementwise)
-        parts |= {
-            key: [cells_of(key, piece, bands[key], tensors[key].coarse) for piece in snapshot.pieces[key]]
-            for key in bands
-        }
+        parts |= cells_of(snapshot.pieces, bands, {key for key in bands if tensors[key].coarse})
         return RankSums(parts, problems, not_given)
 
     def replaceable(self, gradients: Snapshot) -> dict[str, list[Piece]]:

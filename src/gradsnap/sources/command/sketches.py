@@ -4,10 +4,12 @@ Such a step has no gradients to hand to the optimizer. So every launch, the refe
 random ones, each with the norm of the reference's.
 """
 
+import functools
 import math
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from gradsnap.golden.generator import uniform
@@ -22,6 +24,7 @@ from gradsnap.observe.measure.tiling import box_of
 from gradsnap.observe.snapshot.pieces import Piece
 
 _SLAB_ELEMENTS = 2**24
+_PERIOD = 2 * 131_071  # twice a prime, so that no two rows of a matrix are alike
 
 
 def bands_of(key: str, manifest: Manifest) -> list[int] | None:
@@ -36,12 +39,19 @@ def is_sketched(step: int, manifest: Manifest) -> bool:
     return manifest.sketched or step > DETAILED_STEPS
 
 
-def cells_of(key: str, piece: Piece, bands: list[int], coarse: bool | None) -> Cells:
-    if parse_key(key).kind == "weight":  # to tell one rounding from other weights, however they are cut
-        piece = Piece(piece.values.double(), piece.offset)
-    if coarse:  # all such steps share their factors, which are then worked out once
-        key = str(parse_key(key)._replace(step=DETAILED_STEPS + 1))
-    return Cells(box_of(piece), sketch_pieces([Item(key, tuple(bands), piece)])[0])
+def cells_of(
+    pieces: dict[str, list[Piece]], bands: dict[str, list[int]], coarse: set[str]
+) -> dict[str, list[Cells]]:
+    """Of the tensors that have `bands`. All in one call, which waits for a GPU only once."""
+    items = []
+    for key in bands:
+        kind, name, _ = parse_key(key)
+        # All coarse steps share their factors, which are then worked out once.
+        factors = key_of(kind, name, DETAILED_STEPS + 1) if key in coarse else key
+        # A weight is widened, to tell one rounding from other weights however they are cut.
+        items += [Item(factors, tuple(bands[key]), piece, in_fp64=kind == "weight") for piece in pieces[key]]
+    sketches = iter(sketch_pieces(items))
+    return {key: [Cells(box_of(piece), next(sketches)) for piece in pieces[key]] for key in bands}
 
 
 def combine_ranks(ranks: list[RankSums], reader: Reader) -> Measurement:
@@ -77,16 +87,25 @@ def put_placeholders(
             for slab in rows.split(max(1, _SLAB_ELEMENTS // row)):
                 span = key, at * row, len(slab) * row, slab.device
                 drawn = (_in_pairs(*span, total) if exact else uniform(*span)).view(len(slab), *shape[1:])
-                slab.copy_(drawn[:, *piece.box[1:]].mul_(spread).mul_(piece.divisor))
+                slab.copy_(drawn[:, *piece.box[1:]].mul(spread).mul_(piece.divisor))
                 at += len(slab)
 
 
 def _in_pairs(seed: str, start: int, count: int, device: torch.device, total: int) -> Tensor:
     """Random values whose squares are 1 on average in each pair. A script may take the norm before they are put in."""
-    first = start - start % 2
-    drawn = uniform(seed, first, (start + count - first + 1) // 2 * 2, device).view(-1, 2)
-    squares = drawn[:, :1].abs().mul_(1.5).add_(0.25)
-    values = torch.cat([squares, 2 - squares], 1).sqrt_().copysign_(drawn).flatten()[start - first :][:count]
+    first = (start + 2 * xxhash.xxh3_64_intdigest(seed.encode())) % _PERIOD
+    values = _pairs(device)
+    values = (values if count <= _PERIOD else values.repeat(count // (2 * _PERIOD) + 2))[
+        first : first + count
+    ]
     if total % 2 and start + count == total:
-        values[-1:].sign_()
+        values = torch.cat([values[:-1], values[-1:].sign()])
     return values
+
+
+@functools.cache
+def _pairs(device: torch.device) -> Tensor:
+    """Two periods of the sequence that every tensor takes its placeholders from, each at its own place."""
+    drawn = uniform("placeholders", 0, _PERIOD, "cpu").view(-1, 2)
+    squares = drawn[:, :1].abs().mul_(1.5).add_(0.25)
+    return torch.cat([squares, 2 - squares], 1).sqrt_().copysign_(drawn).flatten().repeat(2).to(device)

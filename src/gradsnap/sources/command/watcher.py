@@ -206,7 +206,7 @@ class Watcher:
         """For a pass, which may be one that a CUDA graph captures."""
         if is_captured and self._operators is not None:
             self._operators.give_up()
-        return self._probe.arithmetic(is_captured)
+        return self._probe.arithmetic(self._binding.weights_in_use(), is_captured)
 
     def note_evaluation(self, module: nn.Module) -> None:
         self.record.validated |= not module.training and any(p.requires_grad for p in module.parameters())
@@ -364,8 +364,8 @@ class Watcher:
         for group in (group for group in update.groups if group["params"]):
             held = self._binding.of(group["params"]).values()
             note_settings(self.record, group, {name for bound in held for name in bound.golden_names})
-        for bound in stepping.bound:
-            self._in_use.before_update(self.record, bound, self._binding.copies_in_use(bound))
+        copies = {bound.golden_names[0]: self._binding.copies_in_use(bound) for bound in stepping.bound}
+        self._in_use.before_update(self.record, copies)
         self._probe.before_update(self._device)
 
     def after_step(self, reduced_elements: int = 0) -> None:

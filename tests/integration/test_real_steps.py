@@ -2,6 +2,7 @@
 
 import functools
 import json
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from support import ROOT, snap
 from warm_launcher import serve
 
 import gradsnap
+from gradsnap.api.recording import record_golden
+from gradsnap.sources.builtin.recording.request import Request
+from gradsnap.sources.command import recording
 
 SCRIPT = ROOT / "tests" / "scripts" / "habits.py"
 
@@ -41,8 +45,14 @@ def failing(report):
 
 @pytest.mark.parametrize(
     ("words", "ranks"),
-    [("thread bf16 meta dry_run bias halves", 1), ("by_hand halves", 1), ("", 2), ("sums", 2)],
-    ids=["habits", "by_hand", "optimizer_averages", "optimizer_sums"],
+    [
+        ("thread bf16 meta dry_run bias halves", 1),
+        ("by_hand halves", 1),
+        ("", 2),
+        ("sums", 2),
+        ("replaced_shards", 2),
+    ],
+    ids=["habits", "by_hand", "optimizer_averages", "optimizer_sums", "replaced_shards"],
 )
 def test_a_habit_that_trains_alike_passes(golden, train, words, ranks):
     report = verify(golden(), train(words, ranks))
@@ -118,3 +128,45 @@ def test_a_schedule_is_compared_long_after_the_last_step(golden, train):
 def test_exact_still_judges_the_sketched_steps(golden, train):
     assert verify(golden(), train(), exact=True).passed
     assert "step9/grad/up.weight" in failing(verify(golden(), train("off_at_9"), exact=True))
+
+
+def test_a_small_error_fails_once_it_has_lasted(golden, train):
+    steps = [t for t in verify(golden(), train()).tensors if t.name.endswith("grad/up.weight")][3:]
+    error = 0.75 * min(check.limit for tensor in steps for check in tensor.checks)
+    assert verify(golden(), train(f"bias_from_10={error}")).passed
+    report = verify(golden(), train(f"bias_from_4={error}"))
+    assert (report.verdict, failing(report), report.diagnosis[0].cause) == ("fail", [], "lasting"), str(
+        report
+    )
+    assert "grad/up.weight" in report.diagnosis[0].evidence and "over steps 4 to" in str(report)
+
+
+def test_a_models_own_casts_are_lifted_where_the_reference_has_them_and_a_bug_elsewhere(golden, train):
+    as_it_is, lifted = gradsnap.verify(golden("casts", 2), command=train("casts halves"))
+    assert as_it_is.passed and "the reference's model casts" in str(as_it_is), str(as_it_is)
+    assert lifted.passed and lifted.detectable_scale_error < 1e-5, str(lifted)
+    assert verify(golden(), train("casts")).verdict == "fail"
+
+
+def test_a_low_precision_reduction_is_reported_and_lifted(train, tmp_path):
+    golden = gradsnap.record(tmp_path, command=train(), steps=2)
+    assert "fp8" in json.loads((tmp_path / "manifest.json").read_text())["noise"]
+    as_it_is, lifted = gradsnap.verify(golden, command=train("compressed", 2))
+    assert as_it_is.passed and "The gradients were reduced in fp16." in as_it_is.notes, str(as_it_is)
+    assert lifted.passed and "in fp16, and this run reduced them in fp32" in str(lifted), str(lifted)
+
+
+def test_probes_that_meet_over_a_fixed_port_are_made_again_alone(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "launches_that_fit", lambda ranks: 3)
+    options = "--steps", 2, "--calibrate", "fp32", "--", *train()
+    assert snap("record", "--out", tmp_path / "together", *options).code == 0
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("FIXED_PORT", str(free.getsockname()[1]))
+    progress = []
+    request = Request(command=train(), steps=2, calibrate="fp32")
+    record_golden(request, tmp_path / "alone", False, progress.append)
+    assert any("one at a time" in line for line in progress)
+    together, alone = (
+        json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("together", "alone")
+    )
+    assert together["noise"] == alone["noise"]

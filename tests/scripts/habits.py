@@ -2,12 +2,16 @@
 
 import copy
 import os
+import socket
 import sys
 import threading
+import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
@@ -15,6 +19,9 @@ words = set(sys.argv[1:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if world > 1:
     dist.init_process_group("gloo")
+if port := os.environ.get("FIXED_PORT"):
+    listener = socket.create_server(("127.0.0.1", int(port)))
+    time.sleep(0.5)
 
 
 class Model(nn.Module):
@@ -24,6 +31,8 @@ class Model(nn.Module):
 
     def forward(self, x):
         hidden = self.up(x).tanh().view(-1, 1, 6, 4)
+        if "casts" in words:
+            hidden = hidden.bfloat16().float()
         mask = causal_lower_right(6, 6) if "bias" in words else torch.ones(6, 6, dtype=torch.bool).tril()
         return self.down(
             functional.scaled_dot_product_attention(hidden, hidden, hidden, attn_mask=mask).flatten(1)
@@ -52,8 +61,15 @@ def train():
     model, data = Model(), torch.randn(12, 2, 8, 8)
     data = data - data.mean(2, keepdim=True)
     dtype, parts = torch.bfloat16 if "bf16" in words else torch.float32, 2 if "halves" in words else 1
+    if "replaced_shards" in words:  # as Transformer Engine's reset_parameters does
+        fully_shard(model)
+        model.up.weight = nn.Parameter(model.up.weight.detach().clone())
+    if "compressed" in words:
+        model = nn.parallel.DistributedDataParallel(model)
+        model.register_comm_hook(None, fp16_compress_hook)
     weights = list(model.to(dtype).parameters())
-    optimizer = None if "by_hand" in words else (Reducing if world > 1 else torch.optim.SGD)(weights, 0.1)
+    reduces = world > 1 and not {"replaced_shards", "compressed"} & words
+    optimizer = None if "by_hand" in words else (Reducing if reduces else torch.optim.SGD)(weights, 0.1)
     schedule = None
     if "warm_up" in words:
         rising = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100 * parts)
@@ -71,6 +87,9 @@ def train():
         for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
             loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
             (loss * (1.001 if f"off_at_{step}" in words else 1)).backward()
+        for word in (word for word in words if word.startswith("bias_from_")):
+            first, error = word.removeprefix("bias_from_").split("=")
+            model.up.weight.grad *= 1 + float(error) * (step >= int(first))
         if "clips" in words:
             nn.utils.clip_grad_norm_(weights, 0.1)
         if "norm_first" in words:

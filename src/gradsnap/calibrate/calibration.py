@@ -226,8 +226,13 @@ class Calibration:
         weights = np.minimum(1, cap / levels)
         squares = sum((weight * found) ** 2 for weight, found in zip(weights, errors, strict=True))
         values = np.sqrt(squares / len(errors))
-        is_rough = not self._source.is_cheap and name != "ties"
-        return Noise(self.table.pooled_over_steps(values) if is_rough else values, len(errors))
+        if not self._source.is_cheap and name != "ties":
+            values = self.table.pooled_over_steps(values)
+        if (
+            not self._source.is_cheap and name == "bf16"
+        ):  # in fp32 a run has the very weights, and no such error
+            values = self.table.with_unlucky_blocks(values)
+        return Noise(values, len(errors))
 
     def _derive(self, pooled: dict[str, Noise]) -> dict[str, Noise]:
         """Rounding noise is linear in the rounding unit, so bf16's probes also serve fp16 and TF32."""

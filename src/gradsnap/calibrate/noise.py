@@ -13,7 +13,10 @@ from gradsnap.golden.manifest import Manifest, NearTies, NoiseEntry
 from gradsnap.golden.writer import Writer
 from gradsnap.judge.tolerances import noise_length
 from gradsnap.judge.verdict import pooled_scale_error
-from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats
+from gradsnap.observe.measure.statistics import MIN_BLOCK_ELEMENTS, Floats, Stats, working_shape
+
+_LUCK = 3.0  # two draws of a number are under a third of its deviation one time in ten
+_SHARE_OF_TYPICAL = 0.5
 
 
 @dataclass
@@ -62,6 +65,19 @@ class NoiseTable:
             for key, own in zip(keys, np.maximum(found, usual), strict=True):
                 pooled[self.spans[key]][:2] = own
         return pooled
+
+    def with_unlucky_blocks(self, values: Floats) -> Floats:
+        """Where a block's terms cancel, its error is nearly one number, and two draws of that may both be small.
+
+        So a quiet block counts as the most that its draws leave likely, up to a share of its tensor's typical block.
+        """
+        raised = values.copy()
+        for key, span in self.spans.items():
+            if len(blocks := raised[span][2:]):
+                axes = len(working_shape(self.manifest.tensors[key].stored_shape))
+                typical = values[span.start] * math.sqrt(axes / len(blocks))
+                np.maximum(blocks, np.minimum(_LUCK * blocks, _SHARE_OF_TYPICAL * typical), out=blocks)
+        return raised
 
     def fill(self, errors: Floats, phase: dict[str, Stats]) -> None:
         for key, stats in phase.items():

@@ -88,7 +88,7 @@ def causes_in_a_script(judgement: Judgement) -> list[Cause]:
 def _mean_of_means(ranks: list[StepRecord]) -> Cause:
     weights = [weight for rank in ranks for weight in rank.token_weights if weight]
     text = (
-        f"a mean of means: a target counts up to {max(weights) / min(weights):.3g} times as much on one rank or "
+        f"a mean of means: a target counts up to {max(weights) / min(weights):.5g} times as much on one rank or "
         "micro-batch as on another, and in the golden all count alike. Divide each one's summed loss by the global "
         "count of targets"
     )

@@ -193,7 +193,8 @@ class StepRecord:
 def even_tokens(ranks: list[StepRecord]) -> bool:
     """Whether every target had the same weight in the loss."""
     weights = [weight for rank in ranks for weight in rank.token_weights if weight]
-    return not weights or max(weights) < 1.01 * min(weights)
+    is_exact = all(rank.precision.compute == {"fp32"} for rank in ranks)
+    return not weights or max(weights) < (1.0001 if is_exact else 1.01) * min(weights)
 
 
 def rates_of(ranks: list[StepRecord]) -> list[float]:

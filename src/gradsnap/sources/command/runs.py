@@ -9,8 +9,8 @@ from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.verdict import pooled_scale_error
-from gradsnap.observe.measure.ranks import Elementwise, Measurement
-from gradsnap.observe.measure.sketched import measure_against
+from gradsnap.observe.measure.full import FullMeasurer
+from gradsnap.observe.measure.ranks import Elementwise, Measurement, measure
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.records import Observed, StepRecord
 from gradsnap.observe.run import Phase, Run, RunFacts
@@ -75,7 +75,7 @@ def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwi
         backward.not_given.add(average)  # unless it was measured
         if not any(record.averages_moved for record in records):
             backward.stats.pop(average, None)
-    backward.stats |= measure_against(snapshot, reader, elementwise).stats
+    backward.stats |= measure(snapshot, FullMeasurer(reader), elementwise).stats
     yield Phase(step, BACKWARD_KINDS, backward, records)
     yield Phase(step, OPTIMIZER_KINDS, combine_ranks([rank.update for rank in ranks], reader), records)
 
@@ -94,17 +94,20 @@ def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measuremen
     ratio = loss / (float(reader.tensor(key)) or math.inf)
     gradients = [stats for name, stats in backward.stats.items() if parse_key(name).kind == "grad"]
     scale = 1 + pooled_scale_error(gradients)
-    if not (0 < ratio < math.inf and 0 < scale < math.inf) or is_clipped_by_hand(reader.manifest):
+    if not (0 < ratio < math.inf and 0 < scale < math.inf):
         return False
     if abs(math.log(scale)) >= abs(math.log(scale / ratio)):  # the gradients have the loss's factor too
         return False
     multiple = max(ratio, 1 / ratio)
-    return multiple > 1.5 and abs(multiple / round(multiple) - 1) < 0.01
+    is_whole = multiple > 1.5 and abs(multiple / round(multiple) - 1) < 0.01
+    return is_whole and not is_clipped_by_hand(reader.manifest)
 
 
 def is_clipped_by_hand(manifest: Manifest) -> bool:
     """Gradients that have one norm at every step were read after some clipping."""
-    if manifest.keys("grad_norm"):  # they were read before a clipping that was seen
+    if any(
+        manifest.keys("grad_norm", step=step) for step in range(1, manifest.steps + 1)
+    ):  # they were read before a clipping that was seen
         return False
     steps = (manifest.keys("grad", step=step) for step in range(1, manifest.steps + 1))
     exact = manifest.command.gradient_norms if manifest.command else {}  # a sketch's is only near

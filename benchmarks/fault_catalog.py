@@ -88,7 +88,9 @@ CATALOG = [
     Fault("forward_before_optimizer", _TWO, {"optimizer"}, **_STEPS),
     Fault("clipped_per_stage", {"strategy": "{}+pp:2"}, {"optimizer"}, **_STEPS),
     Fault("decay_everywhere", _ONE, {"optimizer"}, **_STEPS),
-    Fault("backward_scales_frozen", _ONE | {"backend": "te"}, {"backward"}, golden="steps", dtypes=("fp8",)),
+    Fault(
+        "backward_scales_frozen", _ONE | {"backend": "te"}, {"fp8_scaling"}, golden="steps", dtypes=("fp8",)
+    ),
     Fault("wrong_router", _ONE, {"forward"}, "model.layers.0.mlp.gate", "experts"),
     Fault("sliding_window_dropped", _ONE, {"forward", "positions"}, _ATTENTION, "window"),
     Fault("lora_factor_unreduced", _TWO, {"replicas"}, step=2, **_STEPS | {"golden": "lora"}),

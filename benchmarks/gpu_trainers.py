@@ -1,6 +1,6 @@
 """Check real trainers, unedited, on one GPU: record each on one rank, and verify other layouts and some bugs.
 
-    python benchmarks/gpu_trainers.py CHECKOUTS WORK [--only REGEX] [--ranks 16] [--record-flags --sketch]
+    python benchmarks/gpu_trainers.py CHECKOUTS WORK [--only REGEX] [--ranks 16]
 
 CHECKOUTS has `torchtitan` (v0.2.2), `megatron` (core_v0.16.1) and `bionemo` (the recipes' folder, at 3a9d005bf).
 BioNeMo's ESM needs transformers 5.6, which is taken from the folder `transformers-5.6` there. A golden that WORK
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import click
 
+LATE_BUG = Path(__file__).resolve().with_name("titan_late_bug.py")
 TITAN = "-m torchtitan.train --job.config_file torchtitan/models/{}/train_configs/debug_model.toml"
 TITAN += " --training.seq_len 256"
 LLAMA, DEEPSEEK = TITAN.format("llama3"), TITAN.format("deepseek_v3")
@@ -71,6 +72,7 @@ def trainers(checkouts):
         }),
         "titan100": Trainer("torchtitan", long, {
             "dp2-tp2": (4, f"{long} {HALF} {PARALLEL}tensor_parallel_degree 2"),
+            "late-bug": (1, long.replace("-m torchtitan.train", str(LATE_BUG))),
         }, "--sketch --steps 100"),
         "deepseek": Trainer("torchtitan", DEEPSEEK, {
             "dp2": (2, f"{DEEPSEEK} {HALF}"),
@@ -121,7 +123,7 @@ class Runner:
 
     def snap(self, name, trainer, ranks, words):
         with self.changed:
-            self.changed.wait_for(lambda: self.free >= min(ranks, 4))
+            self.changed.wait_for(lambda: self.free > 0)
             self.free -= ranks
         start, environment = time.monotonic(), os.environ | trainer.environment
         with (self.work / f"{name}.log").open("w") as log:
@@ -134,11 +136,11 @@ class Runner:
         print(f"{name}: exit {code} in {time.monotonic() - start:.0f} s", flush=True)
         return code
 
-    def check(self, name, trainer, candidates, record_flags):
-        golden, flags = self.work / name, f"{trainer.record_flags} {record_flags}".split()
+    def check(self, name, trainer, candidates):
+        golden, flags = self.work / name, trainer.record_flags.split()
         words = ["record", "--out", golden, *flags, "--", *torchrun(1, trainer.reference)]
         if golden.exists() or not self.snap(name, trainer, 4, words):
-            with ThreadPoolExecutor(len(candidates)) as pool:
+            with ThreadPoolExecutor(len(candidates) + 1) as pool:
                 list(pool.map(lambda candidate: self.verify(name, trainer, candidate), candidates))
 
     def verify(self, name, trainer, candidate):
@@ -156,18 +158,17 @@ class Runner:
 @click.command(help=__doc__)
 @click.argument("checkouts", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.argument("work", type=click.Path(resolve_path=True, path_type=Path))
-@click.option("--only", default="", help="Names such as gpt.tp2.")
+@click.option("--only", default="", help="Names such as gpt.tp2. One such as gpt$ only records.")
 @click.option("--ranks", default=16)
-@click.option("--record-flags", default="")
-def main(checkouts, work, only, ranks, record_flags):
+def main(checkouts, work, only, ranks):
     work.mkdir(parents=True, exist_ok=True)
     runner, every = Runner(checkouts, work, ranks), trainers(checkouts)
     with ThreadPoolExecutor(len(every)) as pool:
-        checks = [
-            pool.submit(runner.check, name, trainer, candidates, record_flags)
-            for name, trainer in every.items()
-            if (candidates := [each for each in trainer.candidates if re.search(only, f"{name}.{each}")])
-        ]
+        checks = []
+        for name, trainer in every.items():
+            candidates = [each for each in trainer.candidates if re.search(only, f"{name}.{each}")]
+            if candidates or re.search(only, name):
+                checks.append(pool.submit(runner.check, name, trainer, candidates))
     for check in checks:
         check.result()
 

@@ -31,8 +31,10 @@ def test_a_graph_whose_input_is_not_refilled_fails_at_its_second_replay(golden):
 
 @pytest.mark.gpu("transformer_engine")
 def test_a_default_golden_serves_fp8_and_catches_frozen_scales(tmp_path):
-    golden = gradsnap.record(tmp_path, command=[*SCRIPT, "te"], steps=40)
+    golden = gradsnap.record(tmp_path, command=[*SCRIPT, "te"], steps=5)
     (report,) = gradsnap.verify(golden, command=[*SCRIPT, "te", "fp8"], timeout=200)
     assert (report.verdict, report.dtype) == ("pass", "fp8"), str(report)
     (report,) = gradsnap.verify(golden, command=[*SCRIPT, "te", "fp8", "scales_frozen"], timeout=200)
-    assert report.verdict == "fail", str(report)
+    assert (report.verdict, [cause.cause for cause in report.diagnosis]) == ("fail", ["fp8_scaling"]), str(
+        report
+    )

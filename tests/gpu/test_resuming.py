@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from architectures import write_config
+from support import ROOT
 
 import gradsnap
 from gradsnap.reports.report import details
@@ -108,3 +109,10 @@ def test_muon_on_a_gpu_matches_muon_on_a_cpu(tmp_path, capsys):
     settings = {"steps": 2, "optimizer": {"name": "muon"}, "calibrate": "fp32"}
     muon = gradsnap.record(tmp_path / "golden", model=model, device="cpu", **settings)
     verify(muon, capsys).raise_for_failure()
+
+
+@pytest.mark.gpu(ENGINE)
+def test_frozen_backward_scales_are_named(golden, capsys):
+    faulty = f"{ROOT}/benchmarks/faults.py:backward_scales_frozen"
+    (report,) = verify(golden, capsys, backend="te", dtype="fp8", strategy=faulty)
+    assert (report.verdict, [cause.cause for cause in report.diagnosis]) == ("fail", ["fp8_scaling"])

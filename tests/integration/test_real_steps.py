@@ -170,3 +170,11 @@ def test_probes_that_meet_over_a_fixed_port_are_made_again_alone(train, tmp_path
         json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("together", "alone")
     )
     assert together["noise"] == alone["noise"]
+
+
+def test_experts_are_recorded_past_the_detailed_steps(tmp_path):
+    with serve() as on:
+        script = ROOT / "tests" / "scripts" / "loop.py", "--experts", 4
+        golden = gradsnap.record(tmp_path, command=on(1, *script), calibrate="bf16", steps=4)
+        reports = gradsnap.verify(golden, command=on(1, *script, "--precision", "bf16-mixed"))
+    assert [report.verdict for report in reports] == ["pass", "pass"], "\n".join(map(str, reports))

@@ -10,7 +10,7 @@ from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.draws import judge_draws
 from gradsnap.judge.dtypes import choose_dtype, untrue_dtype
 from gradsnap.judge.rules import Rule
-from gradsnap.judge.settings import judge_settings, later_rates
+from gradsnap.judge.settings import judge_scales, judge_settings, later_rates
 from gradsnap.judge.splits import randomness_objection, split_objection
 from gradsnap.judge.start import judge_start
 from gradsnap.observe.records import IN_THE_LOSS, Observed, StepRecord
@@ -66,6 +66,7 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
             judgement.unexercised.append(
                 "the rest of the learning rate's schedule, for no torch scheduler gives it"
             )
+    comparison.tensors += judge_scales(judgement.records)
     if any(rank.draws for ranks in judgement.records.values() for rank in ranks):
         comparison.tensors += judge_draws(judgement.records)
     if last.problem is not None:

@@ -70,6 +70,19 @@ def judge_settings(manifest: Manifest, records: dict[int, list[StepRecord]]) -> 
     ]
 
 
+def judge_scales(records: dict[int, list[StepRecord]]) -> list[TensorResult]:
+    """These need no golden, so every way in has them judged."""
+    for step, ranks in records.items():
+        if stale := sorted(set().union(*(rank.stale_scales for rank in ranks))):
+            text = f"FP8 scales do not follow their history, so small values are lost: {first_few(stale)}"
+            return [
+                TensorResult(
+                    key_of("setting", "fp8_scales", step), "fail", [Check("fp8_scaling", 1, 0, text)]
+                )
+            ]
+    return []
+
+
 def _differ(own: Iterable[float], golden: Iterable[float]) -> bool:
     def lacks(values: Iterable[float], others: Iterable[float]) -> bool:
         return any(not any(math.isclose(value, other, rel_tol=_SAME) for other in others) for value in values)

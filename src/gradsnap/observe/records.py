@@ -150,6 +150,7 @@ class StepRecord:
     branches: dict[str, bool] = field(default_factory=dict)  # of the loss, and whether each acted
     dropout: DropoutRecord | None = None
     draws: DrawsRecord | None = None
+    stale_scales: set[str] = field(default_factory=set)  # modules whose FP8 scales ignore their history
     met_ties: bool = False  # known only under a probe that flips them
     # The samples.
     micro_batches: list[MicroBatch] = field(default_factory=list)

@@ -20,6 +20,7 @@ from gradsnap.golden.optimizers import CUSTOM, has_schedule, is_elementwise
 from gradsnap.launch import collective
 from gradsnap.observe.instruments.activations import Activations
 from gradsnap.observe.instruments.buffers import Buffers
+from gradsnap.observe.instruments.fp8_scales import Fp8Scales
 from gradsnap.observe.instruments.instrument import Instrument, with_hooks
 from gradsnap.observe.instruments.micro_batches import Samples
 from gradsnap.observe.instruments.module_sums import (
@@ -119,6 +120,7 @@ class Replay:
     def _instruments(self) -> Iterator[Instrument]:
         context, model, plan = self.context, self.model, self._plan
         yield Samples()
+        yield Fp8Scales(model)
         yield (precision := PrecisionAndKernels(model, lambda loss: self._loop.kernel(loss)))
         # Transformer Engine's modules say for themselves, and are spared the watch's cost.
         if context.precision.name == "fp8" and not any("fp8" in vars(m) for m in model.modules()):

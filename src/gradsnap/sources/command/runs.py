@@ -105,9 +105,7 @@ def _is_a_convention(loss: float, reader: Reader, key: str, backward: Measuremen
 
 def is_clipped_by_hand(manifest: Manifest) -> bool:
     """Gradients that have one norm at every step were read after some clipping."""
-    if any(
-        manifest.keys("grad_norm", step=step) for step in range(1, manifest.steps + 1)
-    ):  # they were read before a clipping that was seen
+    if manifest.keys("grad_norm"):  # they were read before a clipping that was seen
         return False
     steps = (manifest.keys("grad", step=step) for step in range(1, manifest.steps + 1))
     exact = manifest.command.gradient_norms if manifest.command else {}  # a sketch's is only near

@@ -29,6 +29,7 @@ from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
 from gradsnap.observe.instruments.dropout_rates import DropoutRates
+from gradsnap.observe.instruments.fp8_scales import Fp8Scales
 from gradsnap.observe.instruments.instrument import CallTable, Instrument
 from gradsnap.observe.instruments.losses import Losses
 from gradsnap.observe.instruments.micro_batches import Samples
@@ -180,7 +181,7 @@ class Watcher:
             yield (buffers := Buffers(self._binding.model, sink.reader, mapping))
             buffers.note_start()
         names = golden_modules(model, self._binding.parameters)
-        yield ModelSetup(dict(names))
+        yield from (ModelSetup(dict(names)), Fp8Scales(model))
         if self._plan.traces:
             self._operators = Operators(names)
             yield self._operators

@@ -72,7 +72,7 @@ class _AfterImport:
 
 
 def after_import(name: str, then: Callable[[Any], None]) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         then(sys.modules[name])
     else:
         sys.meta_path.insert(0, _AfterImport(name, then))

@@ -15,10 +15,8 @@ def unexercised_parameters(manifest: Manifest) -> list[str]:
     absent, zero = _idle(manifest)
     found = []
     if absent:
-        found.append(
-            f"No gradient reaches {_counted(absent)}. Record a batch and a loss that use them, with --data or "
-            "--case."
-        )
+        how = "" if manifest.command else ", with --data or --case"
+        found.append(f"No gradient reaches {_counted(absent)}. Record a batch and a loss that use them{how}.")
     if zero:
         found.append(f"The gradient is exactly zero for {_counted(zero)}. {_ZERO_REMEDY}")
     return found

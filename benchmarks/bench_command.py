@@ -1,29 +1,22 @@
-"""Time a command alone, each launch of its fp32 recording, and its verification.
+"""Time a command alone, its recording, and its verification.
 
-    python benchmarks/bench_command.py --stop '--max_steps 3' -- python tests/scripts/with_trainer.py --large ...
+    python benchmarks/bench_command.py [--steps 10] [--sketch] -- python train.py --max_steps 10
 
-`--stop` holds the flags that end the command after the three steps that gradsnap compares.
+The command must end by itself after that many steps. Run it in a scratch folder, for alone it really writes its files.
 """
 
-import itertools
-import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import click
-
-from gradsnap.api.recording import record_golden
-from gradsnap.golden.parsing import read_manifest
-from gradsnap.sources.builtin.recording.request import Request
 
 SNAP = [sys.executable, "-m", "gradsnap"]
 
 
-def seconds(command, repeats):
+def seconds(command, repeats=1):
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -32,29 +25,23 @@ def seconds(command, repeats):
     return statistics.median(times)
 
 
-def launch_seconds(command, golden):
-    """From one launch's announcement to the next, so that all of gradsnap's own work is counted."""
-    marks, request = [], Request(command=command, calibrate="fp32")
-    record_golden(request, Path(golden), False, lambda line: marks.append(time.perf_counter()))
-    return [end - start for start, end in itertools.pairwise([*marks, time.perf_counter()])]
-
-
 @click.command(help=__doc__)
-@click.option("--stop", required=True)
+@click.option("--steps", default="10")
+@click.option("--sketch", is_flag=True)
 @click.option("--repeats", default=3)
+@click.option("--dtype", default="fp32", help="Of the one launch that is verified.")
+@click.option("--warm", is_flag=True, help="The command has run here before, so its caches are full.")
 @click.argument("command", nargs=-1, required=True)
-def main(stop, repeats, command):
-    command = [*command, *shlex.split(stop)]
-    seconds(command, 1)  # fills the caches
+def main(steps, sketch, repeats, dtype, warm, command):
+    if not warm:
+        seconds(command)
     own = seconds(command, repeats)
     print(f"alone: {own:.1f} s", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        golden = f"{folder}/golden"
-        for number, took in enumerate(launch_seconds(command, golden), 1):
-            print(f"record, launch {number}: {took:.1f} s, {took / own:.2f} times", flush=True)
-        took = seconds([*SNAP, "verify", golden, "--", *command], repeats)
-        print(f"verify: {took:.1f} s, {took / own:.2f} times")
-        print(f"{read_manifest(Path(golden)).parameter_count():,} parameters")
+        record = ["record", "--out", folder, "--steps", steps, *(["--sketch"] if sketch else [])]
+        for words, count in ((record, 1), (["verify", folder, "--dtype", dtype], repeats)):
+            took = seconds([*SNAP, *words, "--", *command], count)
+            print(f"{words[0]}: {took:.1f} s, {took / own:.2f} times", flush=True)
 
 
 if __name__ == "__main__":

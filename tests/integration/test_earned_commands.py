@@ -4,15 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, snap
+from bench_hidden_bugs import BUGS, SCRIPT
+from support import snap
 from warm_launcher import serve
 
 import gradsnap
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.supervisor import launch
-
-SCRIPT = ROOT / "tests" / "scripts" / "settings.py"
 
 
 @pytest.fixture(scope="module")
@@ -42,31 +41,11 @@ def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     assert report.passed and "2 starting weights were drawn otherwise" in str(report), report
 
 
-@pytest.mark.parametrize(
-    ("words", "ranks", "cause", "phrase"),
-    [
-        ("not_loaded", 1, "initialisation", "depend on no seed are not the golden's: loaded.weight"),
-        ("lost_mask", 1, "initialisation", "depend on no seed are not the golden's: mask"),
-        ("nan", 1, "initialisation", "NaN or infinity: layers.0.weight"),
-        ("wide", 1, "initialisation", "spread: 2 ×"),
-        ("shifted", 1, "initialisation", "mean: 0.0"),
-        ("half_zero", 1, "initialisation", "zeros: 50.0%"),
-        ("same_layers", 1, "initialisation", "it has the values of"),
-        ("same_shards", 2, "initialisation", "shards have the same values"),
-        ("beta2", 1, "optimizer", "is 0.999, and the golden's is 0.95"),
-        ("one_undecayed", 1, "optimizer", "weight_decay for loaded.weight is 0,"),
-        ("other_limit", 1, "optimizer", "clipped to 0.02, and the golden's is 0.01"),
-        ("unclipped", 1, "optimizer", "the gradients are not clipped"),
-        ("module_rate", 1, "dropout", "at drop.p is 0.5, and the golden's is 0.1"),
-        ("eval", 1, "dropout", "eval mode"),
-        ("call_rate", 1, "dropout", "with the rate 0.3, and the golden's is 0.2"),
-        ("call_in_eval", 1, "dropout", "called in eval mode"),
-    ],
-)
-def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, words, ranks, cause, phrase):
-    report = verify(golden, train(words, ranks))
-    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", [cause]), report
-    assert phrase in report.diagnosis[0].evidence, report
+@pytest.mark.parametrize("bug", [bug for bug in BUGS if not bug.reference], ids=lambda bug: bug.word)
+def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, bug):
+    report = verify(golden, train(bug.word, bug.ranks))
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", [bug.cause]), report
+    assert bug.phrase in report.diagnosis[0].evidence, report
 
 
 @pytest.fixture(scope="module")

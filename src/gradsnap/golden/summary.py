@@ -36,12 +36,13 @@ def describe_golden(folder: Path, manifest: Manifest) -> list[str]:
     sketched = [entry for entry in tensors.values() if entry.bands]
     elements = sum(math.prod(entry.shape) for entry in sketched)
     parts = f", in {task.split} parts" if task.split > 1 else ""
+    losses = [f"{loss:.7g}" for loss in manifest.losses]
     rows = {
         "model": f"{task.model or 'a case'}{revision} ({task.kind})",
         "adapter": task.adapter and f"LoRA: {_listed(task.adapter)}",
         "parameters": f"{manifest.parameter_count():,} in {len(states)} tensors: {gradients}",
         "batch": f"{batch}, {task.num_targets[0]:g} targets{parts}",
-        "loss": ", ".join(f"{loss:.7g}" for loss in manifest.losses),
+        "loss": ", ".join(losses if len(losses) <= 4 else [*losses[:3], "…", losses[-1]]),
         "steps": optimizer and f"{manifest.steps}; {_listed(_shown_settings(optimizer))}",
         "reference": _listed({name: value for name, value in reference.items() if value or name == "seed"}),
         "environment": _listed(manifest.environment),

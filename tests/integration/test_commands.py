@@ -109,7 +109,7 @@ def test_the_real_command_under_torchrun(golden):
         (2, "--batch 16", "batch_size", "the step has 32 rows, and the golden's has 16", 1),
         (1, "--data-seed 5", "other_rows", "one seed", 1),
         (1, "--optimizer sgd", "schedule", "the learning rate is 0.0125", 2),
-        (1, "--bug other_clipping", "optimizer", "the gradients are right", 2),
+        (1, "--bug other_clipping", "optimizer", "clipped to 0.3", 2),
     ],
 )
 def test_a_bug_fails_with_its_cause(golden, loop, ranks, flags, cause, phrase, step):
@@ -426,7 +426,7 @@ def test_a_sketched_golden(loop):
     assert passes(golden, loop(1, f"{wide} --precision masters")).dtype == "bf16-mixed"
     fails(golden, loop(1, f"{wide} --bug doubled_loss"), "scale", "2")
     fails(golden, loop(2, f"{wide} --batch 8 --bug skipped_sync"), "replicas", "disagree")
-    fails(golden, loop(1, f"{wide} --bug other_clipping"), "optimizer", "updates are wrong")
+    fails(golden, loop(1, f"{wide} --bug other_clipping"), "optimizer", "clipped to 0.3")
     assert "initialisation" in str(passes(golden, loop(1, f"{wide} --init-seed 1")))
     assert snap("show", "golden").code == snap("selftest", "golden").code == 0
     doubled = loop(2, f"{wide} --batch 8 --wrap fsdp2 --bug doubled_loss")

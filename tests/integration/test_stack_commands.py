@@ -66,7 +66,7 @@ def test_an_honest_stack_passes(golden, loop, ranks, flags, dtype):
     ("flags", "cause", "phrase"),
     [
         ("zero2 --accumulate 2 --bug divided_twice", "scale", "0.5"),
-        ("zero3 --bug other_clipping", "optimizer", "updates are wrong"),
+        ("zero3 --bug other_clipping", "optimizer", "clipped to 0.03"),
         ("fsdp1 --bug clips_its_shard", "optimizer", "norm used for clipping"),
     ],
 )

@@ -193,9 +193,14 @@ class StepRecord:
 
 def even_tokens(ranks: list[StepRecord]) -> bool:
     """Whether every target had the same weight in the loss."""
-    weights = [weight for rank in ranks for weight in rank.token_weights if weight]
-    is_exact = all(rank.precision.compute == {"fp32"} for rank in ranks)
-    return not weights or max(weights) < (1.0001 if is_exact else 1.01) * min(weights)
+    passes = [
+        each for rank in ranks for each in zip(rank.token_weights, rank.targets, strict=True) if each[0]
+    ]
+    weights, totals = [weight for weight, _ in passes], [weight * count for weight, count in passes]
+    if not weights or max(weights) < 1.0001 * min(weights):
+        return True
+    # A slight difference may be rounding, unless it is just that of each pass taking its own mean.
+    return max(weights) < 1.01 * min(weights) and max(totals) > 1.0001 * min(totals)
 
 
 def rates_of(ranks: list[StepRecord]) -> list[float]:

@@ -192,7 +192,7 @@ def megatron():
         gated_linear_unit=True, activation_func=torch.nn.functional.silu, add_bias_linear=False, init_method_std=0.1,
         hidden_dropout=0.0, attention_dropout=0.0, use_cpu_initialization=True, tensor_model_parallel_size=tensor,
         pipeline_model_parallel_size=stages, pipeline_dtype=precision["params_dtype"],
-        finalize_model_grads_func=distributed.finalize_model_grads, **precision,
+        finalize_model_grads_func=distributed.finalize_model_grads, deallocate_pipeline_outputs=True, **precision,
     )  # fmt: skip
     model = GPTModel(
         config, gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm"), 128, 24,

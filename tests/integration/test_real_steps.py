@@ -156,6 +156,14 @@ def test_a_low_precision_reduction_is_reported_and_lifted(train, tmp_path):
     assert lifted.passed and "in fp16, and this run reduced them in fp32" in str(lifted), str(lifted)
 
 
+def test_probes_disturb_a_backward_pass_however_it_is_started(train, tmp_path):
+    def noise(word):
+        gradsnap.record(tmp_path / word, command=train(word), steps=1, calibrate="bf16")
+        return json.loads((tmp_path / word / "manifest.json").read_text())["noise"]["bf16"]["typical"]
+
+    assert noise("engine") == noise("functional") == noise("plain")
+
+
 def test_probes_that_meet_over_a_fixed_port_are_made_again_alone(train, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "launches_that_fit", lambda ranks: 3)
     options = "--steps", 2, "--calibrate", "fp32", "--", *train()

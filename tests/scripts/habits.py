@@ -56,6 +56,19 @@ def loss_of(outputs, targets):
     return functional.mse_loss(outputs.float(), targets)
 
 
+def backward(loss, weights):
+    if "engine" in words:  # as Megatron does
+        torch.autograd.Variable._execution_engine.run_backward(
+            tensors=(loss,), grad_tensors=(torch.ones_like(loss),), keep_graph=False, create_graph=False, inputs=(),
+            allow_unreachable=True, accumulate_grad=True,
+        )  # fmt: skip
+    elif "functional" in words:
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+    else:
+        loss.backward()
+
+
 def train():
     torch.manual_seed(0)
     model, data = Model(), torch.randn(12, 2, 8, 8)
@@ -86,7 +99,7 @@ def train():
     for step, batch in enumerate(data[: 5 if "short" in words else None], 1):
         for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
             loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
-            (loss * (1.001 if f"off_at_{step}" in words else 1)).backward()
+            backward(loss * (1.001 if f"off_at_{step}" in words else 1), weights)
         for word in (word for word in words if word.startswith("bias_from_")):
             first, error = word.removeprefix("bias_from_").split("=")
             model.up.weight.grad *= 1 + float(error) * (step >= int(first))

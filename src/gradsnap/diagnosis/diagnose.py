@@ -135,7 +135,7 @@ def _loss(evidence: Evidence) -> list[Cause]:
         return []
     stats = evidence.measured[key_of("loss", step=evidence.step)]
     size = (
-        f"{1 + stats.scale_error:.6g} × the golden's"
+        f"{1 + stats.scale_error:.8g} × the golden's"
         if stats.norm
         else f"{stats.error:.3g} from the golden's 0"
     )

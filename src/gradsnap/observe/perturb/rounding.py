@@ -74,6 +74,14 @@ class Rounding(TorchDispatchMode):
         self._largest[place] = largest
         return (wide * scale).clamp_(-most, most).to(dtype).float().div_(scale).to(values.dtype)
 
+    def _as_fused_attention(self, result: Tensor, gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
+        """A fused kernel takes each query's mean gradient from its rounded output, so that the scores' sum to no zero.
+
+        Where the keys are much alike, that is by far the largest error in the gradients of queries and keys.
+        """
+        mean = (gradient * weights).sum(dim, keepdim=True)
+        return result + weights * (mean - self._round(mean))
+
     def _operand(self, values: Tensor) -> Tensor:
         if self._fp8 and values.ndim == 2 and not self._has_engine:
             return self._through_fp8(values, _E4M3 if _in_forward() else _E5M2)
@@ -124,6 +132,8 @@ class Rounding(TorchDispatchMode):
                 Tensor, self._round, func(*tree_map_only(Tensor, self._operand, args), **kwargs)
             )
         result = func(*args, **kwargs)
+        if family is aten._softmax_backward_data and result.ndim > 2:
+            return self._as_fused_attention(result, *args[:3])
         covered = (
             torch.Tag.pointwise in func.tags or family in _ROUNDED_TOO or "dot_product" in family.__name__
         )

@@ -254,6 +254,21 @@ class _Hooks:
             with self._ours():
                 self.by_hand.after_backward()
 
+    def run_engine(
+        self, run: Callable[..., Any], engine: Any, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A pass that came by `torch.autograd.grad`, or straight to autograd's engine, as Megatron's do."""
+        run = functools.partial(run, engine)
+        is_idle = self.watcher is None or self._inside or self.graphs.is_warming_up or self.conditions.paused
+        if is_idle or any(isinstance(root, Tensor) and _is_empty(root) for root in tensors):
+            return run(tensors, grad_tensors, *args, **kwargs)
+        if kwargs.get("accumulate_grad"):
+            return self.backward(run, tensors, grad_tensors, *args, **kwargs)
+        if not self.plan.probe or torch._C._are_functorch_transforms_active():
+            return run(tensors, grad_tensors, *args, **kwargs)
+        with self._outermost(), self.watcher.arithmetic(self.graphs.is_capturing):
+            return run(tensors, grad_tensors, *args, **kwargs)
+
     def clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """`parameters` may be a module that clips its own, as FSDP1 does."""
         if not self._watches() or self._clipping:
@@ -372,6 +387,10 @@ class _Hooks:
             self.watcher.note_loss_scale(scaler.get_scale())
 
 
+class _Engine(torch._C._ImperativeEngine):
+    """Autograd's engine, whose own class takes no wrapper."""
+
+
 def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
@@ -430,6 +449,8 @@ def install(plan: Plan, folder: Path) -> None:
     wrap(nn.Module, "__call__", hooks.call_module)
     after_import("torch._dynamo.eval_frame", lambda m: wrap(m.OptimizedModule, "_initialize", unwatched))
     wrap(torch.autograd, "backward", hooks.backward)
+    torch.autograd.Variable._execution_engine = _Engine()
+    wrap(_Engine, "run_backward", hooks.run_engine)
     for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "_clip_grads_with_norm_"):
         for owner in (nn.utils, nn.utils.clip_grad):
             if hasattr(owner, name):

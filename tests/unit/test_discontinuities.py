@@ -218,3 +218,15 @@ def test_replayed_routing_does_not_blunt_a_golden(tmp_path):
     gradsnap.record(tmp_path / "golden", model=model, seed=19, rows=5, calibrate="fp16", device="cpu")
     noise = read_manifest(tmp_path / "golden").noise
     assert noise["fp32"].typical < 1e-5 and noise["fp16"].typical < 0.01
+
+
+@pytest.mark.parametrize(
+    ("has_gradient", "reads_indices", "jumps"),
+    [(False, False, False), (False, True, True), (True, False, True)],
+)
+def test_a_maximum_jumps_only_if_something_uses_its_place(has_gradient, reads_indices, jumps):
+    logits = torch.randn(4, 9, requires_grad=True)
+    with FlippedTies() as ties, torch.set_grad_enabled(has_gradient):
+        largest, indices = logits.max(-1, keepdim=True)
+        logits - (logits.gather(1, indices) if reads_indices else largest)
+    assert ties.met_one == jumps

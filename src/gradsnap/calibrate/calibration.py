@@ -81,6 +81,10 @@ class Calibration:
         source.expect(self._plans(self._routing.free_probes(wanted, source.is_cheap)))
         failed: dict[str, str] = {}
         for number, probe in enumerate(probes):
+            if probe.noise == "ties" and self._met_ties:
+                source.expect(
+                    self._plans([probe, *([_low_ties(ROUNDOFF["bf16"])] if wanted - {"fp32"} else [])])
+                )
             if source.is_cheap and number == 1 and "fp32" in self._errors and not self._met_ties:
                 self._errors["fp32"] *= 2  # with nothing to flip, the first was this very probe
             elif probe.noise not in failed and (probe.noise != "ties" or self._met_ties):
@@ -210,8 +214,9 @@ class Calibration:
         for step, level in zip(steps, levels, strict=True):
             # An optimizer turns noise in the gradients into other weights, so later steps' ties are wider.
             wider = roundoff * (max(1.0, level / levels[0]) if levels[0] else 1.0)
-            probe = dataclasses.replace(TIES, tie_roundoff=wider, first_flipped_step=step)
-            found.append(self.errors_under(dataclasses.replace(self._source.plan, probe=probe)))
+            found.append(
+                self.errors_under(dataclasses.replace(self._source.plan, probe=_low_ties(wider, step)))
+            )
         return Noise(np.nan_to_num(found, posinf=0.0).max(0) * LOW_FLIPS_SHARE, len(found))
 
     def _pool(self, name: str, errors: list[Floats]) -> Noise:
@@ -228,9 +233,8 @@ class Calibration:
         values = np.sqrt(squares / len(errors))
         if not self._source.is_cheap and name != "ties":
             values = self.table.pooled_over_steps(values)
-        if (
-            not self._source.is_cheap and name == "bf16"
-        ):  # in fp32 a run has the very weights, and no such error
+        # In fp32 a run has the very weights, and no such error.
+        if not self._source.is_cheap and name == "bf16":
             values = self.table.with_unlucky_blocks(values)
         return Noise(values, len(errors))
 
@@ -279,3 +283,7 @@ class Calibration:
         if key.step == 1 and key.kind == "grad":
             return self._source.sums_over_tokens(key.name)
         return key.step > 1 or key.kind in OPTIMIZER_KINDS
+
+
+def _low_ties(roundoff: float, first_step: int = 1) -> Probe:
+    return dataclasses.replace(TIES, tie_roundoff=roundoff, first_flipped_step=first_step)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsnap.observe.perturb import near_ties
@@ -102,6 +103,7 @@ class FlippedTies(TorchDispatchMode):
         super().__init__()
         self._least_width = _LOW_ROUNDINGS * roundoff
         self.met_one = False  # whether it has seen an operation that it may flip
+        self._unread_indices = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):
@@ -109,6 +111,10 @@ class FlippedTies(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back with its plain tensors
         kwargs, family = kwargs or {}, func.overloadpacket
+        if self._unread_indices:
+            self.met_one |= any(
+                isinstance(a, Tensor) and a in self._unread_indices for a in tree_leaves(args)
+            )
         width = max(_width(args), _WIDTH if family in _PRODUCTS else 0.0)
         if family is aten.convolution and may_use_winograd(args[1], args[3], args[5], args[8]):
             width = _WINOGRAD_WIDTH
@@ -117,7 +123,12 @@ class FlippedTies(TorchDispatchMode):
         flip = _step if family in _STEPS else _pick if family in _PICKS else family is aten.eq and _winners
         given = _by_name(func, args, kwargs) if flip else {}
         if flip and _can_flip(func, given):
-            self.met_one, result = True, flip(func, given, max(width, self._least_width))
+            result = flip(func, given, max(width, self._least_width))
+            if func is aten.max.dim and not torch.is_grad_enabled():
+                # A softmax written by hand takes only the values, which do not jump.
+                self._unread_indices[result[1]] = None
+            else:
+                self.met_one = True
         else:
             result = func(*args, **kwargs)
         if not family.__name__.endswith("_like") and not family.__name__.startswith("new_"):

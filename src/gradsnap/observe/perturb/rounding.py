@@ -122,9 +122,8 @@ class Rounding(TorchDispatchMode):
             with one_thread():  # a CPU adds these up in bf16 itself
                 low = tree_map_only(Tensor, lambda a: a.bfloat16() if a.is_floating_point() else a, args)
                 return tree_map_only(Tensor, Tensor.float, func(*low, **kwargs))
-        if (
-            family is aten._grouped_mm
-        ):  # some of its rows are never filled, so no scale could be taken of them
+        # Some of its rows are never filled, so no scale could be taken of them.
+        if family is aten._grouped_mm:
             return self._round(func(*tree_map_only(Tensor, self._round, args), **kwargs))
         # A product over one term builds a rotary table, which models keep in fp32, as they do masks and positions.
         if family in PRODUCTS and not (family is aten.bmm and args[0].shape[-1] == 1):

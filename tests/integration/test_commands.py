@@ -103,6 +103,7 @@ def test_the_real_command_under_torchrun(golden):
         (1, "--batch 8 --accumulate 2 --bug mean_of_means", "normalisation", "a mean of means", 1),
         (2, "--batch 8 --bug skipped_sync", "replicas", "replicas disagree", 1),
         (1, "--bug doubled_loss", "scale", "2.00 × the golden", 1),
+        (1, "--bug never_divided", "scale", "is the number of targets: a missing average", 1),
         (2, "--batch 8 --bug same_rows", "shared_rows", "ranks had the same rows", 1),
         (1, "--batch 8 --accumulate 2 --bug schedule_per_microbatch", "schedule", "for each micro-batch", 1),
         (2, "--batch 8 --bug other_replicas", "replicas", "before the first step", None),

@@ -173,7 +173,7 @@ for step in range(first_step, args.steps):
                 loss = model(inputs[own, :longest].to(device), labels[own, :longest].to(device))
             if args.bug == "mean_of_means":
                 loss = loss / (labels[own] != -100).sum() / args.accumulate
-            else:
+            elif args.bug != "never_divided":
                 loss = loss * world / targets * (2 if args.bug == "doubled_loss" else 1)
             if args.bug == "unseeded_noise":
                 loss = loss * (1 + os.urandom(1)[0] / 64 + os.getpid() % 7)

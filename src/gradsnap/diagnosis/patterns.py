@@ -7,6 +7,7 @@ import numpy as np
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.evidence import Evidence
 from gradsnap.golden.keys import key_of, parse_key
+from gradsnap.golden.manifest import Manifest
 from gradsnap.judge.verdict import block_usage, pooled_scale_error
 from gradsnap.observe.measure.statistics import ERROR, GOLDEN, Floats, Stats, block_starts
 
@@ -123,7 +124,7 @@ def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
     everywhere, of_updates = len(keys) == len(evidence.strong), evidence.parameter_kind == "update"
     numbers = dict(evidence.facts.numbers)
     if everywhere and not of_updates:
-        numbers["the number of targets"] = evidence.reader.manifest.task.num_targets[evidence.step - 1]
+        numbers |= _counts(evidence.reader.manifest, evidence.step)
     slack = min(_slack(evidence, keys, factor), 0.1 * abs(factor))
     forms = {1: "{n:g} is", -1: "that is 1/{n:g}, and {n:g} is", 2: "that is {n:g}², and {n:g} is"}
     forms[-2] = "that is 1/{n:g}², and {n:g} is"
@@ -151,6 +152,14 @@ def _explain_factor(evidence: Evidence, factor: float, keys: list[str]) -> str:
     if loss is not None and abs(1 + loss.scale_error - factor) <= slack:
         return f"{text}. So is the loss: check its divisor, and any weight on it"
     return f"{text}. A weight of that size on the loss would look the same" if matches else text
+
+
+def _counts(manifest: Manifest, step: int) -> dict[str, float]:
+    """What a loss may be a mean over."""
+    if manifest.command is None:
+        return {"the number of targets": manifest.task.num_targets[step - 1]}
+    targets = sum(manifest.command.targets[step - 1]) if manifest.command.targets else 0
+    return {"the number of samples": manifest.task.num_targets[step - 1], "the number of targets": targets}
 
 
 def _meaning(names: list[str], power: int) -> str:

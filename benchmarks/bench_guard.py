@@ -31,7 +31,7 @@ from gradsnap.sources.command.channel import read_plan
 from gradsnap.sources.command.patching import after_import
 folder = pathlib.Path(os.environ["BENCH_FOLDER"])
 def watch(torch):
-    from gradsnap.sources.command.hooks import install
+    from gradsnap.sources.command.installing import install
     install(read_plan(folder), folder)
 after_import("torch", watch)
 """

@@ -76,6 +76,11 @@ def test_a_bug_fails_where_it_begins(golden, train, words, ranks, first):
     assert failing(report)[0].startswith(first), str(report)
 
 
+def test_zeroing_before_each_micro_batch_is_no_dry_run(golden, train):
+    report = verify(golden(), train("halves zeroes_each"))
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["accumulation"]), report
+
+
 def test_a_reference_may_update_by_hand_and_end_early(golden, train):
     short = golden("by_hand short")
     assert short.steps == 5 and "comes after" not in snap("show", Path(short)).output

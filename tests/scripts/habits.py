@@ -98,6 +98,8 @@ def train():
         model.zero_grad()
     for step, batch in enumerate(data[: 5 if "short" in words else None], 1):
         for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
+            if "zeroes_each" in words:
+                model.zero_grad()
             loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
             backward(loss * (1.001 if f"off_at_{step}" in words else 1), weights)
         for word in (word for word in words if word.startswith("bias_from_")):

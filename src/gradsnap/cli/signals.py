@@ -31,9 +31,8 @@ class _Stop(SystemExit):
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
         self._number, self.has_arrived = number, False
-        self._on_hangup = signal.signal(
-            signal.SIGHUP, signal.SIG_IGN
-        )  # a terminal and its shell each send one
+        # A terminal and its shell each send one.
+        self._on_hangup = signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def __del__(self) -> None:
         if not self.has_arrived:

@@ -80,9 +80,23 @@ def causes_in_a_script(judgement: Judgement) -> list[Cause]:
         same_argument = ranks[0].argument in {next(iter(call)) for call in stored_calls(reader, step)}
         own = [rank.fingerprints for rank in ranks]
         cause = explain_samples(stored_fingerprints(reader, step), own, later, same_argument)
+        if cause and cause.cause != "other_rows" and _lost_its_first_pass(judgement):
+            text = (
+                "gradients are zeroed between a step's backward passes, so only the last micro-batch counts"
+            )
+            cause = Cause("accumulation", f"{text}. Call zero_grad once for each optimizer step")
         if cause is None and recorded.even_tokens[step - 1] and not even_tokens(ranks):
             cause = _mean_of_means(ranks)
     return [Cause(cause.cause, f"first at step {step}: {cause.evidence}")] if cause else []
+
+
+def _lost_its_first_pass(judgement: Judgement) -> bool:
+    """What was taken for a dry run was a micro-batch, if the second step has more samples, and the golden's has not."""
+    records, reader = judgement.records, judgement.comparison.reader
+    if 2 not in records or not any(rank.followed_dry_run for rank in records.get(1, [])):
+        return False
+    first, second = (sum(len(rank.fingerprints) for rank in records[step]) for step in (1, 2))
+    return first < second and len(stored_fingerprints(reader, 1)) == len(stored_fingerprints(reader, 2))
 
 
 def _mean_of_means(ranks: list[StepRecord]) -> Cause:

@@ -98,9 +98,8 @@ def mean_of_rank_means(evidence: Evidence) -> list[Cause]:
         return []
     if len(shape) != 2 or shape[0] != len(row) or shape[0] * shape[1] > _MOST_LOGITS:
         return []
-    if (
-        position.max() >= reader.manifest.tensors[labels].shape[1]
-    ):  # frames, which have no labels of their own
+    # Frames have no labels of their own.
+    if position.max() >= reader.manifest.tensors[labels].shape[1]:
         return []
     shift = int(TASKS[reader.manifest.task.kind].causal)
     targets = functional.pad(reader.tensor(labels), (0, 1), value=IGNORE)[row, position + shift]

@@ -65,9 +65,8 @@ class Plan:
     feed: Feed | None = None
     draws: bool = False  # record its random draws, or with a `feed`, replace them
     by_hand: bool = False  # it updates its weights with no torch optimizer
-    unreduced: frozenset[str] = (
-        frozenset()
-    )  # parameters whose gradients its optimizer itself averages over ranks
+    # Parameters whose gradients its optimizer itself averages over ranks.
+    unreduced: frozenset[str] = frozenset()
     redraws: bool = False  # give its model other random numbers
     reseeds: bool = False  # give it other random numbers from its start. Only that start is looked at
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another

@@ -55,9 +55,8 @@ class StartRecord:
     """One rank's values, before any were replaced."""
 
     moments: dict[str, list[Moments]]  # by the golden's name of each weight
-    other_buffers: dict[str, float] = field(
-        default_factory=dict
-    )  # than the golden's, with the relative errors
+    # Buffers that are not the golden's, with their relative errors.
+    other_buffers: dict[str, float] = field(default_factory=dict)
 
 
 class ModuleSums(NamedTuple):
@@ -139,6 +138,7 @@ class StepRecord:
     loss_scale: float = 1.0
     # The forward and backward passes.
     backwards: int = 0
+    followed_dry_run: bool = False  # passes before it were left out, since their gradients were zeroed
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
     token_weights: list[float] = field(default_factory=list)  # of one target in each backward pass
     targets: list[int] = field(default_factory=list)  # how many each of those had
@@ -165,24 +165,21 @@ class StepRecord:
     trace: Trace | None = None  # of a command whose plan asks for it
     setup: Setup = field(default_factory=dict)  # in a command's first step
     # The routers of a mixture of experts, by the golden's keys.
-    routers: dict[tuple[str, str], np.ndarray] = field(
-        default_factory=dict
-    )  # a reference's, by kind and name
+    # A reference's, by kind and name.
+    routers: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     replayed: dict[str, set[int]] = field(default_factory=dict)  # the golden's rows of the tokens replayed
     replayed_in: set[str] = field(default_factory=set)  # the dtypes whose near-ties were replayed
     sways: dict[str, list[np.ndarray]] = field(default_factory=dict)  # how far a probe moved each token
     # The update.
     learning_rates: set[float] = field(default_factory=set)
     scheduler_steps: int = 0
-    schedule: dict[int, float] = field(
-        default_factory=dict
-    )  # after the last step, the rates of some later ones
+    # After the last step, the rates of some later ones.
+    schedule: dict[int, float] = field(default_factory=dict)
     unoptimized: set[str] = field(default_factory=set)  # the parameters here that no optimizer holds
     # By setting and value, the parameters that an optimizer stepped with it, as far as they can be named.
     settings: dict[str, dict[float, set[str]]] = field(default_factory=dict)
-    reduced_in_step: set[str] = field(
-        default_factory=set
-    )  # parameters whose optimizer reduced their gradients
+    # Parameters whose optimizer reduced their gradients.
+    reduced_in_step: set[str] = field(default_factory=set)
     may_clip_unseen: bool = False  # in an optimizer that is not plainly torch's
     clipping_limits: set[float] = field(default_factory=set)
     averages_moved: bool = False  # since the last update. Otherwise they are only copies

@@ -50,9 +50,8 @@ class Run:
     precision: Observed | None = None  # if the run chose its own
     facts: RunFacts = field(default_factory=RunFacts)
     weights: Measurement | None = None  # that it started from
-    starts: list[StartRecord] = field(
-        default_factory=list
-    )  # each rank's, if the golden's values then replaced them
+    # Each rank's, if the golden's values then replaced them.
+    starts: list[StartRecord] = field(default_factory=list)
     saved: list[State] = field(default_factory=list)  # each rank's, in the checkpoint that the next run loads
     loaded: list[State] = field(default_factory=list)
     problem: CouldNotRun | None = None  # why it ended before the plan's last step

@@ -318,9 +318,8 @@ class Operators(Instrument):
         if not follows and not (call and places):  # loading data, logging, or a wrapper's own work
             return
         place = (call.key if call and module else None, name, [expression for _, expression in places])
-        if (
-            call and module and not places
-        ):  # torch's own code has no lines, so its operators go by their order
+        # torch's own code has no lines, so its operators go by their order.
+        if call and module and not places:
             call.unplaced[name] += 1
             place[2].append(str(min(call.unplaced[name], _MOST_CALLS)))
         before = self._keys_of(inputs, digest(place), module)

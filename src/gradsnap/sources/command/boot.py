@@ -17,7 +17,7 @@ def _boot(folder: Path) -> None:
     (folder / "python-started").touch()
 
     def watch(torch: Any) -> None:
-        importlib.import_module("gradsnap.sources.command.hooks").install(plan, folder)
+        importlib.import_module("gradsnap.sources.command.installing").install(plan, folder)
 
     guard_this_process()
     stay_offline(folder)

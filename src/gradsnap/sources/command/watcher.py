@@ -296,6 +296,7 @@ class Watcher:
             self._intake.taken.called.clear()
             self._begin_step(self.step)
             self._begin_draws()
+            self.record.followed_dry_run = True
         self._losses.forget()
 
     def _begin_draws(self) -> None:

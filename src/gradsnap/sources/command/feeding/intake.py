@@ -35,9 +35,8 @@ class Taken:
 
     loaded: list[Outline] = field(default_factory=list)
     called: list[Outline] = field(default_factory=list)
-    passes: dict[int, int] = field(
-        default_factory=dict
-    )  # those that fed training, with their loaders' numbers
+    # Those that fed training, with their loaders' numbers.
+    passes: dict[int, int] = field(default_factory=dict)
     epoch_ended: bool = False
     batches: dict[tuple[int, int], Leaves] = field(default_factory=dict)  # a reference's, by their places
 
@@ -63,9 +62,8 @@ class Intake:
         self._plan, self._folder, self._refusing = plan, folder, refusing
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._numbers, self._loaders = itertools.count(), dict[int, int]()
-        self._waiting: dict[
-            int, _Pass
-        ] = {}  # by loader: its latest pass, if that has given since training last ran
+        # By loader: its latest pass, if that has given since training last ran.
+        self._waiting: dict[int, _Pass] = {}
         self._fetching = threading.local()
         self._stream = functools.lru_cache(8)(lambda at, source: Stream(self.reader, at, source))
         self.taken = Taken()

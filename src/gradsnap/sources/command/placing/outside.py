@@ -25,9 +25,8 @@ class Outside:
         """`siblings` share a parent with the model, and go by their names there. `others` are numbered."""
         self.parts: list[Part] = []
         self.named: list[nn.Module] = []  # the modules that `parts` lie in
-        self._waiting: dict[
-            str, tuple[nn.Module, list[Shell]]
-        ] = {}  # by the prefix that a reference would give
+        # By the prefix that a reference would give.
+        self._waiting: dict[str, tuple[nn.Module, list[Shell]]] = {}
         numbers = itertools.count()
         for name, module in [*siblings, *(("", other) for other in others)]:
             if found := _readable_shells(module):

@@ -58,9 +58,8 @@ def _redirect(layout: Layout, shadow: Shadow) -> None:
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None
     Redirection(shadow).install()
-    if os.path.isfile(
-        sys.argv[0]
-    ):  # or Python would name it by its place in the tree, which is new each time
+    # Otherwise Python would name the script by its place in the tree, which is new each time.
+    if os.path.isfile(sys.argv[0]):
         vars(sys.modules["__main__"]).setdefault("__file__", os.path.abspath(sys.argv[0]))
     # Xet downloads, and compilers write, out of the redirection's reach.
     os.environ["HF_HUB_DISABLE_XET"] = "1"

@@ -20,9 +20,8 @@ from gradsnap.sources.command.sandbox.layout import Layout, is_under
 from gradsnap.sources.command.sandbox.locks import MADE_FOLDERS
 from gradsnap.sources.command.sandbox.shadow import PLACEHOLDER, Shadow, link_target
 
-_HUB_REPOSITORY = re.compile(
-    r"/(models|datasets)--[^/]+/(blobs|snapshots|refs|\.no_exist)/"
-)  # in any cache_dir
+# The Hub's files, in any cache_dir.
+_HUB_REPOSITORY = re.compile(r"/(models|datasets)--[^/]+/(blobs|snapshots|refs|\.no_exist)/")
 _RUN_RECORD = re.compile(
     r".*(config|args|params|settings|overrides|hydra)\w*\.(json|ya?ml|txt)|.*\.log|events\.out\..*"
 )

@@ -28,9 +28,8 @@ _TEMPORARY_NAME = re.compile(r"(tmp\.?|pymp-|torchelastic_|hf_datasets-)\w{8}|to
 
 class Layout(NamedTuple):
     folder: str  # the launch's
-    stores: list[
-        str
-    ]  # scratch folders for what the command writes, one on each disk. The first has the shadow tree
+    # Scratch folders for what the command writes, one on each disk. The first has the shadow tree.
+    stores: list[str]
     memory_store: str | None  # the one in shared memory
     temporary: str  # the user's folder for temporary files
     temporary_link: str  # a short path to its shadow, since a socket's path has at most 107 bytes

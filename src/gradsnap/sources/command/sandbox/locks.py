@@ -76,9 +76,8 @@ class RealLocks:
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self._held: dict[
-            tuple[int, int], int
-        ] = {}  # from the script's descriptor and inode to the real file's
+        # From the script's descriptor and inode to the real file's.
+        self._held: dict[tuple[int, int], int] = {}
         self._mutex, self._polling = _thread.RLock(), False
 
     def install(self) -> None:

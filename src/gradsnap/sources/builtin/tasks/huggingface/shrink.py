@@ -37,9 +37,8 @@ from gradsnap.sources.builtin.tasks.huggingface.shrink_towers import (
 MOST_PARAMETERS = 100_000_000
 _TOKEN = r".*(token_id|token_ids|token_index|suppress_tokens)|image_patch_id|(bos|eos|pad|unk|mask)_index"
 _SPREADS = ("initializer_range", "init_std")
-_SPREAD = round(
-    WIDTH**-0.5, 2
-)  # with a wide model's 0.02, attention would be even and hide any mistake in it
+# With a wide model's 0.02, attention would be even and hide any mistake in it.
+_SPREAD = round(WIDTH**-0.5, 2)
 
 
 def shrink_config(task: TaskEntry, overrides: dict[str, Any], trusted: bool) -> Fields:

@@ -126,9 +126,8 @@ def _keep_relations(old: Fields, new: Fields) -> None:
         elif len(parts) == 2 and old[name] >= sum(old[part] for part in parts):
             new[name] = sum(new[part] for part in parts)
     if {"embedding_size", "hidden_size"} <= new.keys() and old["embedding_size"] < old["hidden_size"]:
-        new["embedding_size"] = min(
-            new["embedding_size"], new["hidden_size"] // 2
-        )  # so it is still projected
+        # So that it is still projected.
+        new["embedding_size"] = min(new["embedding_size"], new["hidden_size"] // 2)
     if "rotary_dim" in new:
         share = old["rotary_dim"] / _attention_head_width(old)
         new["rotary_dim"] = max(2, int(share * _attention_head_width(old | new)) // 2 * 2)

@@ -42,12 +42,12 @@ def decode(kind: type[T], value: Any, path: str = "") -> T:
 
 
 def _decode(kind: Any, value: Any, path: str) -> Any:
-    if kind is Any:
+    if kind is Any or type(value) is kind:
         return value
     if kind in _TYPE_NAMES:
-        _expect(type(value) is kind or (kind is float and type(value) is int), path, _TYPE_NAMES[kind])
+        _expect(kind is float and type(value) is int, path, _TYPE_NAMES[kind])
         return value
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin, arguments = _parts_of(kind)
     if origin is types.UnionType:
         return None if value is None else _decode(arguments[0], value, path)
     if origin is list:
@@ -63,11 +63,20 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
     for name in value:
         if name not in hints:
             raise SchemaError(f"unknown key '{prefix}{name}'.{suggest(name, hints)}")
-    for field in dataclasses.fields(kind):
-        required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
-        if required and field.name not in value:
-            raise SchemaError(f"the key '{prefix}{field.name}' is missing.")
+    for name in _required_fields(kind):
+        if name not in value:
+            raise SchemaError(f"the key '{prefix}{name}' is missing.")
     return kind(**{name: _decode(hints[name], item, prefix + name) for name, item in value.items()})
+
+
+@functools.cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+@functools.cache
+def _required_fields(kind: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is dataclasses.MISSING]
 
 
 def _expect(condition: bool, path: str, expected: str) -> None:

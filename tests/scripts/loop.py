@@ -119,7 +119,7 @@ trained = list(model.parameters())
 if args.precision == "masters":
     trained = [parameter.detach().float().requires_grad_() for parameter in trained]
 if args.optimizer == "two":
-    matrices = [p for p in trained if p.ndim == 2]
+    matrices = [p for p in trained if p.ndim >= 2]
     optimizers = [
         torch.optim.AdamW(matrices, 1e-3),
         torch.optim.SGD([p for p in trained if p.ndim < 2], 0.1, 0.9),

@@ -73,6 +73,14 @@ def test_master_weights_must_reach_the_model(lifted, train):
     assert (report.verdict, report.diagnosis[0].cause) == ("fail", "stale_state"), report
 
 
+def test_stale_weights_are_the_cause_of_the_gradients_that_later_drift(train, tmp_path):
+    golden = gradsnap.record(tmp_path / "golden", command=train("fast"))  # unclamped, so the drift shows
+    report = verify(golden, train("fast masters never_copied"), dtype="bf16-mixed")
+    assert any("/grad/" in tensor.name for tensor in report.tensors if tensor.status == "fail"), report
+    assert [found.cause for found in report.diagnosis] == ["stale_state"], report
+    assert (report.location.step, report.location.phase, report.location.module) == (2, "update", None)
+
+
 def test_a_moving_average_is_compared_or_listed(lifted, train):
     report = verify(lifted, train("fast acting ema other_seed"))
     assert report.passed and {t.status for t in report.tensors if "average/" in t.name} == {"pass"}, report

@@ -57,6 +57,13 @@ def causes_in_settings(comparison: Comparison) -> list[Cause]:
     return [Cause(check.name, check.where or "") for check in checks]
 
 
+def stale_weights_by(comparison: Comparison, step: int) -> list[Cause]:
+    """Weights that were seen to stand still by this step. They explain whatever differs from then on."""
+    keys = {key_of("setting", "weights_in_use", earlier) for earlier in range(1, step + 1)}
+    checks = (tensor.checks[0] for tensor in comparison.tensors if tensor.name in keys)
+    return [Cause(check.name, check.where or "") for check in checks]
+
+
 def causes_in_a_script(judgement: Judgement) -> list[Cause]:
     """Other samples, other weights of the targets, or another learning rate than the reference's script had."""
     reader, failure = judgement.comparison.reader, judgement.comparison.first_failure

@@ -26,13 +26,15 @@ def phase_of(judgement: Judgement, causes: list[Cause], step: int) -> str | None
     )
     if any(name.startswith(("weight/", "buffer/")) for name in failing):
         return "start"
+    if cause == "stale_state" and any(name.endswith("setting/weights_in_use") for name in failing):
+        return "update"
     if failure is None or failure.phase.kinds == OPTIMIZER_KINDS:
         clips = key_of("grad_norm", step=step) in failing or any(
             n.endswith("setting/clipping") for n in failing
         )
         if cause == "optimizer" and clips:
             return "clipping"
-        return _PHASES.get(cause, "update" if failure or cause == "stale_state" else None)
+        return _PHASES.get(cause, "update" if failure else None)
     if cause == "scale" and "all gradients are" in causes[0].evidence:
         return {"pass": "reduction", "fail": "loss"}.get(statuses.get(key_of("loss", step=step), ""))
     if comparison.reader.manifest.command:  # the others are guesses, which its trace can better

@@ -16,6 +16,7 @@ from gradsnap.diagnosis.observed import (
     causes_in_a_script,
     causes_in_settings,
     only_buffers,
+    stale_weights_by,
     without_a_failing_phase,
 )
 from gradsnap.diagnosis.optimizers import optimizer_notes
@@ -103,6 +104,8 @@ def _explain(
         )  # fmt: skip
         causes, report.first_module = diagnose(evidence)
         report.first_step, report.token_errors = phase.step, _token_errors(evidence)
+        if stale := stale_weights_by(comparison, phase.step):
+            causes, report.first_module = stale, None
     if seen := causes_in_a_script(judgement):
         report.first_module = None
     # Settings that differ are the cause where only the updates or no result shows them, and otherwise may be one more.
@@ -113,7 +116,7 @@ def _explain(
         causes_at_the_start(comparison) or seen or list(tried) or only_buffers(comparison) or causes
     )
     if report.diagnosis:
-        report.notes += [f"Also, {cause.evidence}." for cause in settings]
+        report.notes += [f"Also, {cause.evidence}." for cause in settings if cause not in report.diagnosis]
     report.diagnosis = report.diagnosis or settings or [without_a_failing_phase(comparison, report.reason)]
     if comparison.refusal:
         report.notes.append(comparison.refusal)

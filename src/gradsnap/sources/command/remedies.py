@@ -46,9 +46,9 @@ def follow_up(
         name for ranks in judgement.records.values() for rank in ranks for name in rank.reduced_in_step
     }
     again = dataclasses.replace(plan, unreduced=plan.unreduced | unreduced)
-    feeding = _Feeding(judgement, steps, failure.phase.step)
+    feeding = _Feeding(judgement, steps, failure.phase.step, wish)
     try:
-        found = feeding.after(plan.feed) if plan.feed else feeding.first(wish)
+        found = feeding.after(plan.feed) if plan.feed else feeding.first()
     except CannotFeed as why:
         if again != plan:
             return again
@@ -86,9 +86,9 @@ def _could_not_run(report: Report, why: str) -> Report:
 class _Feeding:
     """Each method returns what to feed, a fault in the command's own data, or None if feeding would not help."""
 
-    def __init__(self, judgement: Judgement, steps: Steps, step: int) -> None:
+    def __init__(self, judgement: Judgement, steps: Steps, step: int, wish: bool | None) -> None:
         """`step` is the first that differs."""
-        self._judgement, self._steps, self._step = judgement, steps, step
+        self._judgement, self._steps, self._step, self._wish = judgement, steps, step, wish
         self._reader = reader = judgement.comparison.reader
         assert reader.manifest.command is not None
         self._recorded, ranks = reader.manifest.command, judgement.records[step]
@@ -103,40 +103,46 @@ class _Feeding:
         self._same_split = split == (reader.manifest.reference["nproc"], len(calls))
         self._has_draws = bool(reader.manifest.keys("draw"))
 
-    def first(self, wish: bool | None) -> Feed | Cause | None:
+    def first(self) -> Feed | Cause | None:
+        """A run that was not fed has differed."""
         loaders = [replicas_of(ranks) for ranks in training_batches(self._steps)]
         streams = [Stream(self._reader, "loader", source) for source in range(len(loaders))]
         from_loaders = bool(streams) and all(stream.forms for stream in streams)
         same_loaded = from_loaders and all(map(has_the_same_samples, loaders, streams))
         if self._same_samples or (self._cause is None and (same_loaded or not from_loaders)):
-            return (
-                self._allowed(deal_draws(self._reader, self._steps), wish)
-                if self._recorded.draws_in_model
-                else None
-            )
-        same_device = self._judgement.comparison.device == self._reader.manifest.reference["device"]
-        if self._same_split and not wish and not (self._has_draws and (same_loaded or not same_device)):
+            return self._draws_in_the_model()
+        if self._same_split and not self._wish:
+            # The golden's layout must find the golden's samples by itself, unless only random draws set them apart.
+            same_device = self._judgement.comparison.device == self._reader.manifest.reference["device"]
+            if not self._has_draws or (same_device and not same_loaded):
+                return None
+        if not (from_loaders and self._recorded.loader_feedable):
+            return self._at_the_model()
+        faults = list(map(fault_in, loaders, streams))
+        if streams[0].is_packed:
+            faults.append(self._fault_in_packs())
+        return next(filter(None, faults), None) or self._allowed(deal_at_loader(self._reader, self._steps))
+
+    def _draws_in_the_model(self) -> Feed | None:
+        """The samples are the golden's, so only what the model itself draws could be fed."""
+        if not self._recorded.draws_in_model:
             return None
-        if from_loaders and self._recorded.loader_feedable:
-            faults = [
-                *map(fault_in, loaders, streams),
-                self._fault_in_packs() if streams[0].is_packed else None,
-            ]
-            return next(filter(None, faults), None) or self._allowed(
-                deal_at_loader(self._reader, self._steps), wish
-            )
+        return self._allowed(deal_draws(self._reader, self._steps))
+
+    def _at_the_model(self) -> Feed | Cause | None:
+        """No loader can be fed. That leaves the model's arguments, or else the draws that they are made from."""
         if self._cause is None or self._cause.cause != "other_rows":
             return None  # ranks share their samples, or have too many or too few
         if self._recorded.feedable:
             replicas = replicas_of([rank.taken.called for rank in self._steps[self._step]])
             fault = fault_in(replicas, Stream(self._reader, "model", self._step))
-            return fault or self._allowed(deal_at_model(self._reader, self._steps), wish)
+            return fault or self._allowed(deal_at_model(self._reader, self._steps))
         if self._has_draws:
-            return self._allowed(deal_draws(self._reader, self._steps, order=0), wish)
+            return self._allowed(deal_draws(self._reader, self._steps, order=0))
         raise CannotFeed(_STAYS_BEHIND)
 
-    def _allowed(self, feed: Feed, wish: bool | None) -> Feed | None:
-        if wish is not False:
+    def _allowed(self, feed: Feed) -> Feed | None:
+        if self._wish is not False:
             return feed
         if self._same_split:
             return None

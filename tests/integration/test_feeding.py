@@ -38,6 +38,7 @@ def check(tmp_path_factory):
         ("masked 2 4", "2 8 1 context_parallel"),
         ("masked 4 2 packed positions", "2 2 2 packed positions"),
         ("diffusion 8 1", "2 2 2 recompute"),
+        ("diffusion 8 1", "2 4 1 sampler"),
     ],
 )
 def test_another_layout_is_fed_at_its_loader_and_passes(check, reference, candidate):
@@ -70,6 +71,8 @@ def test_the_references_own_layout_is_not_fed(check):
         ("masked 2 4", "2 4 1 mean_of_means", "normalisation", "a mean of means"),
         ("masked 2 4", "2 4 1 no_broadcast", "replicas", "before the first step"),
         ("masked 4 2 packed positions", "2 4 2 packed positions", "batch_size", "tokens on average"),
+        ("diffusion 8 1", "2 4 1 sampler seed_by_rank", "shared_rows", "shuffle differently"),
+        ("diffusion 8 1", "2 4 1 sampler epoch_by_rank", "shared_rows", "shuffle differently"),
         ("diffusion 8 1", "2 4 1 one_seed", "draws", "their draws are equal"),
         ("diffusion 8 1", "2 4 1 other_rate", "draws", "with p=0.5, and the reference with p=0.75"),
     ],

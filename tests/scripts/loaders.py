@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 pattern, size, accumulation, words = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), set(sys.argv[4:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -185,6 +185,10 @@ def diffusion():
     torch.manual_seed(1 if "one_seed" in words else 1 + rank)
     if "no_loader" in words:
         loader = list(images[replica::replicas].split(size))
+    elif "sampler" in words:
+        sampler = DistributedSampler(images, world, rank, seed=rank if "seed_by_rank" in words else 0)
+        sampler.set_epoch(rank if "epoch_by_rank" in words else 0)
+        loader = DataLoader(images, size, sampler=sampler)
     else:
         loader = DataLoader(images[replica::replicas], size, shuffle=True)
     train(model, loader, loss_of)

@@ -24,6 +24,14 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Shuffle(NamedTuple):
+    """How a `DistributedSampler` orders a data set, before it takes one replica's share."""
+
+    replicas: int
+    samples: int
+    seed: int  # with the epoch added
+
+
 class Outline(NamedTuple):
     """What the supervisor must know of a batch, to judge it and to deal another in its place."""
 
@@ -32,6 +40,7 @@ class Outline(NamedTuple):
     digests: list[int]  # of each row
     numbers: dict[str, float]  # the scalars in it
     counts: dict[str, int]  # that such a scalar might be
+    shuffle: Shuffle | None = None
 
 
 def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:

@@ -15,13 +15,21 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import DistributedSampler
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import Call
 from gradsnap.observe.plan import Dealt, Plan
 from gradsnap.sources.command.channel import MANIFEST, place, wait_for
-from gradsnap.sources.command.feeding.batches import Leaves, Outline, leaves_of, outline_of, with_leaves
+from gradsnap.sources.command.feeding.batches import (
+    Leaves,
+    Outline,
+    Shuffle,
+    leaves_of,
+    outline_of,
+    with_leaves,
+)
 from gradsnap.sources.command.feeding.stream import Stream
 from gradsnap.sources.command.patching import after_import, wrap
 
@@ -48,6 +56,7 @@ class _Pass:
     number: int
     loader: int
     collate: Any
+    shuffle: Shuffle | None
     given: int = 0
     has_fed_training: bool = False
     idle_batches: int = 0
@@ -95,7 +104,8 @@ class Intake:
         if (current := self._passes.get(iterator)) is None:
             data = getattr(iterator, "_dataset", getattr(iterator, "loader", None))
             loader = self._loaders.setdefault(id(data), len(self._loaders))
-            current = _Pass(next(self._numbers), loader, getattr(iterator, "_collate_fn", None))
+            collate = getattr(iterator, "_collate_fn", None)
+            current = _Pass(next(self._numbers), loader, collate, _shuffle_of(iterator))
             self._passes[iterator] = current
         self._fetching.now = True
         try:
@@ -118,7 +128,7 @@ class Intake:
         if not leaves:
             return batch
         at = (current.number, current.given - 1)
-        self.taken.loaded.append(outline_of(at, leaves, numbers))
+        self.taken.loaded.append(outline_of(at, leaves, numbers)._replace(shuffle=current.shuffle))
         current.idle_batches += 1
         current.idle_bytes += sum(values.nbytes for values in leaves.values())
         if self._plan.golden is None:
@@ -155,6 +165,15 @@ class Intake:
     def take(self) -> Taken:
         taken, self.taken = self.taken, Taken()
         return taken
+
+
+def _shuffle_of(iterator: Any) -> Shuffle | None:
+    """None for a sampler that picks in a way of its own, which may well need a seed for each rank."""
+    batches = getattr(iterator, "_index_sampler", None)
+    sampler: Any = getattr(batches, "sampler", batches)
+    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ or not sampler.shuffle:
+        return None
+    return Shuffle(sampler.num_replicas, sampler.total_size, sampler.seed + sampler.epoch)
 
 
 def _shard_again(collate: Any, whole: Any, count: int) -> Any:

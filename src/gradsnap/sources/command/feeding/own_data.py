@@ -41,7 +41,22 @@ def fault_in(replicas: Replicas, stream: Stream) -> Cause | None:
     if count >= _FEWEST_TO_COUNT and distinct <= _LEAST_DISTINCT * expected:
         text = f"samples come again: of the first {count}, only {distinct} differ, and of the golden's, {expected}"
         return Cause("shared_rows", f"{text}. Give each rank and each loader's worker its own share")
-    return None
+    return _other_shuffles(replicas)
+
+
+def _other_shuffles(replicas: Replicas) -> Cause | None:
+    """A few steps of a large data set would show no sample twice, so the samplers themselves are compared."""
+    shuffles = [batches[0].shuffle for batches in replicas.values()]
+    alike = [shuffle for shuffle in shuffles if shuffle and shuffle.replicas == len(replicas)]
+    if len(alike) < len(replicas) or len({shuffle.samples for shuffle in alike}) > 1:
+        return None  # they do not share out one data set
+    if len({shuffle.seed for shuffle in alike}) == 1:
+        return None
+    return Cause(
+        "shared_rows",
+        "the ranks' DistributedSamplers shuffle differently, so an epoch has some samples twice and others never. "
+        "Give them all the same seed and epoch",
+    )
 
 
 def _sample_shape(forms: list[Form]) -> list[int] | None:

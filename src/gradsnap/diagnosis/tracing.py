@@ -118,7 +118,7 @@ def _describe_given(trace: Trace, origin: Origin, given: Node, step: int) -> Fin
         text = f"a model that runs without gradients, {given.name}, gives another output for the same input: {why}"
     elif given.name == "weight":
         text = "the weights in use there are not those that the optimizer holds" + (
-            ": they are stale" if step > 1 else ""
+            ": they are stale, or were changed outside it" if step > 1 else ""
         )
     else:
         text = f"the {given.name} that it reads has other values than the golden's"

@@ -21,7 +21,8 @@ _NO_FP8 = (
     "FP8: no FP8 tensor or module was seen. Turn FP8 on in the model, or check it as bf16, which is tighter."
 )
 _NO_AVERAGE = (
-    "the reference's moving average of the weights (an ema, or a teacher): none in fp32 was found in this run"
+    "the reference's moving average of the weights (an ema, or a teacher): none was found that this run updates "
+    "in place, in fp32"
 )
 _NO_LATER_UPDATE = (
     "The optimizer's state after loading: every later update is weak or zero. Use a higher precision."

@@ -135,11 +135,11 @@ def _clipping(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
         return
     if own.clipping and golden.clipping:
         if _differ(own.clipping, golden.clipping):
-            yield f"the gradients' norm is clipped to {_both(own.clipping, golden.clipping)}"
+            yield f"the gradients are clipped to {_both(own.clipping, golden.clipping)}"
     elif golden.clipping_acted:
-        yield f"the gradients are not clipped, and the reference clips their norm to {golden.clipping[0]:g}"
+        yield f"the gradients are not clipped, and the reference clips them to {golden.clipping[0]:g}"
     elif own.clipping_acted:
-        yield f"the gradients' norm is clipped to {own.clipping[0]:g}, and the reference's is not"
+        yield f"the gradients are clipped to {own.clipping[0]:g}, and the reference's are not"
 
 
 def _dropout(own: dict[str, list[float]], golden: dict[str, list[float]]) -> Iterator[str]:

@@ -5,6 +5,7 @@ They are found by their starting values, so they need no name, and need not be i
 
 import copy
 import gc
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,6 +26,8 @@ class Averages:
         self._parameters = parameters
         self._before: list[tuple[Bound, Held, Tensor]] = []  # with their values after the last update
         self._copies: list[tuple[Bound, Held]] = []
+        self._holders: dict[int, weakref.ref[Tensor]] = {}  # the script's own tensors, by their memory
+        self._moved: set[int] = set()  # the memory of those that have changed in any step
         taken = {to_local(tensor).data_ptr() for tensor in own if _is_plain(to_local(tensor))}
         weights: dict[Any, list[Bound]] = {}
         for bound in trained:
@@ -36,6 +39,7 @@ class Averages:
                 continue
             if values.shape in shapes and values.data_ptr() not in taken:
                 taken.add(values.data_ptr())
+                self._holders[values.data_ptr()] = weakref.ref(found)
                 self._match(values.detach(), weights.get(_signature(values), []))
 
     def _match(self, values: Tensor, alike: list[Bound]) -> None:
@@ -60,16 +64,28 @@ class Averages:
     def changes(self, step: int) -> Snapshot:
         """How each weight's copies have moved since the last update, together."""
         changes: dict[int, tuple[Bound, Held]] = {}
+        lost: set[int] = set()
         while self._before:
             bound, held, before = self._before.pop()
             change = before.neg_().add_(held.values.cpu())
+            if change.any():
+                self._moved.add(held.values.data_ptr())
+            elif self._was_replaced(held.values):
+                lost.add(id(bound))
             if id(bound) in changes:
                 change += changes[id(bound)][1].values
             changes[id(bound)] = bound, held._replace(values=change)
+        changes = {key: pair for key, pair in changes.items() if key not in lost}
         some, snapshot = copy.copy(self._parameters), Snapshot()
         some.bound = [bound for bound, _ in changes.values()]
         some.add_held(snapshot, "average", step, [held for _, held in changes.values()], 1.0)
         return snapshot
+
+    def _was_replaced(self, values: Tensor) -> bool:
+        """Whether this was an average, which the script now keeps in other memory, as on another device."""
+        address = values.data_ptr()
+        holder = self._holders[address]()
+        return address in self._moved and (holder is None or to_local(holder).data_ptr() != address)
 
 
 def _is_plain(values: Tensor) -> bool:

@@ -27,8 +27,11 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     """Of the steps that it made, or of those up to `last_step`."""
     starts: list[Start] = launch.records(0)
     steps = range(launch.first_step, (last_step or launch.steps_made()) + 1)
+    has_average = any(rank.record.averages_moved for step in steps for rank in launch.records(step))
     phases = (
-        phase for step in steps for phase in _phases(launch.records(step), reader, step, plan.elementwise)
+        phase
+        for step in steps
+        for phase in _phases(launch.records(step), reader, step, plan.elementwise, has_average)
     )
     run = Run(golden, phases, starts[0].device, starts=[start.record for start in starts])
     run.weights = combine_ranks([start.weights for start in starts], reader)
@@ -63,7 +66,10 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     return run
 
 
-def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwise) -> Iterator[Phase]:
+def _phases(
+    ranks: list[Step], reader: Reader, step: int, elementwise: Elementwise, has_average: bool
+) -> Iterator[Phase]:
+    """Copies of the weights that move in any step are an average, and are compared in those where they do not."""
     backward = combine_ranks([rank.backward for rank in ranks], reader)
     records, snapshot, key = [rank.record for rank in ranks], Snapshot(), key_of("loss", step=step)
     loss = mean_loss(records)
@@ -73,7 +79,7 @@ def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwi
         snapshot.add_scalar(key, loss)
     for average in reader.manifest.keys("average", step=step):
         backward.not_given.add(average)  # unless it was measured
-        if not any(record.averages_moved for record in records):
+        if not has_average:
             backward.stats.pop(average, None)
     backward.stats |= measure(snapshot, FullMeasurer(reader), elementwise).stats
     yield Phase(step, BACKWARD_KINDS, backward, records)

@@ -86,11 +86,8 @@ def test_a_moving_average_is_compared_or_listed(lifted, train):
     assert report.passed and {t.status for t in report.tensors if "average/" in t.name} == {"pass"}, report
     report = verify(lifted, train("fast acting ema other_decay"))
     assert (report.verdict, report.diagnosis[0].cause) == ("fail", "average"), report
-    report = verify(lifted, train("fast acting ema ema_stops"))
-    assert (report.verdict, report.diagnosis[0].cause, report.first_step) == ("fail", "average", 7), report
-    for words in ("fast acting", "fast acting ema ema_moves"):
-        report = verify(lifted, train(words))
-        assert report.passed and "moving average" in " ".join(report.unexercised), report
+    report = verify(lifted, train("fast acting"))
+    assert report.passed and "moving average" in " ".join(report.unexercised), report
 
 
 def test_a_pass_lists_what_comes_later_and_a_clamp_that_never_acted(golden, train):

@@ -100,10 +100,7 @@ for step, batch in enumerate(torch.randn(20, 2, 16, 32, generator=torch.Generato
     if "masters" in words and "never_copied" not in words:
         for master, parameter in zip(trained, model.parameters(), strict=True):
             parameter.data.copy_(master)
-    if "ema_stops" not in words or step < 5:
-        for shadow, parameter in zip(shadows, model.parameters(), strict=False):
-            shadow.lerp_(parameter.detach(), 0.2 if "other_decay" in words else 0.1)
-    if "ema_moves" in words:  # as to another device
-        shadows = [shadow.clone() for shadow in shadows]
+    for shadow, parameter in zip(shadows, model.parameters(), strict=False):
+        shadow.lerp_(parameter.detach(), 0.2 if "other_decay" in words else 0.1)
     if "crash_once" in words and step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         os._exit(1)

@@ -182,7 +182,6 @@ class StepRecord:
     reduced_in_step: set[str] = field(default_factory=set)
     may_clip_unseen: bool = False  # in an optimizer that is not plainly torch's
     clipping_limits: set[float] = field(default_factory=set)
-    averages_moved: bool = False  # since the last update. Otherwise they are only copies
     stale_weights: set[str] = field(default_factory=set)  # whose copy in use has not followed its master
     clipping_acted: bool | None = None  # None where no clipping by norm was seen
     state: State | None = None  # after it, in a run that saves

@@ -14,6 +14,7 @@ from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.instruments.averages import Averages
+from gradsnap.observe.instruments.copies import find_copies
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import load_weights, overwrite
 from gradsnap.observe.snapshot.mapping import Mapping
@@ -96,7 +97,7 @@ class Binding:
     def find_averages(self) -> Averages:
         trained = [self.parameters.bound[number] for number in sorted(self._training)]
         own = [v for bound in trained for v in (bound.storage.weight().values, *self.copies_in_use(bound))]
-        return Averages(self.parameters, trained, own)
+        return Averages(self.parameters, find_copies(self.parameters.bound, trained, own))
 
     def is_exact(self, bound: Bound) -> bool:
         """Whether the model itself holds this weight in fp32."""

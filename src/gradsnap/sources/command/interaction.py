@@ -32,8 +32,9 @@ def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, 
         return None
     copies = map_tensors(arguments, lambda path, v: v[-1:].expand_as(v).clone() if path in call else v)
     try:
-        usual, again, changed = (
-            _last_sample(model, entry, given, count) for given in (arguments, arguments, copies)
+        # The repeat comes last, so that a buffer that drifts with each call has moved it furthest.
+        usual, changed, again = (
+            _last_sample(model, entry, given, count) for given in (arguments, copies, arguments)
         )
     except Exception:  # the script's own code, called where it never is, may do anything
         return None

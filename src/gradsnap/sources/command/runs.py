@@ -27,11 +27,8 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     """Of the steps that it made, or of those up to `last_step`."""
     starts: list[Start] = launch.records(0)
     steps = range(launch.first_step, (last_step or launch.steps_made()) + 1)
-    has_average = any(rank.record.averages_moved for step in steps for rank in launch.records(step))
     phases = (
-        phase
-        for step in steps
-        for phase in _phases(launch.records(step), reader, step, plan.elementwise, has_average)
+        phase for step in steps for phase in _phases(launch.records(step), reader, step, plan.elementwise)
     )
     run = Run(golden, phases, starts[0].device, starts=[start.record for start in starts])
     run.weights = combine_ranks([start.weights for start in starts], reader)
@@ -66,10 +63,7 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
     return run
 
 
-def _phases(
-    ranks: list[Step], reader: Reader, step: int, elementwise: Elementwise, has_average: bool
-) -> Iterator[Phase]:
-    """Copies of the weights that move in any step are an average, and are compared in those where they do not."""
+def _phases(ranks: list[Step], reader: Reader, step: int, elementwise: Elementwise) -> Iterator[Phase]:
     backward = combine_ranks([rank.backward for rank in ranks], reader)
     records, snapshot, key = [rank.record for rank in ranks], Snapshot(), key_of("loss", step=step)
     loss = mean_loss(records)
@@ -77,10 +71,7 @@ def _phases(
         backward.not_given.add(key)
     else:
         snapshot.add_scalar(key, loss)
-    for average in reader.manifest.keys("average", step=step):
-        backward.not_given.add(average)  # unless it was measured
-        if not has_average:
-            backward.stats.pop(average, None)
+    backward.not_given.update(reader.manifest.keys("average", step=step))  # unless they were measured
     backward.stats |= measure(snapshot, FullMeasurer(reader), elementwise).stats
     yield Phase(step, BACKWARD_KINDS, backward, records)
     yield Phase(step, OPTIMIZER_KINDS, combine_ranks([rank.update for rank in ranks], reader), records)

@@ -359,9 +359,7 @@ class Watcher:
         self.record.loss_scale = max(update.loss_scale, self._conditions.loss_scale)
         self._undo, stepping = [], self._binding.some(list(self._binding.training(found).values()))
         self._before = stepping, self._monitor.before_update(stepping, update.groups), update
-        moved = self._averages.changes(self.step)
-        self.record.averages_moved |= any(piece.values.any() for piece in _all_pieces(moved))
-        _merge(self._message.backward, self._sink.take(moved))
+        _merge(self._message.backward, self._sink.take(self._averages.changes(self.step)))
         self.record.may_clip_unseen |= update.may_clip
         for group in (group for group in update.groups if group["params"]):
             held = self._binding.of(group["params"]).values()

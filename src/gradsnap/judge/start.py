@@ -18,7 +18,7 @@ from gradsnap.precision import PRECISIONS, ROUNDOFF
 
 # Two correct draws lie this many standard errors apart less than once in a billion times.
 _STANDARD_ERRORS = 7.0
-_FEWEST_TO_JUDGE = 64  # elements. The moments of fewer are too rough
+_FEWEST_TO_JUDGE = 64  # elements. Of fewer, only the spread is judged, and roughly
 _FEWEST_TO_REPEAT = 16
 _COMPUTED = 2.0**-16  # how far a weight that a formula gives may differ on another device
 Boxes = dict[str, list[Moments]]  # by weight, with one of each box's replicas
@@ -145,18 +145,23 @@ def compare_draws(own: Draw, golden: Draw, boxes: list[Moments], rounding: float
     shards = [moments.sums for moments in boxes if _could_repeat(moments)]
     checks = [Check("repeated", len(shards) - len(set(shards)), 0, "shards have the same values")]
     count = sum(moments.sums[0] for moments in boxes)
-    if count < _FEWEST_TO_JUDGE or not golden.variance:
+    if count < _FEWEST_TO_REPEAT or not golden.variance:
         return checks
     chance, spread = _STANDARD_ERRORS * math.sqrt(2 / count), math.sqrt(max(own.variance, golden.variance))
     ratio, zeros = math.sqrt(own.variance / golden.variance), (own.zeros + golden.zeros) / 2
+    tails, how_wide = math.sqrt((max(3.0, golden.kurtosis) - 1) / 2), f"{ratio:.3g} × the golden's"
+    if count < _FEWEST_TO_JUDGE:
+        # The chance that two normal draws' spreads differ by a factor of e**x is at most cosh(x) ** (1 - count).
+        limit = tails * math.acosh(math.exp(_STANDARD_ERRORS**2 / 2 / (count - 1))) + 4 * rounding
+        return [*checks, Check("spread", abs(math.log(ratio or 1e-30)), limit, how_wide)]
     limits = {
         "mean": chance + 4 * rounding * (1 + abs(golden.mean) / spread),
-        "spread": chance * math.sqrt(max(3.0, golden.kurtosis) - 1) / 2 + 4 * rounding,
+        "spread": tails * chance / math.sqrt(2) + 4 * rounding,
         "zeros": chance * math.sqrt(zeros * (1 - zeros)) + 2 * rounding,
     }
     return [
         *checks,
-        Check("spread", abs(math.log(ratio or 1e-30)), limits["spread"], f"{ratio:.3g} × the golden's"),
+        Check("spread", abs(math.log(ratio or 1e-30)), limits["spread"], how_wide),
         Check(
             "mean",
             abs(own.mean - golden.mean) / spread,

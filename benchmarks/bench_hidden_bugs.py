@@ -42,6 +42,8 @@ BUGS = [
     Bug("module_rate", "dropout", "at drop.p is 0.5, and the golden's is 0.1"),
     Bug("eval", "dropout", "eval mode"),
     Bug("call_rate", "dropout", "with the rate 0.3, and the golden's is 0.2"),
+    Bug("more_dropout", "dropout", "with the rate 0.4, and the reference has none"),
+    Bug("less_dropout", "dropout", "no dropout with the rate 0.2"),
     Bug("call_in_eval", "dropout", "called in eval mode"),
     Bug("other_decay", "average", reference="fast ema"),
     Bug("never_copied", "stale_state", reference="fast ema", layout="masters"),

@@ -35,7 +35,9 @@ def verify(golden, command, **options):
     return report
 
 
-@pytest.mark.parametrize(("words", "ranks"), [("other_seed fused in_groups", 1), ("fused_dropout", 2)])
+@pytest.mark.parametrize(
+    ("words", "ranks"), [("other_seed fused in_groups", 1), ("fused_dropout", 2), ("other_seed compiled", 1)]
+)
 def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     report = verify(golden, train(words, ranks))
     assert report.passed and "2 starting weights were drawn otherwise" in str(report), report

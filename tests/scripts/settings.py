@@ -18,6 +18,7 @@ class Model(nn.Module):
         self.loaded = nn.Linear(32, 32, bias=False)
         self.layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(2))
         self.drop = nn.Dropout(0.5 if "module_rate" in words else 0.1)
+        self.kernel_dropout = 0.2 if "fused_dropout" in words else None
         self.register_buffer("mask", torch.empty(32))
         self.register_buffer("features", torch.empty(32))
 
@@ -32,8 +33,13 @@ class Model(nn.Module):
                 if "recompute" in words
                 else self.block(layer, x)
             )
-        if "fused_dropout" in words:  # as a kernel of its own would do it, out of sight
-            return x
+        if "fused_dropout" in words:  # a kernel of its own, which torch's functions do not show
+            kept = 1 - self.kernel_dropout
+            return self.drop(x) * torch.bernoulli(torch.full_like(x, kept)) / kept if kept < 1 else x
+        if "more_dropout" in words:
+            x = functional.dropout(x, 0.4)
+        if "less_dropout" in words:
+            return self.drop(x)
         training = self.training and "call_in_eval" not in words
         return functional.dropout(self.drop(x), 0.3 if "call_rate" in words else 0.2, training)
 
@@ -62,6 +68,8 @@ if "not_loaded" not in words:
 model.mask.fill_("lost_mask" not in words)
 model.features.normal_(generator=torch.Generator().manual_seed(int("other_seed" in words)))
 assert "only_bf16" not in words or model.loaded.weight.dtype == torch.bfloat16  # as some kernels do
+if "compiled" in words:
+    model.compile(backend="eager", fullgraph=True)
 if "eval" in words:
     model.eval()
 

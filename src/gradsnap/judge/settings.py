@@ -7,14 +7,15 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from gradsnap.golden.keys import key_of
+from gradsnap.golden.keys import OUTSIDE, key_of
 from gradsnap.golden.manifest import Manifest, SettingsEntry
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.results import Check, TensorResult
-from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, StepRecord
+from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, REPLAYED, StepRecord
 
 _SAME = 1e-6  # a setting may be held in an fp32 tensor
 _SAME_CURVE = 0.02  # of the peak. Another layout may round an epoch's length the other way
+Rates = dict[str, list[float]]  # of dropout in one step, by place
 
 
 def describe_settings(steps: list[list[StepRecord]]) -> SettingsEntry:
@@ -84,10 +85,13 @@ def judge_scales(records: dict[int, list[StepRecord]]) -> list[TensorResult]:
 
 
 def _differ(own: Iterable[float], golden: Iterable[float]) -> bool:
-    def lacks(values: Iterable[float], others: Iterable[float]) -> bool:
-        return any(not any(math.isclose(value, other, rel_tol=_SAME) for other in others) for value in values)
+    return not (
+        all(_is_among(value, golden) for value in own) and all(_is_among(value, own) for value in golden)
+    )
 
-    return lacks(own, golden) or lacks(golden, own)
+
+def _is_among(value: float, others: Iterable[float]) -> bool:
+    return any(math.isclose(value, other, rel_tol=_SAME) for other in others)
 
 
 def _both(own: Iterable[float], golden: Iterable[float]) -> str:
@@ -142,20 +146,27 @@ def _clipping(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
         yield f"the gradients are clipped to {own.clipping[0]:g}, and the reference's are not"
 
 
-def _dropout(own: dict[str, list[float]], golden: dict[str, list[float]]) -> Iterator[str]:
-    """Kernels keep their rates in different places, so only a place that both have is compared."""
+def _dropout(own: Rates, golden: Rates) -> Iterator[str]:
+    """Kernels keep their rates in different places. So a rate in a place that only one has may stand anywhere."""
     for place in (place for place in golden if place in own and place not in (CALLED, CALLED_IN_EVAL)):
         if _differ(own[place], golden[place]):
             why = ". A module in eval mode has the rate 0" if 0 in (*own[place], *golden[place]) else ""
             yield f"the dropout rate at {place} is {_both(own[place], golden[place])}{why}"
-    mine, theirs = (
-        {rate for place, rates in side.items() if place != CALLED_IN_EVAL for rate in rates}
-        for side in (own, golden)
-    )
-    added, lost = set(own.get(CALLED, ())) - theirs, set(golden.get(CALLED, ())) - mine
-    if added and lost and _differ(added, lost):
-        yield f"dropout is called with the rate {_both(added, lost)}"
+    added, lost = _rates_only_in(own, golden), _rates_only_in(golden, own)
     if lost.intersection(own.get(CALLED_IN_EVAL, ())):
         yield "dropout is called in eval mode, and the reference's in training mode"
     if added.intersection(golden.get(CALLED_IN_EVAL, ())):
         yield "dropout is called in training mode, and the reference's in eval mode"
+    if added and lost:
+        yield f"it has dropout with the rate {_both(added, lost)}"
+    if added and REPLAYED not in golden:
+        yield f"it has dropout with the rate {min(added):.6g}, and the reference has none with that rate"
+    if lost and REPLAYED not in own:
+        yield f"it has no dropout with the rate {min(lost):.6g}, and the reference has"
+
+
+def _rates_only_in(one: Rates, other: Rates) -> set[float]:
+    """Less those of modules outside the model, which may never be called."""
+    mine = (one[place] for place in one if place != CALLED_IN_EVAL and not place.startswith(OUTSIDE))
+    theirs = [rate for place in other if place != CALLED_IN_EVAL for rate in other[place]]
+    return {rate for rates in mine for rate in rates if rate and not _is_among(rate, theirs)}

@@ -2,22 +2,43 @@
 
 import re
 
+import torch
 from torch import nn
 
 from gradsnap.frameworks.walking import join, named_modules
 from gradsnap.observe.instruments.instrument import Instrument
-from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, StepRecord
+from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, REPLAYED, StepRecord
 from gradsnap.observe.samples import SampleIndex
 from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.observe.structure import random_attributes
+
+_called: set[tuple[float, bool]] = set()  # rates, and whether in training mode
+_replayed: set[str] = set()
+
+
+def note_dropout_call(rate: float, training: bool) -> None:
+    """Of one of torch's dropout functions, with a rate that is not zero."""
+    if torch.compiler.is_compiling() or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    ):
+        _note_replayed()
+    else:
+        _called.add((float(rate), bool(training)))
+
+
+def _note_replayed() -> None:
+    _replayed.add(REPLAYED)
+
+
+# torch.compile then calls it while tracing. This is torch.compiler.assume_constant_result, without its imports.
+vars(_note_replayed)["_dynamo_marked_constant"] = True
 
 
 class DropoutRates(Instrument):
     """Make it before the model's own rates are zeroed."""
 
-    def __init__(self, model: nn.Module, called: set[tuple[float, bool]]) -> None:
-        """`called` is filled with the rate and the mode of each call of torch's dropout functions."""
-        self._called, self._found = called, dict[str, set[float]]()
+    def __init__(self, model: nn.Module) -> None:
+        self._found: dict[str, set[float]] = {}
         # Without layers' numbers, which a pipeline stage may count afresh.
         self._rates = [
             (re.sub(r"\d+", "*", join(prefix, name)), module, float(rate))
@@ -26,15 +47,15 @@ class DropoutRates(Instrument):
         ]
 
     def before_forward(self, samples: SampleIndex) -> None:
-        self._called.clear()  # of any evaluation since the last pass
+        _called.clear()  # of any evaluation since the last pass
         for place, module, rate in self._rates:
             self._found.setdefault(place, set()).add(rate if module.training else 0.0)
 
     def after_forward(self) -> None:
-        for rate, training in self._called:
+        for rate, training in _called:
             self._found.setdefault(CALLED if training else CALLED_IN_EVAL, set()).add(rate)
 
     def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
-        found, self._found = self._found, {}
+        found, self._found = self._found | {place: set[float]() for place in _replayed}, {}
         for place, rates in found.items():
             record.dropout_rates.setdefault(place, set()).update(rates)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradsnap.errors import CouldNotRun
+from gradsnap.observe.instruments.dropout_rates import note_dropout_call
 from gradsnap.observe.perturb.lifting import Lifting
 from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.patching import after_import, enter_on_every_thread, unwrapped, wrap
@@ -33,7 +34,6 @@ class Conditions:
     full_precision: bool
     folder: Path
     had_dropout: bool = False
-    dropout_calls: set[tuple[float, bool]] = field(default_factory=set)  # rates, and whether in training mode
     autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies and DDP's hooks name
     reductions: set[torch.dtype] = field(default_factory=set)  # of gradients, where a library was told one
@@ -109,7 +109,8 @@ class Conditions:
             mark_run_changed()
         if rate and not torch.compiler.is_compiling():
             self.had_dropout |= bool(training)
-            self.dropout_calls.add((float(rate), bool(training)))
+        if rate:
+            note_dropout_call(rate, training)
 
     def _dropout(
         self, call: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False

@@ -132,7 +132,7 @@ class Watcher:
             reseed_generators()
         if device == "cpu":
             require_working_gpu()
-        settings, rates = _dropout_settings(model), DropoutRates(model, self._conditions.dropout_calls)
+        settings, rates = _dropout_settings(model), DropoutRates(model)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings

@@ -284,6 +284,22 @@ time.sleep(600)
     assert os.listdir(machine.tmp) == ["corpus.txt"]
 
 
+def test_the_users_repositories_gain_nothing_and_a_new_clone_is_kept(machine):
+    git = "git -c user.name=a -c user.email=a@example.org -c safe.directory=*"
+    before = (
+        f"{git} init -q code; cd code; echo 1 > a; {git} add a; {git} commit -qm 1; {git} pack-refs --all"
+    )
+    subprocess.run(f"{before}; {git} clone -q --bare . ../bare", shell=True, cwd=machine.work, check=True)
+    during = f"{git} clone -q --no-hardlinks bare clone; cd code; {git} commit -qm 2 --allow-empty; {git} tag run-1; "
+    during += f"{git} push -q ../bare run-1; {git} worktree add -q ../tree"
+    # Landlock refuses git these writes.
+    machine.watch(
+        python(f"subprocess.run({during!r}, shell=True, check={machine.guard == 'namespace'}); train()")
+    )
+    assert {name.split("/")[0] for name in machine.new_names()} <= {"clone"}
+    assert machine.guard == "landlock" or (machine.work / "clone/.git/HEAD").exists()
+
+
 def test_a_download_during_training_serves_the_next_run(users_machine):
     code = "train(); import huggingface_hub as hub; print(open(hub.hf_hub_download('owner/model', 'a.txt')).read())"
     with Hub() as hub:

@@ -124,6 +124,7 @@ class Changes:
             if wanted and not self._layout.is_temporary(path):
                 kept.add(path)
         kept -= {path for path in self._run_records(kept) if not _is_download(path, downloads)}
+        kept -= self._repository_changes(kept)
         self._put_in_place([path for path in kept if self._leads_somewhere(path, kept)])
 
     def _run_records(self, paths: set[str]) -> set[str]:
@@ -140,6 +141,22 @@ class Changes:
             if all(_RUN_RECORD.fullmatch(os.path.basename(path)) for path in inner):
                 records |= inner
         return records
+
+    def _repository_changes(self, paths: set[str]) -> set[str]:
+        """What git added to a repository that was there before. A new file in it can be a tag, or move a branch.
+
+        So goes each new submodule or work tree, whose `.git` is a file that names a folder in that repository.
+        """
+        folders = set(filter(_is_in_old_repository, set(map(os.path.dirname, paths))))
+        trees = []
+        for path in (path for path in paths if os.path.basename(path) == ".git"):
+            with contextlib.suppress(OSError):
+                named = (
+                    os.fsdecode(Path(self._files[path].place).read_bytes()).removeprefix("gitdir:").strip()
+                )
+                if _is_in_old_repository(os.path.join(os.path.dirname(path), named)):
+                    trees.append(os.path.dirname(path) + "/")
+        return {path for path in paths if os.path.dirname(path) in folders or path.startswith(tuple(trees))}
 
     def _removed_files(self) -> set[tuple[int, int]]:
         """A new file like one of these is an old one that was moved."""
@@ -192,6 +209,14 @@ def _add(staged: Path, target: Path) -> None:
     except OSError:
         if not os.path.lexists(target):
             staged.rename(target)
+
+
+def _is_in_old_repository(folder: str) -> bool:
+    """In git's own folder, which a bare repository does not call `.git`."""
+    path = Path(os.path.normpath(folder))
+    return any(
+        os.path.isfile(f"{each}/HEAD") and os.path.isdir(f"{each}/objects") for each in (path, *path.parents)
+    )
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -82,8 +82,9 @@ def fed_commands(draw):
         yield ranks, [SCRIPTS / "loaders.py", pattern, 16 // ranks // parts, parts, *words, *own]
 
 
-def trainer_commands(draw, seed, work):
+def trainer_commands(draw, seed, work, steps):
     shared = [SCRIPTS / "with_trainer.py", "--output_dir", work / "out", "--seed", seed]
+    shared += ["--max_steps", max(20, steps)]
     yield 1, [*shared, "--per_device_train_batch_size", 16]
     for number in range(RUNS):
         ranks, parts = draw.choice(SPLITS)
@@ -95,7 +96,7 @@ def trainer_commands(draw, seed, work):
 def run_golden(launcher, work, seed, steps):
     draw, rows = random.Random(seed), []
     kinds = {
-        3: trainer_commands(draw, seed, work),
+        3: trainer_commands(draw, seed, work, steps),
         5: meta_commands(draw),
         6: convnet_commands(draw, seed),
         7: fed_commands(draw),

@@ -85,7 +85,7 @@ optimizer = torch.optim.AdamW(
 )
 shadows = [parameter.detach().clone() for parameter in model.parameters()] if "ema" in words else []
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1.0)
-for step, batch in enumerate(torch.randn(20, 2, 16, 32, generator=torch.Generator().manual_seed(1))):
+for step, batch in enumerate(torch.randn(200, 2, 16, 32, generator=torch.Generator().manual_seed(1))):
     x, y = batch[:, rank::world]
     errors = (model(x.to(plain.mask.dtype)).float() - y).square().clamp(max=1 if "acting" in words else 1e4)
     (errors.mean() * (2 if "doubled" in words else 1)).backward()

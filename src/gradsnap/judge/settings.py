@@ -162,7 +162,7 @@ def _dropout(own: Rates, golden: Rates) -> Iterator[str]:
     if added and REPLAYED not in golden:
         yield f"it has dropout with the rate {min(added):.6g}, and the reference has none with that rate"
     if lost and REPLAYED not in own:
-        yield f"it has no dropout with the rate {min(lost):.6g}, and the reference has"
+        yield f"it has no dropout with the rate {min(lost):.6g}, which the reference has"
 
 
 def _rates_only_in(one: Rates, other: Rates) -> set[float]:

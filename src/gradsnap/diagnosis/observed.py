@@ -52,16 +52,15 @@ def _wrong_start(comparison: Comparison, failed: dict[str, str]) -> str | None:
     return None
 
 
-def causes_in_settings(comparison: Comparison) -> list[Cause]:
-    checks = (tensor.checks[0] for tensor in comparison.tensors if parse_key(tensor.name).kind == "setting")
+def causes_in_settings(comparison: Comparison, last_step: float = math.inf) -> list[Cause]:
+    keys = ((parse_key(tensor.name), tensor) for tensor in comparison.tensors)
+    checks = (tensor.checks[0] for key, tensor in keys if key.kind == "setting" and key.step <= last_step)
     return [Cause(check.name, check.where or "") for check in checks]
 
 
 def stale_weights_by(comparison: Comparison, step: int) -> list[Cause]:
     """Weights that were seen to stand still by this step. They explain whatever differs from then on."""
-    keys = {key_of("setting", "weights_in_use", earlier) for earlier in range(1, step + 1)}
-    checks = (tensor.checks[0] for tensor in comparison.tensors if tensor.name in keys)
-    return [Cause(check.name, check.where or "") for check in checks]
+    return [cause for cause in causes_in_settings(comparison, step) if cause.cause == "stale_state"]
 
 
 def causes_in_a_script(judgement: Judgement) -> list[Cause]:

@@ -149,19 +149,18 @@ def compare_draws(own: Draw, golden: Draw, boxes: list[Moments], rounding: float
         return checks
     chance, spread = _STANDARD_ERRORS * math.sqrt(2 / count), math.sqrt(max(own.variance, golden.variance))
     ratio, zeros = math.sqrt(own.variance / golden.variance), (own.zeros + golden.zeros) / 2
-    tails, how_wide = math.sqrt((max(3.0, golden.kurtosis) - 1) / 2), f"{ratio:.3g} × the golden's"
-    if count < _FEWEST_TO_JUDGE:
-        # The chance that two normal draws' spreads differ by a factor of e**x is at most cosh(x) ** (1 - count).
-        limit = tails * math.acosh(math.exp(_STANDARD_ERRORS**2 / 2 / (count - 1))) + 4 * rounding
-        return [*checks, Check("spread", abs(math.log(ratio or 1e-30)), limit, how_wide)]
     limits = {
         "mean": chance + 4 * rounding * (1 + abs(golden.mean) / spread),
-        "spread": tails * chance / math.sqrt(2) + 4 * rounding,
+        "spread": _spread_limit(count, golden.kurtosis) + 4 * rounding,
         "zeros": chance * math.sqrt(zeros * (1 - zeros)) + 2 * rounding,
     }
+    checks.append(
+        Check("spread", abs(math.log(ratio or 1e-30)), limits["spread"], f"{ratio:.3g} × the golden's")
+    )
+    if count < _FEWEST_TO_JUDGE:
+        return checks
     return [
         *checks,
-        Check("spread", abs(math.log(ratio or 1e-30)), limits["spread"], how_wide),
         Check(
             "mean",
             abs(own.mean - golden.mean) / spread,
@@ -172,6 +171,15 @@ def compare_draws(own: Draw, golden: Draw, boxes: list[Moments], rounding: float
             "zeros", abs(own.zeros - golden.zeros), limits["zeros"], f"{own.zeros:.1%} for {golden.zeros:.1%}"
         ),
     ]
+
+
+def _spread_limit(count: float, kurtosis: float) -> float:
+    """For the logarithm of the ratio of two draws' spreads."""
+    tails = math.sqrt((max(3.0, kurtosis) - 1) / 2)
+    if count >= _FEWEST_TO_JUDGE:
+        return tails * _STANDARD_ERRORS / math.sqrt(count)
+    # The chance that two normal draws' spreads differ by a factor of e**x is at most cosh(x) ** (1 - count).
+    return tails * math.acosh(math.exp(_STANDARD_ERRORS**2 / 2 / (count - 1)))
 
 
 def describe_draws(reference: list[StartRecord], reseeded: list[StartRecord]) -> StartEntry:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from gradsnap.frameworks.walking import join, named_modules
+from gradsnap.observe.compiling import runs_while_tracing
 from gradsnap.observe.instruments.instrument import Instrument
 from gradsnap.observe.records import CALLED, CALLED_IN_EVAL, REPLAYED, StepRecord
 from gradsnap.observe.samples import SampleIndex
@@ -26,12 +27,9 @@ def note_dropout_call(rate: float, training: bool) -> None:
         _called.add((float(rate), bool(training)))
 
 
+@runs_while_tracing
 def _note_replayed() -> None:
     _replayed.add(REPLAYED)
-
-
-# torch.compile then calls it while tracing. This is torch.compiler.assume_constant_result, without its imports.
-vars(_note_replayed)["_dynamo_marked_constant"] = True
 
 
 class DropoutRates(Instrument):

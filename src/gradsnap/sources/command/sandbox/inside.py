@@ -7,6 +7,7 @@ import sys
 import time
 from typing import Any
 
+from gradsnap.observe.compiling import runs_while_tracing
 from gradsnap.sources.command.channel import VARIABLE
 from gradsnap.sources.command.patching import after_import, wrap
 from gradsnap.sources.command.sandbox.layout import (
@@ -85,13 +86,10 @@ def _use_compile_cache(folder: str) -> None:
     after_import("torch.compiler.config", add_tag)
 
 
+@runs_while_tracing
 def mark_run_changed() -> None:
     """Call before changing what the script computes. No file that it finishes from now on is kept."""
     while _marks:
         time.sleep(1.1 * _CLOCK_TICK)
         with contextlib.suppress(FileExistsError, IndexError):
             os.symlink(str(time.time_ns() - int(_CLOCK_TICK * 1e9)), _marks.pop())
-
-
-# torch.compile then calls it while tracing. This is torch.compiler.assume_constant_result, without its imports.
-vars(mark_run_changed)["_dynamo_marked_constant"] = True

@@ -44,6 +44,6 @@ def test_an_average_that_moves_to_other_memory_is_listed(verify, words):
     assert report.passed and "moving average" in " ".join(report.unexercised), str(report)
 
 
-def test_a_buffer_that_drifts_is_not_taken_for_rows_that_interact(verify):
+def test_a_buffer_that_each_rank_updates_from_its_own_rows_fails(verify):
     report = verify(2, "own_rows")
     assert report.verdict == "fail" and "centre" in report.diagnosis[0].evidence, str(report)

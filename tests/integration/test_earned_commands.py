@@ -43,6 +43,12 @@ def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     assert report.passed and "2 starting weights were drawn otherwise" in str(report), report
 
 
+def test_dropout_that_the_references_compiler_hid_is_not_new(train, tmp_path):
+    golden = gradsnap.record(tmp_path / "golden", command=train("compiled"), calibrate="fp32", steps=2)
+    report = verify(golden, train())
+    assert report.passed, report
+
+
 @pytest.mark.parametrize("bug", [bug for bug in BUGS if not bug.reference], ids=lambda bug: bug.word)
 def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, bug):
     report = verify(golden, train(bug.word, bug.ranks))

@@ -16,12 +16,28 @@ def golden(tmp_path_factory):
     return gradsnap.record(tmp_path_factory.mktemp("plain"), command=SCRIPT, calibrate="fp32")
 
 
-@pytest.mark.parametrize("word", ["graphed_model", "graphed_passes", "graphed_step", "compiled", "triton"])
+@pytest.mark.parametrize(
+    "word", ["graphed_model", "graphed_passes", "graphed_step", "compiled", "triton", "average_on_cpu"]
+)
 def test_it_passes_in_fp32_with_every_step_checked(golden, word):
     (report,) = gradsnap.verify(golden, command=[*SCRIPT, word], dtype="fp32", timeout=200)
     assert report.passed, str(report)
-    last = ("step10/loss", "step10/grad", "step10/update/")
-    assert {t.status for t in report.tensors if t.name.startswith(last)} == {"pass"}
+    last = ("step10/loss", "step10/grad", "step10/update/", "step9/average/")
+    for start in last:
+        assert {t.status for t in report.tensors if t.name.startswith(start)} == {"pass"}, start
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("graphed_model more_dropout", "dropout"),
+        ("compiled more_dropout", "dropout"),
+        ("graphed_step average_stops", "average"),
+    ],
+)
+def test_a_graph_hides_no_bug_beside_it(golden, words, cause):
+    (report,) = gradsnap.verify(golden, command=[*SCRIPT, *words.split()], timeout=200)
+    assert [found.cause for found in report.diagnosis] == [cause], str(report)
 
 
 def test_a_graph_whose_input_is_not_refilled_fails_at_its_second_replay(golden):

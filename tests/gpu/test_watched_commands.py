@@ -51,6 +51,12 @@ def test_two_ranks_pass_under_each_guard_and_change_no_file(golden, guard, tmp_p
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"checkpoint.pt": b"old"}
 
 
+def test_a_run_on_the_cpu_beside_a_gpu_that_torch_cannot_use_is_no_pass(golden):
+    command = ["env", "CUDA_VISIBLE_DEVICES=99", sys.executable, LOOP]
+    (report,) = gradsnap.verify(golden, command=command, timeout=200)
+    assert report.verdict == "error" and "a GPU that torch cannot use" in report.reason, str(report)
+
+
 PINS_SHARED_MEMORY = """
 import torch
 shared = torch.ones(2**20).share_memory_()

@@ -43,10 +43,14 @@ def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     assert report.passed and "2 starting weights were drawn otherwise" in str(report), report
 
 
-def test_dropout_that_the_references_compiler_hid_is_not_new(train, tmp_path):
-    golden = gradsnap.record(tmp_path / "golden", command=train("compiled"), calibrate="fp32", steps=2)
-    report = verify(golden, train())
-    assert report.passed, report
+def test_a_compiler_hides_no_dropout_rate(golden, train, tmp_path):
+    compiled = gradsnap.record(tmp_path / "golden", command=train("compiled"), calibrate="fp32", steps=2)
+    for words in ("", "compiled dynamic"):
+        report = verify(compiled, train(words))
+        assert report.passed, report
+    for reference, words in [(compiled, ""), (compiled, "compiled"), (golden, "compiled dynamic")]:
+        report = verify(reference, train(f"call_rate {words}"))
+        assert [found.cause for found in report.diagnosis] == ["dropout"], report
 
 
 @pytest.mark.parametrize("bug", [bug for bug in BUGS if not bug.reference], ids=lambda bug: bug.word)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 WORDS = set(sys.argv[1:])
 VOCABULARY, WIDTH, LENGTH, BATCH, EAGER_STEPS = 64, 128, 32, 16, 3
+RATE = 0.5 if "more_dropout" in WORDS else 0.1
 Linear, low_precision = nn.Linear, contextlib.nullcontext
 
 if "te" in WORDS:
@@ -59,7 +60,7 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
         x = x + functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return x + self.down(functional.silu(self.up(x)))
+        return x + functional.dropout(self.down(functional.silu(self.up(x))), RATE)
 
 
 class Model(nn.Module):
@@ -78,6 +79,8 @@ class Model(nn.Module):
 torch.manual_seed(0)
 model = Model().cuda()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True, capturable=True)
+where = "cpu" if "average_on_cpu" in WORDS else "cuda"
+averages = {parameter: parameter.detach().to(where, copy=True) for parameter in model.parameters()}
 ids = torch.randint(VOCABULARY, (BATCH * 200, LENGTH + 1), generator=torch.Generator().manual_seed(1))
 loader = DataLoader(TensorDataset(ids), BATCH)
 static = ids[:BATCH].cuda()
@@ -119,3 +122,6 @@ with torch.cuda.stream(stream := torch.cuda.Stream()):
         graph.replay() if graph else passes()
         if not (graph and "graphed_step" in WORDS):
             update()
+        if step < 5 or "average_stops" not in WORDS:
+            for parameter, average in averages.items():
+                average.lerp_(parameter.detach().to(where), 0.1)

@@ -18,6 +18,7 @@ class Model(nn.Module):
         self.loaded = nn.Linear(32, 32, bias=False)
         self.layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(2))
         self.drop = nn.Dropout(0.5 if "module_rate" in words else 0.1)
+        self.share = 0.3 if "call_rate" in words else 0.2  # by a name that does not give it away
         self.kernel_dropout = 0.2 if "fused_dropout" in words else None
         self.register_buffer("mask", torch.empty(32))
         self.register_buffer("features", torch.empty(32))
@@ -41,7 +42,7 @@ class Model(nn.Module):
         if "less_dropout" in words:
             return self.drop(x)
         training = self.training and "call_in_eval" not in words
-        return functional.dropout(self.drop(x), 0.3 if "call_rate" in words else 0.2, training)
+        return functional.dropout(self.drop(x), self.share, training)
 
 
 with torch.device("meta"):
@@ -69,7 +70,7 @@ model.mask.fill_("lost_mask" not in words)
 model.features.normal_(generator=torch.Generator().manual_seed(int("other_seed" in words)))
 assert "only_bf16" not in words or model.loaded.weight.dtype == torch.bfloat16  # as some kernels do
 if "compiled" in words:
-    model.compile(backend="eager", fullgraph=True)
+    model.compile(backend="eager", fullgraph=True, dynamic="dynamic" in words)
 if "eval" in words:
     model.eval()
 

@@ -148,7 +148,9 @@ def _clipping(own: SettingsEntry, golden: SettingsEntry) -> Iterator[str]:
 
 def _dropout(own: Rates, golden: Rates) -> Iterator[str]:
     """Kernels keep their rates in different places. So a rate in a place that only one has may stand anywhere."""
-    for place in (place for place in golden if place in own and place not in (CALLED, CALLED_IN_EVAL)):
+    for place in (
+        place for place in golden if place in own and place not in (CALLED, CALLED_IN_EVAL, REPLAYED)
+    ):
         if _differ(own[place], golden[place]):
             why = ". A module in eval mode has the rate 0" if 0 in (*own[place], *golden[place]) else ""
             yield f"the dropout rate at {place} is {_both(own[place], golden[place])}{why}"
@@ -159,14 +161,24 @@ def _dropout(own: Rates, golden: Rates) -> Iterator[str]:
         yield "dropout is called in training mode, and the reference's in eval mode"
     if added and lost:
         yield f"it has dropout with the rate {_both(added, lost)}"
-    if added and REPLAYED not in golden:
+    if added:
         yield f"it has dropout with the rate {min(added):.6g}, and the reference has none with that rate"
-    if lost and REPLAYED not in own:
+    if lost:
         yield f"it has no dropout with the rate {min(lost):.6g}, which the reference has"
+    # A rate that only one side compiled may have been a warm-up's, as in Megatron.
+    added, lost = _unknown_to(golden, own.get(REPLAYED, ())), _unknown_to(own, golden.get(REPLAYED, ()))
+    if added and lost:
+        yield f"its compiled or captured code has dropout with the rate {_both(added, lost)}"
 
 
 def _rates_only_in(one: Rates, other: Rates) -> set[float]:
-    """Less those of modules outside the model, which may never be called."""
-    mine = (one[place] for place in one if place != CALLED_IN_EVAL and not place.startswith(OUTSIDE))
-    theirs = [rate for place in other if place != CALLED_IN_EVAL for rate in other[place]]
-    return {rate for rates in mine for rate in rates if rate and not _is_among(rate, theirs)}
+    """Less those that the step may not use: of modules outside the model, and of compiled or captured code."""
+    used = (
+        place for place in one if place not in (CALLED_IN_EVAL, REPLAYED) and not place.startswith(OUTSIDE)
+    )
+    return _unknown_to(other, [rate for place in used for rate in one[place]])
+
+
+def _unknown_to(side: Rates, rates: Iterable[float]) -> set[float]:
+    known = [rate for place in side if place != CALLED_IN_EVAL for rate in side[place]]
+    return {rate for rate in rates if rate and not _is_among(rate, known)}

@@ -12,7 +12,7 @@ FINEST_ROUNDING = 2.0**-10
 
 # Among the places of dropout rates: calls of torch's functions that give one, in training mode or not.
 CALLED, CALLED_IN_EVAL = "()", "(eval)"
-REPLAYED = "(replayed)"  # has no rates. Such calls were compiled or captured, so the steps do not show them
+REPLAYED = "(replayed)"  # all that were compiled or captured so far, of which a step may use any or none
 IN_THE_LOSS = "the loss"  # in the place of a module's name
 # A sample's tokens without its padding, or for other data a few mixtures of its values.
 Fingerprint = tuple[int, ...] | tuple[float, ...]

@@ -14,22 +14,24 @@ from gradsnap.observe.snapshot.pieces import Snapshot
 from gradsnap.observe.structure import random_attributes
 
 _called: set[tuple[float, bool]] = set()  # rates, and whether in training mode
-_replayed: set[str] = set()
+_replayed: set[float] = set()
 
 
 def note_dropout_call(rate: float, training: bool) -> None:
     """Of one of torch's dropout functions, with a rate that is not zero."""
-    if torch.compiler.is_compiling() or (
-        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    ):
-        _note_replayed()
+    if torch.compiler.is_compiling():
+        # The compiler may hold it as a symbol, until dropout itself asks for its value.
+        _note_replayed(torch.fx.experimental.symbolic_shapes.guard_scalar(float(rate)), training)
+    elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        _note_replayed(rate, training)
     else:
         _called.add((float(rate), bool(training)))
 
 
 @runs_while_tracing
-def _note_replayed() -> None:
-    _replayed.add(REPLAYED)
+def _note_replayed(rate: float, training: bool) -> None:
+    if training:
+        _replayed.add(float(rate))
 
 
 class DropoutRates(Instrument):
@@ -54,6 +56,8 @@ class DropoutRates(Instrument):
             self._found.setdefault(CALLED if training else CALLED_IN_EVAL, set()).add(rate)
 
     def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
-        found, self._found = self._found | {place: set[float]() for place in _replayed}, {}
+        found, self._found = self._found, {}
+        if _replayed:
+            found[REPLAYED] = _replayed
         for place, rates in found.items():
             record.dropout_rates.setdefault(place, set()).update(rates)

@@ -1,12 +1,16 @@
 """A command whose layout gives it other samples or draws is judged on its own data, and then fed the golden's."""
 
 import functools
+import socket
 
 import pytest
 from support import ROOT
 from warm_launcher import serve
 
 import gradsnap
+from gradsnap.api.settings import Matrix, Observer, Settings
+from gradsnap.api.verifying import verify_matrices
+from gradsnap.sources.command import footprint
 
 SCRIPT = ROOT / "tests" / "scripts" / "loaders.py"
 
@@ -45,6 +49,26 @@ def test_another_layout_is_fed_at_its_loader_and_passes(check, reference, candid
     report = check(reference, candidate)
     assert report.passed and "the loader" in " ".join(report.unexercised), str(report)
     assert report.detectable_scale_error < 1e-5
+
+
+def test_a_fed_runs_two_precisions_go_side_by_side_unless_they_meet(tmp_path, monkeypatch):
+    monkeypatch.setattr(footprint, "usable_cores", lambda: 4)
+    with serve() as on, socket.create_server(("127.0.0.1", 0)) as free:
+        gradsnap.record(tmp_path, command=on(1, SCRIPT, "stream", 8, 1), calibrate="bf16", steps=2)
+        matrix, port = (
+            Matrix(str(tmp_path), {"command": on(2, SCRIPT, "stream", 4, 1, "bf16")}),
+            free.getsockname()[1],
+        )
+        free.close()
+        for fixed_port in ("", str(port)):
+            monkeypatch.setenv("FIXED_PORT", fixed_port)
+            progress = []
+            reports = verify_matrices([matrix], Settings(), Observer(on_start=progress.append))
+            assert [(report.verdict, report.dtype) for report in reports] == [
+                ("pass", "bf16-mixed"),
+                ("pass", "fp32"),
+            ]
+            assert any("one at a time" in line for line in progress) == bool(fixed_port)
 
 
 def test_with_no_loader_only_the_draws_are_fed(check):

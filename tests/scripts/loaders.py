@@ -10,7 +10,9 @@ The words are habits and bugs.
 import itertools
 import os
 import random
+import socket
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 pattern, size, accumulation, words = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), set(sys.argv[4:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if rank == 0 and (port := os.environ.get("FIXED_PORT")):
+    listener = socket.create_server(("127.0.0.1", int(port)))
+    time.sleep(0.5)
 if world > 1:
     dist.init_process_group("gloo")
 replica, replicas = (0, 1) if words & {"context_parallel", "unsharded"} else (rank, world)
@@ -59,7 +64,9 @@ def train(model, loader, loss_of):
     while True:
         window = list(itertools.islice(batches, accumulation))
         for batch in window:
-            loss_of(wrapped, batch, window).backward()
+            with torch.autocast("cpu", enabled="bf16" in words):
+                loss = loss_of(wrapped, batch, window)
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if "validate" in words:

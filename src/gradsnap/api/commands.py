@@ -21,6 +21,9 @@ from gradsnap.sources.builtin.matrix import flag, split_list
 from gradsnap.sources.command.channel import BY_HAND_MARK, LIFTED_MARK, LOWERED_MARK
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.placing.launching import Placing
+from gradsnap.sources.command.sandbox.scratch import scratch_parent
+from gradsnap.sources.command.side_by_side import SideBySide
+from gradsnap.sources.command.supervisor import launch
 
 COMMAND_OPTIONS = ("command", "feed", "mapping", "resume")
 NOT_LIFTED = "the far tighter check in fp32, which the command cannot make"
@@ -36,6 +39,7 @@ class _Planned:
     resume: Command | None
     placing: Placing = field(default_factory=Placing)
     resumed_feed: Feed | None = None  # for that command
+    launches: SideBySide | None = None  # once it is known that several are needed
 
 
 def check_command_options(options: dict[str, Any]) -> None:
@@ -120,28 +124,39 @@ def run_commands(planned: list[_Planned], settings: Settings, observer: Observer
     reports = []
     for number, item in enumerate(planned, 1):
         place = f"[{number}/{len(planned)}]"
-        made, last = [_report(item, settings, observer, place)], item
-        if _can_be_tighter(item, made[0]):
-            plan = dataclasses.replace(item.plan, full_precision=True, lifts=True)
-            tighter = dataclasses.replace(item, plan=plan, dtype="fp32")
-            lifted = _report(tighter, settings, observer, place)
-            if lifted.verdict == "error":
-                why = (lifted.reason or "").splitlines()[0]
-                made[0].unexercised.append(f"{NOT_LIFTED}: {why}")
-            else:
-                made.append(lifted)
-                last = tighter if lifted.verdict == "fail" else item
+        try:
+            made, plan = _in_each_precision(item, settings, observer, place)
+        finally:
+            if item.launches:
+                item.launches.close()
         if failed := [report for report in made if report.verdict == "fail"]:
             from gradsnap.sources.command.locating import locate_failures
 
             observer.on_start(f"{place} Looking for where it first differs")
-            locate_failures(
-                failed, last.command, last.plan, item.manifest, item.matrix.rule, settings.timeout
-            )
+            locate_failures(failed, item.command, plan, item.manifest, item.matrix.rule, settings.timeout)
         for report in made:
             reports.append(apply_expectations(report, item.matrix.expected_failures))
             observer.on_report(reports[-1])
     return reports
+
+
+def _in_each_precision(
+    item: _Planned, settings: Settings, observer: Observer, place: str
+) -> tuple[list[Report], Plan]:
+    """Also returns the plan of the most precise run that failed."""
+    report = _report(item, settings, observer, place)
+    if not _can_be_tighter(item, report):
+        return [report], item.plan
+    tighter = dataclasses.replace(item, plan=_lifted(item.plan), dtype="fp32")
+    lifted = _report(tighter, settings, observer, place)
+    if lifted.verdict == "error":
+        report.unexercised.append(f"{NOT_LIFTED}: {(lifted.reason or '').splitlines()[0]}")
+        return [report], item.plan
+    return [report, lifted], tighter.plan if lifted.verdict == "fail" else item.plan
+
+
+def _lifted(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, full_precision=True, lifts=True)
 
 
 def _can_be_tighter(item: _Planned, report: Report) -> bool:
@@ -169,21 +184,24 @@ def _run(
     item: _Planned, settings: Settings, fields: dict[str, Any], progress: Callable[[str], None]
 ) -> Report | Plan:
     """Launch the command. Returns a plan where that shows that it must be launched in another way."""
-    from gradsnap.sources.command.sandbox.scratch import scratch_parent
-    from gradsnap.sources.command.supervisor import launch
-
     if item.dtype == "fp32" and (recorded := item.manifest.reference.get("dtype")) != "fp32":
         raise CouldNotRun(
             f"The golden was recorded in {recorded}, which gradsnap could not turn off, so it is too loose to "
             "check fp32. Drop --dtype, or record a reference with fp32 weights."
         )
-    with launch(item.command, item.plan, scratch_parent(), settings.timeout) as running:
+    if item.launches:
+        item.launches.forget(lambda expected: _lifted(expected) != _lifted(item.plan))
+        launching = item.launches.finished(item.plan)
+    else:
+        launching = launch(item.command, item.plan, scratch_parent(), settings.timeout)
+    with launching as running:
         running.give(item.manifest)
         # Imported while the command starts, for that takes as long.
         import torch
 
         from gradsnap.golden.reader import Reader
         from gradsnap.sources.command.feeding.dealing import with_feed
+        from gradsnap.sources.command.footprint import launches_that_fit
         from gradsnap.sources.command.handover import resumed_runs
         from gradsnap.sources.command.remedies import feed_both_halves, follow_up
         from gradsnap.sources.command.runs import run_of
@@ -210,7 +228,18 @@ def _run(
         if item.resume is None or (running.problem is not None and not running.ended_early):
             runs = [run_of(running, item.plan, reader, golden)]
             report, judgement = report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
-            return follow_up(report, judgement, running.steps(), item.plan, wish)
+            outcome = follow_up(report, judgement, running.steps(), item.plan, wish)
+            if (
+                isinstance(outcome, Plan)
+                and not (item.launches or item.resume)
+                and _can_be_tighter(item, report)
+            ):
+                room = launches_that_fit([rank.footprint for rank in running.records(1)])
+                item.launches = SideBySide(item.command, scratch_parent(), settings.timeout, room, progress)
+                item.launches.give(item.manifest)
+                item.launches.expect(outcome)
+                item.launches.expect(_lifted(outcome))
+            return outcome
         plan = dataclasses.replace(
             item.plan, saves=False, resumes=True, surveys=False, feed=item.resumed_feed
         )

@@ -38,7 +38,7 @@ class Step:
     taken: Taken = field(default_factory=Taken)
     calls: list[Call] = field(default_factory=list)  # the reference's
     norms: dict[str, float] = field(default_factory=dict)  # the reference's, of gradients that were replaced
-    footprint: Footprint | None = None  # the reference's, in its first steps
+    footprint: Footprint | None = None  # in the first steps
     drawn: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # with their signatures, if recorded
 
     def __getstate__(self) -> dict[str, Any]:

@@ -93,6 +93,8 @@ class Launch:
 
     def poll(self, for_start: bool, progress: Callable[[str], None] | None) -> bool:
         """One turn of `wait`, which pauses briefly. Returns whether the wait is over."""
+        if self._stopped:
+            return True
         ended = self._has_ended()  # before looking, so that its last steps are seen
         events = read_events(self.folder)
         refusals = [event for event in events if event.step < 0]

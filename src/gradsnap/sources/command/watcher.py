@@ -414,7 +414,8 @@ class Watcher:
         self._sink.finish()
         if isinstance(self._sink, ReferenceSink):
             self._message.norms, self._sink.norms = self._sink.norms, {}
-            self._message.footprint = footprint_on(self._device) if self.step <= DETAILED_STEPS else None
+        if self.step <= DETAILED_STEPS:
+            self._message.footprint = footprint_on(self._device)
         is_last = self.step == self._plan.steps
         if is_last and self._entry is not None and self._last_arguments:
             found = interacting_module(model, self._entry, self._last_arguments)

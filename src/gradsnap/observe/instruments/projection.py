@@ -5,12 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
+from gradsnap.observe.snapshot.pieces import wide_dtype
+
 SKETCH_WIDTH = 4
 
 
 def project(values: Tensor, width: int) -> Tensor:
     """Reduce the last dimension to `width` fixed mixtures of it."""
-    dtype = torch.promote_types(values.dtype, torch.float32)
+    dtype = wide_dtype(values)
     with torch.autocast(values.device.type, enabled=False):
         return values.detach().to(dtype) @ signs(values.shape[-1], width, values.device, dtype)
 

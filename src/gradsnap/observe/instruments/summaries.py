@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from gradsnap.observe.instruments.projection import project
 from gradsnap.observe.samples import SampleIndex
+from gradsnap.observe.snapshot.pieces import wide_dtype
 from gradsnap.observe.trace import ALL, PROJECTIONS, UNPADDED
 
 _SLAB_ELEMENTS = 2**20  # so that widening a large tensor costs little memory
@@ -65,7 +66,7 @@ def _local_values(tensor: Any) -> Tensor | None:
 
 def _row_sums(rows: Tensor) -> Tensor:
     """In fp32, whose roundings average out once the rows are added up in fp64."""
-    wide = functional.threshold(rows.to(torch.promote_types(rows.dtype, torch.float32)), _MASKED, 0.0)
+    wide = functional.threshold(rows.to(wide_dtype(rows)), _MASKED, 0.0)
     moments = torch.stack([wide.sum(1), wide.abs().sum(1), wide.square().sum(1)], 1)
     return torch.cat([moments, project(wide, PROJECTIONS.stop - PROJECTIONS.start).abs()], 1).double()
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from gradsnap.observe.snapshot.pieces import wide_dtype
+
 _SAMPLE = 4096
 # Exact ties are taken for chance, and not for structure, when a tensor this large has this few.
 _CHANCE_ELEMENTS, _CHANCE_TIES = 1000, 2
@@ -30,7 +32,7 @@ def _typical_size(values: Tensor) -> float:
 
 
 def _reach(values: Tensor, width: float) -> Tensor:
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    wide = values.to(wide_dtype(values))
     return wide.abs().clamp_(min=min(_typical_size(values), torch.finfo(wide.dtype).max)).mul_(width)
 
 

@@ -50,7 +50,11 @@ class ScriptProbe:
 
     def disturb_weights(self, pieces: list[Piece]) -> None:
         if self._probe.jitter:
-            self._jitter(pieces, self._probe.jitter)
+            # Quantized weights are exact, and so are indices.
+            self._jitter(
+                [p for p in pieces if p.values.is_floating_point() and p.values.itemsize > 1],
+                self._probe.jitter,
+            )
 
     def disturb_gradients(self, pieces: list[Piece]) -> None:
         """Those that the optimizer is about to take."""

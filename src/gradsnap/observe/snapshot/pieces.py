@@ -47,8 +47,13 @@ class Piece:
         return Piece(self.values[cut], offset, self.divisor)
 
     def unscaled(self) -> Tensor:
-        values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
+        values = self.values.to(wide_dtype(self.values))
         return values / self.divisor if self.divisor != 1 else values
+
+
+def wide_dtype(values: Tensor) -> torch.dtype:
+    """fp32 or wider. torch's own promotion refuses FP8."""
+    return torch.float32 if values.itemsize == 1 else torch.promote_types(values.dtype, torch.float32)
 
 
 class Problem(NamedTuple):

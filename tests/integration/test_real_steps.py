@@ -169,6 +169,24 @@ def test_probes_disturb_a_backward_pass_however_it_is_started(train, tmp_path):
     assert noise("engine") == noise("functional") == noise("plain")
 
 
+def test_every_module_that_is_updated_by_hand_is_checked(tmp_path):
+    script = SCRIPT.with_name("updated_by_hand.py")
+    with serve() as on:
+        golden = gradsnap.record(tmp_path / "golden", command=on(1, script), calibrate="fp32")
+        report = verify(golden, on(2, script))
+        updated = {t.name.partition("update/")[2] for t in report.tensors if t.status == "pass"} - {""}
+        assert report.passed and len(updated) == 6, report
+        assert failing(verify(golden, on(1, script, "faster_decoder")))[0] == "step2/update/model1.weight"
+        assert "in tensors of its own" in verify(golden, on(1, script, "own_sums")).reason
+        refusal = snap("record", "--out", tmp_path / "other", "--", *on(1, script, "own_sums"))
+        assert refusal.code == 2 and "in tensors of its own" in " ".join(refusal.output.split())
+
+
+def test_frozen_weights_may_be_integers_or_in_fp8(golden, train):
+    report = verify(golden("quantized", 2), train("quantized halves"))
+    assert report.passed, report
+
+
 def test_probes_that_meet_over_a_fixed_port_are_made_again_alone(train, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "launches_that_fit", lambda ranks: 3)
     options = "--steps", 2, "--calibrate", "fp32", "--", *train()

@@ -11,7 +11,7 @@ from gradsnap.judge.draws import judge_draws
 from gradsnap.judge.dtypes import choose_dtype, untrue_dtype
 from gradsnap.judge.rules import Rule
 from gradsnap.judge.settings import judge_scales, judge_settings, later_rates
-from gradsnap.judge.splits import randomness_objection, split_objection
+from gradsnap.judge.splits import own_sums_objection, randomness_objection, split_objection
 from gradsnap.judge.start import judge_start
 from gradsnap.observe.records import IN_THE_LOSS, Observed, StepRecord
 from gradsnap.observe.run import Run
@@ -127,6 +127,8 @@ def _objection(judgement: Judgement) -> str | None:
     comparison = judgement.comparison
     if differs_with_any_samples(comparison):
         return None
+    if objection := own_sums_objection(list(judgement.records.values())):
+        return objection
     phase = comparison.first_failure.phase if comparison.first_failure else None
     step = phase.step if phase else min(judgement.records)
     ranks = judgement.records[step]

@@ -24,6 +24,16 @@ _FILLER = (
 Split = set[tuple[int, ...]]  # the samples of each micro-batch
 
 
+def own_sums_objection(steps: list[list[StepRecord]]) -> str | None:
+    """In the first step, such passes are taken for a dry run."""
+    if len(steps) < 2 or not all(any(rank.zeroed_unused for rank in ranks) for ranks in steps[1:]):
+        return None
+    return (
+        "The command has no torch optimizer, and accumulates its gradients in tensors of its own, which gradsnap "
+        "cannot read. Let them accumulate in .grad, or turn accumulation off."
+    )
+
+
 def split_objection(reader: Reader, golden: str, step: int, ranks: list[StepRecord]) -> str | None:
     """Why this step's micro-batches cannot give the golden's results, if they cannot."""
     entry, seen = reader.manifest.task, {batch for rank in ranks for batch in rank.micro_batches}

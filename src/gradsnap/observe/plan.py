@@ -64,7 +64,7 @@ class Plan:
     lifts_in_training: str = "always"
     feed: Feed | None = None
     draws: bool = False  # record its random draws, or with a `feed`, replace them
-    by_hand: bool = False  # it updates its weights with no torch optimizer
+    by_hand: tuple[int, ...] = ()  # the modules, by number, that it updates with no torch optimizer
     # Parameters whose gradients its optimizer itself averages over ranks.
     unreduced: frozenset[str] = frozenset()
     redraws: bool = False  # give its model other random numbers

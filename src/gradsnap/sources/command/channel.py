@@ -22,7 +22,7 @@ FIRST_STEP = "first-step"  # which a resuming command waits for
 # The ranks' marks.
 LOWERED_MARK = "low-precision-turned-off"
 LIFTED_MARK = "lifted-to-fp32"
-BY_HAND_MARK = "updated-by-hand"
+BY_HAND_MARK = "updated-by-hand-"  # and the number of a module
 # The supervisor touches the plan as it waits. Past this age, it is gone.
 _ABANDONED_SECONDS = 60
 
@@ -30,6 +30,12 @@ _ABANDONED_SECONDS = 60
 def loss_scale_file(step: int) -> str:
     """A scaler is updated after the step's record has been sent."""
     return f"loss-scale-after-{step}"
+
+
+def updated_by_hand(folder: Path) -> tuple[int, ...]:
+    return tuple(
+        sorted(int(mark.name.removeprefix(BY_HAND_MARK)) for mark in folder.glob(f"{BY_HAND_MARK}*"))
+    )
 
 
 def write_plan(plan: Plan, folder: Path) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.by_hand import HandUpdates, UnwatchedWeights
-from gradsnap.sources.command.channel import BY_HAND_MARK, place, send, wait_to_be_stopped
+from gradsnap.sources.command.channel import place, send, wait_to_be_stopped
 from gradsnap.sources.command.conditions import Conditions, skipped_step
 from gradsnap.sources.command.cuda_graphs import CudaGraphs
 from gradsnap.sources.command.engines.engine import Update
@@ -42,7 +42,7 @@ class ScriptHooks:
         self._inside = False  # a module's call or a backward pass, on any thread
         self._clipping = False
         self._step_depth = 0  # an optimizer may step another, or its parent class
-        self._unwatched_backwards, self._unwatched_weights = 0, UnwatchedWeights()
+        self._unwatched_backwards, self._unwatched_weights = 0, UnwatchedWeights(folder)
         self._thread: threading.Thread | None = None  # that made an optimizer, and later that trains
         self._reductions: ReducedElements | None = None  # in the optimizer's step that is under way
         self._loans = contextlib.ExitStack()  # of weights, to modules called before training starts
@@ -140,7 +140,7 @@ class ScriptHooks:
         is_new = bool(self.optimizers or self.watcher) and note_call(module)
         if self._inside:
             return self.watcher.inner_call(call, module, args, kwargs)
-        if not self._trains(module):
+        if not self._trains(module) or any(map(_is_empty, args)):
             return call(module, *args, **kwargs)
         training = torch.is_grad_enabled()
         with self._ours():
@@ -164,11 +164,8 @@ class ScriptHooks:
     def _start_watching(self, called: nn.Module) -> None:
         optimized = self.engine_tensors() or self._optimized()
         if self.by_hand is not None:
-            optimized = self.by_hand.parameters = [p for p in called.parameters() if p.requires_grad]
-        elif not optimized:
-            if self._unwatched_weights.have_moved(called, self._unwatched_backwards):
-                (self.folder / BY_HAND_MARK).touch()
-                raise CouldNotRun("The script updates its weights with no torch optimizer.")
+            optimized = self.by_hand.choose(self.plan.by_hand)
+        if not optimized:
             return
         from gradsnap.sources.command.watcher import Watcher
 
@@ -202,10 +199,9 @@ class ScriptHooks:
         if self.by_hand is not None and self.watcher is not None:
             self.by_hand.end_step(self.watcher)
 
-    def _gradients_are_read(self) -> None:
-        assert self.by_hand is not None
+    def _gradients_are_read(self, parameters: list[Tensor]) -> None:
         with self._ours():
-            self.watcher.read_gradients(self.by_hand.parameters, clip=lambda: None)
+            self.watcher.read_gradients(parameters, clip=lambda: None)
 
     def _optimized(self) -> list[Tensor]:
         return [tensor for optimizer in self.optimizers.values() for tensor in _tensors_of(optimizer)]
@@ -230,10 +226,13 @@ class ScriptHooks:
     def backward(
         self, run: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if self._inside or self.graphs.is_warming_up or (isinstance(tensors, Tensor) and _is_empty(tensors)):
+        if self._inside or self.graphs.is_warming_up or _is_empty(tensors):
             return run(tensors, grad_tensors, *args, **kwargs)
         if self.watcher is None:
             self._unwatched_backwards += 1
+            if not (self.optimizers or self.by_hand or self.graphs.is_capturing):
+                with self._ours():
+                    self._unwatched_weights.before_backward()
             return run(tensors, grad_tensors, *args, **kwargs)
         loss = tensors if isinstance(tensors, Tensor) and grad_tensors is None else None
         if self.graphs.is_capturing:
@@ -256,7 +255,7 @@ class ScriptHooks:
         """A pass that came by `torch.autograd.grad`, or straight to autograd's engine, as Megatron's do."""
         run = functools.partial(run, engine)
         is_idle = self.watcher is None or self._inside or self.graphs.is_warming_up or self.conditions.paused
-        if is_idle or any(isinstance(root, Tensor) and _is_empty(root) for root in tensors):
+        if is_idle or any(map(_is_empty, tensors)):
             return run(tensors, grad_tensors, *args, **kwargs)
         if kwargs.get("accumulate_grad"):
             return self.backward(run, tensors, grad_tensors, *args, **kwargs)
@@ -387,8 +386,12 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def _is_empty(values: Tensor) -> bool:
-    return values.is_meta or type(values).__name__ == "FakeTensor"
+def _is_empty(values: object) -> bool:
+    """Whether it stands for a tensor, and has only a shape."""
+    return (isinstance(values, Tensor) and values.is_meta) or type(values).__name__ in (
+        "FakeTensor",
+        "KerasTensor",
+    )
 
 
 def _has_no_values(module: nn.Module) -> bool:

@@ -22,6 +22,7 @@ from gradsnap.golden.unexercised import first_few
 from gradsnap.golden.writer import PACKED, Writer
 from gradsnap.judge.dtypes import dtype_name
 from gradsnap.judge.settings import describe_settings
+from gradsnap.judge.splits import own_sums_objection
 from gradsnap.observe.measure.ranks import RankSums
 from gradsnap.observe.measure.sketched import add_cells
 from gradsnap.observe.records import Observed, StepRecord, even_tokens, rates_of
@@ -47,6 +48,8 @@ class ReferenceResults:
         self.steps: list[list[Step]] = [launch.records(step) for step in range(1, launch.steps_made() + 1)]
         self.starts = [start.record for start in starts]
         self.records = [[rank.record for rank in ranks] for ranks in self.steps]
+        if objection := own_sums_objection(self.records):
+            raise InputError(objection)
         self.manifest, self._weights = (
             _describe(starts, self.records, text),
             [start.weights for start in starts],

@@ -285,6 +285,7 @@ class Watcher:
 
     def after_zero_grad(self) -> None:
         """Passes whose gradients are zeroed before the first step were a dry run, unless that keeps happening."""
+        self.record.zeroed_unused |= bool(self._plan.by_hand and self._read - self._stepped)
         self._undo = []
         was_dry = self._losses.has_pending and not (
             self.optimizer_steps or self._awaits_backward or self._had_dry_run

@@ -47,3 +47,12 @@ def test_an_average_that_moves_to_other_memory_is_listed(verify, words):
 def test_a_buffer_that_each_rank_updates_from_its_own_rows_fails(verify):
     report = verify(2, "own_rows")
     assert report.verdict == "fail" and "centre" in report.diagnosis[0].evidence, str(report)
+
+
+def test_an_average_that_is_made_after_the_first_update_is_compared(tmp_path):
+    with serve() as on:
+        golden = gradsnap.record(tmp_path, command=on(1, SCRIPT, "late"), calibrate="fp32")
+        (report,) = gradsnap.verify(golden, command=on(2, SCRIPT, "late"))
+        assert report.passed and len(averages(report, "pass")) == 8, report
+        (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "late", "no_norm"))
+        assert averages(report, "fail") == {"3.weight"}, report

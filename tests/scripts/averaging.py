@@ -51,6 +51,8 @@ for step, batch in enumerate(torch.randn(200, 16, 12)):
     optimizer.zero_grad()
     if ("first_rank" in words and rank > 0) or ("stops" in words and step >= 5):
         continue
+    if "late" in words and step == 0:
+        average, shadows = None, [0.3 * p.detach() + 0.7 * p.detach() for p in trained]
     with torch.no_grad():
         for shadow, parameter in zip(shadows, trained, strict=True):
             if "in_a_list" in words:

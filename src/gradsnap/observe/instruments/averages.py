@@ -31,13 +31,19 @@ class _Followed:
 
 
 class Averages:
-    def __init__(self, parameters: Parameters, copies: list[Copy]) -> None:
+    def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._followed = [
-            _Followed(of, of.storage.weight()._replace(values=to_local(tensor).detach()), weakref.ref(tensor))
-            for of, tensor in copies
-        ]
+        self._followed: list[_Followed] = []
         self._before: list[tuple[_Followed, Tensor]] = []  # with their values after the last update
+
+    def follow(self, copies: list[Copy]) -> None:
+        """Those that are not followed yet."""
+        known = {each.held.values.data_ptr() for each in self._followed}
+        for of, tensor in copies:
+            if (values := to_local(tensor).detach()).data_ptr() not in known:
+                self._followed.append(
+                    _Followed(of, of.storage.weight()._replace(values=values), weakref.ref(tensor))
+                )
 
     def follow_weights(self) -> None:
         """Once the golden's weights have replaced the model's own."""

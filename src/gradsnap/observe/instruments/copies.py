@@ -15,6 +15,7 @@ from gradsnap.frameworks.dtensor import to_local
 from gradsnap.observe.snapshot.parameters import Bound
 
 _SAMPLED_VALUES = 8
+_ROUNDING = 2.0**-21  # of a copy that has been averaged with what it copies
 
 
 class Copy(NamedTuple):
@@ -35,7 +36,7 @@ def find_copies(every: list[Bound], trained: list[Bound], own: Iterable[Tensor])
 
 
 def _by_values(objects: list[Any], trained: list[Bound], taken: set[int | None]) -> Iterator[Copy]:
-    """The tensors that equal exactly one weight."""
+    """The tensors that equal one weight, and no other."""
     weights: dict[Any, list[Bound]] = {}
     for bound in trained:
         if (signature := _signature(bound.storage.weight().values)) is not None:
@@ -82,7 +83,8 @@ def _is_copy(item: Any, bound: Bound) -> bool:
     weight = bound.storage.weight().values
     if _address(item) is None or _address(weight) is None:
         return False
-    return torch.equal(weight.to(to_local(item)), to_local(item))
+    values = to_local(item)
+    return weight.shape == values.shape and torch.allclose(weight.to(values), values, _ROUNDING, 0)
 
 
 def _address(item: Any) -> int | None:

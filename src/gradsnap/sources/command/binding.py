@@ -13,8 +13,7 @@ from gradsnap.frameworks.adapter import Storage
 from gradsnap.frameworks.walking import storage_of
 from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
-from gradsnap.observe.instruments.averages import Averages
-from gradsnap.observe.instruments.copies import find_copies
+from gradsnap.observe.instruments.copies import Copy, find_copies
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import load_weights, overwrite
 from gradsnap.observe.snapshot.mapping import Mapping
@@ -94,10 +93,10 @@ class Binding:
         for bound in self.parameters.bound:
             yield from self.copies_in_use(bound) or [bound.storage.weight().values]
 
-    def find_averages(self) -> Averages:
+    def find_copies(self) -> list[Copy]:
         trained = [self.parameters.bound[number] for number in sorted(self._training)]
         own = [v for bound in trained for v in (bound.storage.weight().values, *self.copies_in_use(bound))]
-        return Averages(self.parameters, find_copies(self.parameters.bound, trained, own))
+        return find_copies(self.parameters.bound, trained, own)
 
     def is_exact(self, bound: Bound) -> bool:
         """Whether the model itself holds this weight in fp32."""

@@ -25,6 +25,7 @@ from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import DETAILED_STEPS, key_of, parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import call_of, detached, map_tensors, split_arguments, stored_calls
+from gradsnap.observe.instruments.averages import Averages
 from gradsnap.observe.instruments.branches import Branches
 from gradsnap.observe.instruments.buffers import Buffers
 from gradsnap.observe.instruments.dropout import DropoutWatch, generator_states
@@ -139,7 +140,8 @@ class Watcher:
         self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
         self._binding = Binding(trained, sink.manifest, plan)
         self._monitor = Monitor([self._losses, self._samples, rates])
-        self._averages = self._binding.find_averages()  # before the golden's weights are in memory too
+        self._averages = Averages(self._binding.parameters)
+        self._averages.follow(self._binding.find_copies())  # before the golden's weights are in memory too
         weights = self._monitor.weights(self._binding.parameters)
         buffers = named_buffers(model, persistent_only=True)
         if isinstance(sink, ReferenceSink):
@@ -218,6 +220,10 @@ class Watcher:
             self._entry = module
         arguments = dict(enumerate(args)) | kwargs
         self._intake.note_training()
+        if self.step == 2 and not (self.record.backwards or self._awaits_backward):
+            self._averages.follow(
+                self._binding.find_copies()
+            )  # Composer makes its own after the first update
         self._awaits_backward = True
         if module is not self._entry or not (call := call_of(arguments)):
             return args, kwargs, SampleIndex()

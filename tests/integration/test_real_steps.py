@@ -182,9 +182,13 @@ def test_every_module_that_is_updated_by_hand_is_checked(tmp_path):
         assert refusal.code == 2 and "in tensors of its own" in " ".join(refusal.output.split())
 
 
-def test_frozen_weights_may_be_integers_or_in_fp8(golden, train):
-    report = verify(golden("quantized", 2), train("quantized halves"))
-    assert report.passed, report
+def test_frozen_weights_may_be_quantized(tmp_path):
+    script = SCRIPT.with_name("quantized.py")
+    with serve() as on:
+        golden = gradsnap.record(tmp_path, command=on(1, script), steps=2)
+        report = verify(golden, on(1, script, "halves"))
+        assert report.passed, report
+        assert failing(verify(golden, on(1, script, "other_scale")))[0] == "weight/scaled.scale"
 
 
 def test_probes_that_meet_over_a_fixed_port_are_made_again_alone(train, tmp_path, monkeypatch):

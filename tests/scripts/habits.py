@@ -28,15 +28,8 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(8, 24), nn.Linear(24, 8)
-        if "quantized" in words:
-            for name, dtype in {"in_fp8": torch.float8_e4m3fn, "in_int8": torch.int8}.items():
-                values = (torch.arange(64).view(8, 8) % 5 - 2).to(dtype)
-                self.register_parameter(name, nn.Parameter(values, requires_grad=False))
-            self.quantizer = nn.Identity()
 
     def forward(self, x):
-        if "quantized" in words:
-            x = x @ self.quantizer(self.in_fp8).float() @ self.in_int8.float() / 16
         hidden = self.up(x).tanh().view(-1, 1, 6, 4)
         if "casts" in words:
             hidden = hidden.bfloat16().float()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.frameworks.adapter import Storage
+from gradsnap.frameworks.quantized import is_quantized_shard
 from gradsnap.frameworks.registry import FRAMEWORKS
 
 _WRAPPED_CHILD = {name: child for framework in FRAMEWORKS for name, child in framework.wrappers.items()}
@@ -15,7 +16,7 @@ _WRAPPED_CHILD = {name: child for framework in FRAMEWORKS for name, child in fra
 class Assembly(nn.Module):
     """Several modules as one model, each under a prefix. Parts may share one, as a rank's pipeline stages do.
 
-    It leaves out parameters on the meta device, and those whose ids are in `hidden`.
+    It leaves out parameters on the meta device, quantized shards, and those whose ids are in `hidden`.
     """
 
     def __init__(self, parts: list[tuple[str, nn.Module]], wrappers: Iterable[nn.Module] = ()) -> None:
@@ -93,7 +94,9 @@ def shown_parameters(model: nn.Module) -> list[tuple[list[str], nn.Parameter]]:
 
 
 def _is_left_out(model: nn.Module, parameter: Tensor) -> bool:
-    return isinstance(model, Assembly) and (parameter.is_meta or id(parameter) in model.hidden)
+    return isinstance(model, Assembly) and (
+        parameter.is_meta or is_quantized_shard(parameter) or id(parameter) in model.hidden
+    )
 
 
 def named_storages(model: nn.Module) -> list[tuple[list[str], Storage]]:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
+from gradsnap.frameworks.quantized import is_quantized
 from gradsnap.observe.perturb.emulation import PRODUCTS, TOKEN_SUMS, one_thread
 from gradsnap.observe.plan import Probe
 
@@ -45,7 +46,8 @@ class Rounding(TorchDispatchMode):
     def in_pass(self, weights: Iterable[Tensor]) -> Iterator[None]:
         """Around a pass. Matrices are rounded where they are multiplied, and the other `weights` here."""
         with torch._C.DisableTorchFunction():
-            rests = [(values.data, values - self._round(values)) for values in weights if values.ndim != 2]
+            others = (values for values in weights if values.ndim != 2 and not is_quantized(values))
+            rests = [(values.data, values - self._round(values)) for values in others]
             for values, rest in rests:
                 values.sub_(rest)
         self._is_on = True
@@ -58,13 +60,13 @@ class Rounding(TorchDispatchMode):
                 values.add_(rest)
 
     def _round(self, values: Tensor) -> Tensor:
-        if not values.is_floating_point() or values.numel() < 2 or values.is_sparse:
+        if is_quantized(values) or values.numel() < 2 or values.is_sparse:
             return values
         return (values.float() / self._grid).bfloat16().float().mul_(self._grid).to(values.dtype)
 
     def _through_fp8(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """With delayed scaling, the roughest recipe: the first pass is not scaled, and a value that grows saturates."""
-        if not values.numel():
+        if is_quantized(values) or not values.numel():
             return values
         was_backward, count = self._place
         place = self._place = (_in_backward(), count + 1 if _in_backward() == was_backward else 1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gradsnap.frameworks.adapter import Held
+from gradsnap.frameworks.quantized import is_quantized
 from gradsnap.observe.perturb.discontinuities import FlippedTies
 from gradsnap.observe.perturb.emulation import (
     FreshRoundings,
@@ -50,9 +51,8 @@ class ScriptProbe:
 
     def disturb_weights(self, pieces: list[Piece]) -> None:
         if self._probe.jitter:
-            # Quantized weights are exact, and so are indices.
             self._jitter(
-                [p for p in pieces if p.values.is_floating_point() and p.values.itemsize > 1],
+                [p for p in pieces if not is_quantized(p.values)],
                 self._probe.jitter,
             )
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from gradsnap.errors import CouldNotRun, InputError
+from gradsnap.frameworks.quantized import is_quantized
 from gradsnap.frameworks.walking import named_storages
 from gradsnap.golden.keys import OUTSIDE, key_of
 from gradsnap.golden.manifest import Manifest
@@ -74,7 +75,7 @@ def drop_uncalled(model: Manifest, start: StartRecord, last_step: StepRecord) ->
 def _readable_shells(module: nn.Module) -> list[Shell]:
     """None for a module that has no parameters, or some that are lazy, quantized or sharded in an unknown way."""
     for parameter in module.parameters():
-        if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or parameter.itemsize == 1:
+        if nn.parameter.is_lazy(parameter) or is_quantized(parameter):
             return []
     try:
         found = list(shells(module, set()))

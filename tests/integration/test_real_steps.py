@@ -182,6 +182,20 @@ def test_every_module_that_is_updated_by_hand_is_checked(tmp_path):
         assert refusal.code == 2 and "in tensors of its own" in " ".join(refusal.output.split())
 
 
+def test_a_model_that_a_compiled_function_calls_is_watched_and_still_compiled(golden, train):
+    reference = golden("compiled_passes", 2)
+    report = verify(reference, train("halves"))
+    assert report.passed, report
+    report = verify(reference, train("compiled_passes miscompiled"))
+    assert [found.cause for found in report.diagnosis] == ["compiler"], report
+
+
+def test_a_model_may_hold_torchscript_and_sparse_buffers(train, tmp_path):
+    recorded = gradsnap.record(tmp_path, command=train("scripted sparse"), steps=2)
+    report = verify(recorded, train("scripted sparse halves"))
+    assert report.passed, report
+
+
 def test_frozen_weights_may_be_quantized(tmp_path):
     script = SCRIPT.with_name("quantized.py")
     with serve() as on:

@@ -28,8 +28,14 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(8, 24), nn.Linear(24, 8)
+        if "scripted" in words:
+            self.down = torch.jit.script(self.down)
+        if "sparse" in words:
+            self.register_buffer("edges", torch.eye(8).to_sparse_csr())
 
     def forward(self, x):
+        if "sparse" in words:
+            x = (self.edges @ x.T).T
         hidden = self.up(x).tanh().view(-1, 1, 6, 4)
         if "casts" in words:
             hidden = hidden.bfloat16().float()
@@ -69,6 +75,14 @@ def backward(loss, weights):
         loss.backward()
 
 
+def compiler(graph, inputs):
+    for node in graph.graph.nodes:
+        if node.target == "tanh" and "miscompiled" in words:
+            node.target = "sin"
+    graph.recompile()
+    return graph.forward
+
+
 def train():
     torch.manual_seed(0)
     model, data = Model(), torch.randn(12, 2, 8, 8)
@@ -96,12 +110,18 @@ def train():
     if "dry_run" in words:
         model(torch.ones(3, 8, dtype=dtype)).sum().backward()
         model.zero_grad()
+
+    def passes(inputs, targets, factor):
+        loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
+        backward(loss * factor, weights)
+
+    if "compiled_passes" in words:
+        passes = torch.compile(passes, backend=compiler)
     for step, batch in enumerate(data[: 5 if "short" in words else None], 1):
         for inputs, targets in (part.unbind() for part in batch[:, rank::world].chunk(parts, 1)):
             if "zeroes_each" in words:
                 model.zero_grad()
-            loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
-            backward(loss * (1.001 if f"off_at_{step}" in words else 1), weights)
+            passes(inputs, targets, 1.001 if f"off_at_{step}" in words else 1)
         for word in (word for word in words if word.startswith("bias_from_")):
             first, error = word.removeprefix("bias_from_").split("=")
             model.up.weight.grad *= 1 + float(error) * (step >= int(first))

@@ -18,7 +18,7 @@ from gradsnap.observe.plan import Feed, Plan
 from gradsnap.plugins import is_reference
 from gradsnap.reports.report import Report
 from gradsnap.sources.builtin.matrix import flag, split_list
-from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK, updated_by_hand
+from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK, plan_to_follow
 from gradsnap.sources.command.command import Command
 from gradsnap.sources.command.placing.launching import Placing
 from gradsnap.sources.command.sandbox.scratch import scratch_parent
@@ -214,8 +214,8 @@ def _run(
         if mapped := item.placing.wait(running, item.plan, item.manifest, progress):
             return mapped
         fields["guard"] = running.guard
-        if running.problem is not None and (modules := updated_by_hand(running.folder)):
-            return dataclasses.replace(item.plan, by_hand=modules)
+        if running.problem is not None and (again := plan_to_follow(item.plan, running.folder)):
+            return again
         was_changed = any((running.folder / mark).exists() for mark in (LIFTED_MARK, LOWERED_MARK))
         if running.crashed and item.plan.full_precision and was_changed:
             running.problem = f"Lifted to fp32, which some kernels lack, it could not run. {running.problem}"

@@ -22,7 +22,7 @@ from gradsnap.sources.builtin.data.pipes import readable_by_ranks
 from gradsnap.sources.builtin.matrix import split_list
 from gradsnap.sources.builtin.recording.inheriting import inherit
 from gradsnap.sources.builtin.recording.request import Request
-from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK, updated_by_hand
+from gradsnap.sources.command.channel import LIFTED_MARK, LOWERED_MARK, plan_to_follow
 from gradsnap.sources.command.command import Command
 
 if TYPE_CHECKING:
@@ -156,8 +156,8 @@ def _record_command(request: Request, folder: Path, progress: Callable[[str], No
 
 
 def _another_try(plan: Plan, failed: "Launch") -> Plan:
-    if modules := updated_by_hand(failed.folder):
-        return dataclasses.replace(plan, by_hand=modules)
+    if again := plan_to_follow(plan, failed.folder):
+        return again
     # Some kernels have no fp32, and a crash that we caused is not the script's.
     if plan.lifts and (failed.folder / LIFTED_MARK).exists():
         return dataclasses.replace(plan, lifts=False)

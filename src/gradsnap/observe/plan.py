@@ -65,6 +65,7 @@ class Plan:
     feed: Feed | None = None
     draws: bool = False  # record its random draws, or with a `feed`, replace them
     by_hand: tuple[int, ...] = ()  # the modules, by number, that it updates with no torch optimizer
+    splits_graphs: bool = False  # at its model's call, which is in a compiled function
     # Parameters whose gradients its optimizer itself averages over ranks.
     unreduced: frozenset[str] = frozenset()
     redraws: bool = False  # give its model other random numbers

@@ -127,7 +127,7 @@ class Operators(Instrument):
         self._buffers = {
             id(value): (value, owner, name)
             for owner, module in names
-            for name, value in (vars(module) | module._buffers).items()
+            for name, value in (*vars(module).items(), *module._buffers.items())
             if isinstance(value, Tensor)
         }
         self._call: Call = {}  # that the model was last given

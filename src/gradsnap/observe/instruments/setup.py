@@ -56,7 +56,7 @@ def _describe(modules: dict[str, nn.Module]) -> Setup:
                 found += _plain(
                     config if isinstance(config, dict) else getattr(config, "__dict__", {}), "config."
                 )
-        tensors = (module._parameters | module._buffers).items()
+        tensors = [*module._parameters.items(), *module._buffers.items()]  # TorchScript's are no dicts
         found += [
             (f"{part}.dtype", _text(t.dtype))
             for part, t in tensors

@@ -60,13 +60,13 @@ class Rounding(TorchDispatchMode):
                 values.add_(rest)
 
     def _round(self, values: Tensor) -> Tensor:
-        if is_quantized(values) or values.numel() < 2 or values.is_sparse:
+        if is_quantized(values) or values.numel() < 2 or values.layout != torch.strided:
             return values
         return (values.float() / self._grid).bfloat16().float().mul_(self._grid).to(values.dtype)
 
     def _through_fp8(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """With delayed scaling, the roughest recipe: the first pass is not scaled, and a value that grows saturates."""
-        if is_quantized(values) or not values.numel():
+        if is_quantized(values) or not values.numel() or values.layout != torch.strided:
             return values
         was_backward, count = self._place
         place = self._place = (_in_backward(), count + 1 if _in_backward() == was_backward else 1)

@@ -15,7 +15,7 @@ def as_real(buffer: Tensor) -> Tensor:
 
 
 def named_buffers(model: nn.Module, persistent_only: bool = False) -> dict[str, Tensor]:
-    """Those on the meta device have no values, and are left out."""
+    """Less those on the meta device, and sparse ones, such as a graph's edges, which would be huge if stored whole."""
     if isinstance(model, Renamed):
         return {model.rename(name): v for name, v in named_buffers(model.model, persistent_only).items()}
     return {
@@ -24,6 +24,7 @@ def named_buffers(model: nn.Module, persistent_only: bool = False) -> dict[str, 
         for name, buffer in module._buffers.items()
         if buffer is not None
         and not buffer.is_meta
+        and buffer.layout == torch.strided
         and not (persistent_only and name in module._non_persistent_buffers_set)
     }
 

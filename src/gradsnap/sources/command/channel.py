@@ -4,6 +4,7 @@ They share only a folder. So watching adds no collective to the script's own, an
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import sys
@@ -22,6 +23,7 @@ FIRST_STEP = "first-step"  # which a resuming command waits for
 # The ranks' marks.
 LOWERED_MARK = "low-precision-turned-off"
 LIFTED_MARK = "lifted-to-fp32"
+TRACED_MARK = "model-called-while-compiling"
 BY_HAND_MARK = "updated-by-hand-"  # and the number of a module
 # The supervisor touches the plan as it waits. Past this age, it is gone.
 _ABANDONED_SECONDS = 60
@@ -32,10 +34,15 @@ def loss_scale_file(step: int) -> str:
     return f"loss-scale-after-{step}"
 
 
-def updated_by_hand(folder: Path) -> tuple[int, ...]:
-    return tuple(
-        sorted(int(mark.name.removeprefix(BY_HAND_MARK)) for mark in folder.glob(f"{BY_HAND_MARK}*"))
-    )
+def plan_to_follow(plan: Plan, folder: Path) -> Plan | None:
+    """For another launch, if this one's marks say why its steps were not seen."""
+    if (folder / TRACED_MARK).exists() and not plan.splits_graphs:
+        return dataclasses.replace(plan, splits_graphs=True)
+    if modules := sorted(
+        int(mark.name.removeprefix(BY_HAND_MARK)) for mark in folder.glob(f"{BY_HAND_MARK}*")
+    ):
+        return dataclasses.replace(plan, by_hand=tuple(modules))
+    return None
 
 
 def write_plan(plan: Plan, folder: Path) -> None:

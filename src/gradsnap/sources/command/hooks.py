@@ -19,7 +19,13 @@ from torch import Tensor, nn
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.observe.plan import Plan
 from gradsnap.sources.command.by_hand import HandUpdates, UnwatchedWeights
-from gradsnap.sources.command.channel import place, send, wait_to_be_stopped
+from gradsnap.sources.command.channel import TRACED_MARK, place, send, wait_to_be_stopped
+from gradsnap.sources.command.compiled_callers import (
+    compiling_with,
+    has_traced_a_call,
+    note_traced_call,
+    outside_the_graph,
+)
 from gradsnap.sources.command.conditions import Conditions, skipped_step
 from gradsnap.sources.command.cuda_graphs import CudaGraphs
 from gradsnap.sources.command.engines.engine import Update
@@ -50,6 +56,9 @@ class ScriptHooks:
         self.intake = Intake(plan, folder, self._refusing)
         self.draws = Draws(plan, self.intake, self._watches_draws) if plan.draws else None
         self.by_hand = HandUpdates(self._gradients_are_read) if plan.by_hand else None
+        self._call_outside_graph = None
+        if plan.splits_graphs:
+            self._call_outside_graph = outside_the_graph(self.call_module, bool(plan.probe or plan.traces))
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -65,7 +74,7 @@ class ScriptHooks:
 
     @contextlib.contextmanager
     def _ours(self) -> Iterator[None]:
-        with self._refusing(), torch.no_grad(), self.conditions.pausing():
+        with compiling_with(None), self._refusing(), torch.no_grad(), self.conditions.pausing():
             yield
 
     def _now_or_in_replays(self, action: Callable[[], object], reads: Sequence[Tensor] | None = None) -> None:
@@ -126,7 +135,12 @@ class ScriptHooks:
         return self.watcher is not None and not self._in_engine
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self.graphs.is_warming_up:
+        if torch.compiler.is_compiling():
+            note_traced_call()
+            if self._call_outside_graph is not None and not self._inside:
+                return self._call_outside_graph(call, module, *args, **kwargs)
+            return call(module, *args, **kwargs)
+        if self.graphs.is_warming_up:
             return call(module, *args, **kwargs)
         if self.graphs.is_capturing:
             if self._inside or not self._watches():
@@ -351,6 +365,8 @@ class ScriptHooks:
         if self.watcher is not None:
             self.watcher.before_step(update)
         elif self._unwatched_backwards:
+            if has_traced_a_call():
+                (self.folder / TRACED_MARK).touch()
             raise CouldNotRun(
                 "The script stepped an optimizer, and had called no nn.Module since it made it, so its starting "
                 "weights were never seen. Make the optimizer first, and call the model as model(...)."

@@ -48,6 +48,8 @@ def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: i
         )
     if any(rank.draws and rank.draws.dealt for rank in last):
         run.notes.append("The golden's random draws were put in the place of its own.")
+    if plan.splits_graphs:
+        run.notes.append("Its model was compiled apart from the compiled function that calls it.")
     if plan.unreduced:
         run.notes.append("Its optimizer reduces the gradients, so their mean or sum over ranks was compared.")
     if plan.full_precision and (asked := sorted({name for rank in last for name in rank.asked_for})):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,6 +39,7 @@ class Rounding(TorchDispatchMode):
         # For FP8, the largest value of each operand in the last pass, by its place among that pass's.
         self._largest: dict[tuple[bool, int], Tensor] = {}
         self._place = (False, 0)  # whether in the backward pass, and how many operands that pass has had
+        self._last_factors: tuple[Tensor, ...] = ()  # of a batched product in the backward pass
         if kernels := sys.modules.get("transformer_engine_torch"):
             for name in ("generic_gemm", "te_general_grouped_gemm"):  # which bypass torch's dispatcher
                 setattr(kernels, name, functools.partial(self._engine_product, getattr(kernels, name)))
@@ -55,7 +57,7 @@ class Rounding(TorchDispatchMode):
             with self:
                 yield
         finally:
-            self._is_on = False
+            self._is_on, self._last_factors = False, ()
             for values, rest in rests:  # which is exact
                 values.add_(rest)
 
@@ -76,13 +78,20 @@ class Rounding(TorchDispatchMode):
         self._largest[place] = largest
         return (wide * scale).clamp_(-most, most).to(dtype).float().div_(scale).to(values.dtype)
 
-    def _as_fused_attention(self, result: Tensor, gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
+    def _as_fused_attention(self, result: Tensor, weights: Tensor) -> Tensor:
         """A fused kernel takes each query's mean gradient from its rounded output, so that the scores' sum to no zero.
 
-        Where the keys are much alike, that is by far the largest error in the gradients of queries and keys.
+        Where tokens are much alike, so are their outputs' rounding errors, which then add up over the batch. That is by
+        far the largest error in the gradients of queries and keys.
         """
-        mean = (gradient * weights).sum(dim, keepdim=True)
-        return result + weights * (mean - self._round(mean))
+        gradient, values = self._last_factors  # the output's gradient, and the values transposed
+        shape = (*gradient.shape[:2], values.shape[2])
+        of_keys = weights[..., : shape[2]]  # less an attention sink's
+        if of_keys.shape[-1] != shape[2] or of_keys.numel() != math.prod(shape):
+            return result
+        output = of_keys.reshape(shape) @ values.mT
+        error = (gradient * (output - self._round(output))).sum(-1)
+        return result + weights * error.view(*weights.shape[:-1], 1)
 
     def _operand(self, values: Tensor) -> Tensor:
         if self._fp8 and values.ndim == 2 and not self._has_engine:
@@ -129,12 +138,13 @@ class Rounding(TorchDispatchMode):
             return self._round(func(*tree_map_only(Tensor, self._round, args), **kwargs))
         # A product over one term builds a rotary table, which models keep in fp32, as they do masks and positions.
         if family in PRODUCTS and not (family is aten.bmm and args[0].shape[-1] == 1):
-            return tree_map_only(
-                Tensor, self._round, func(*tree_map_only(Tensor, self._operand, args), **kwargs)
-            )
+            args = tree_map_only(Tensor, self._operand, args)
+            if family is aten.bmm and not _in_forward():
+                self._last_factors = args
+            return tree_map_only(Tensor, self._round, func(*args, **kwargs))
         result = func(*args, **kwargs)
-        if family is aten._softmax_backward_data and result.ndim > 2:
-            return self._as_fused_attention(result, *args[:3])
+        if family is aten._softmax_backward_data and result.ndim > 2 and self._last_factors:
+            return self._as_fused_attention(result, args[1])
         covered = (
             torch.Tag.pointwise in func.tags or family in _ROUNDED_TOO or "dot_product" in family.__name__
         )

@@ -20,6 +20,7 @@ _PROGRAM = (
     r"python[\d.]*|torchrun|accelerate|launch|deepspeed|srun|mpirun|uv|poetry|run|(?:ba|z)?sh|env|export|cd"
 )
 _FOLDER = r"(?:/?[\w.-]+/)*"
+_LAUNCHER = rf"{_FOLDER}(?:python[\d.]*|torchrun|launch|run|deepspeed)|torch\.distributed\.run"
 _NAME = r"[A-Za-z_][\w.-]{0,63}"
 _FLAG = rf"--{_NAME}|-[A-Za-z]"
 _OPERATOR = r"[;&|()<>]{1,2}"
@@ -67,6 +68,7 @@ def redact(text: str, folder: str | None = ".") -> str:
     """
     kept: list[str] = []
     before, has_program, has_script = "", False, False
+    in_launcher = False  # among a launcher's own flags
     for word in _split(text):
         after_flag = _is(_FLAG, before)
         assignment = re.fullmatch(rf"((?:--|\+{{0,2}}){_NAME})=([^=].*)", word, re.DOTALL | re.ASCII)
@@ -84,9 +86,7 @@ def redact(text: str, folder: str | None = ".") -> str:
             shown = word
         elif not has_script and _is(rf"{_FOLDER}[\w.-]+\.(?:py|sh)", word):
             shown, has_script = word, True
-        elif (
-            not has_script and before == "-m" and _is(_NAME, word) and _is(rf".*(?:{_PROGRAM})", kept[-2:][0])
-        ):
+        elif not has_script and before == "-m" and _is(_NAME, word) and in_launcher:
             shown, has_script = word, word != "torch.distributed.run"
         elif before == "-c" and _is(rf"{_FOLDER}(?:ba|z)?sh", kept[-2:][0]):
             shown = _quote(redact(word, folder))
@@ -104,6 +104,10 @@ def redact(text: str, folder: str | None = ".") -> str:
         else:
             shown = _value(word, folder)
         kept.append(shown)
+        if _is(_LAUNCHER, shown):
+            in_launcher = True
+        elif shown == HIDDEN or _is(_OPERATOR, word) or not (after_flag or word.startswith("-")):
+            in_launcher = False
         if _is(_OPERATOR, word):
             has_program = has_script = False
         elif not assignment and word != "env":

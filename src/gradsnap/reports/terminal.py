@@ -1,7 +1,7 @@
 """Progress and verdicts as they happen. Without a terminal, plain lines."""
 
 import os
-import sys
+import time
 from collections import Counter
 from typing import Self
 
@@ -14,19 +14,22 @@ from gradsnap.reports.matrix import numbered
 from gradsnap.reports.report import Report, after_verdict, details
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold magenta"}
+_LOG_SECONDS = 60  # between lines of progress in a log, such as CI's
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Carry on in silence. rich would exit with 1, which says that something differs."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Terminal:
     def __init__(self, quiet: bool = False) -> None:
         # Soft wrapping keeps a command to rerun on one line, so that it can be copied.
         self._console = _Console(soft_wrap=True, highlight=False, quiet=quiet)
+        self._log = _Console(soft_wrap=True, highlight=False, quiet=quiet, stderr=True)
+        self._logged = time.monotonic()
         self._status: Status | None = None
         self._noted: set[str] = set()
         self._seen = Counter[str]()
@@ -41,6 +44,9 @@ class Terminal:
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._status = self._status or self._console.status("").__enter__()
             self._status.update(Text(printable(text)))
+        elif time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._log.print(Text(printable(text)))
 
     def stop_progress(self) -> None:
         if self._status:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -38,6 +39,7 @@ def snap(*arguments):
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with (
         mock.patch.object(sys, "argv", ["snap", *map(str, arguments)]),
+        mock.patch("gradsnap.reports.terminal._LOG_SECONDS", math.inf),  # or a slow run would print more
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

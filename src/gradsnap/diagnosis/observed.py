@@ -3,12 +3,12 @@
 import math
 
 from gradsnap.diagnosis.cause import Cause
-from gradsnap.diagnosis.other_samples import explain_samples
+from gradsnap.diagnosis.other_samples import explain_step
 from gradsnap.golden.keys import OPTIMIZER_KINDS, key_of, parse_key
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.judge import Judgement
-from gradsnap.observe.calls import stored_calls, stored_fingerprints
+from gradsnap.observe.calls import stored_fingerprints
 from gradsnap.observe.records import StepRecord, even_tokens, rates_of
 
 
@@ -82,10 +82,7 @@ def causes_in_a_script(judgement: Judgement) -> list[Cause]:
     else:
         afterwards = (rank for number, ranks in judgement.records.items() if number > step for rank in ranks)
         later = [sample for rank in afterwards for sample in rank.fingerprints]
-        # Under a wrapper, as in Lightning's DDP, the first module to be called may be given something else.
-        same_argument = ranks[0].argument in {next(iter(call)) for call in stored_calls(reader, step)}
-        own = [rank.fingerprints for rank in ranks]
-        cause = explain_samples(stored_fingerprints(reader, step), own, later, same_argument)
+        cause = explain_step(reader, step, ranks, later)
         if cause and cause.cause != "other_rows" and _lost_its_first_pass(judgement):
             text = (
                 "gradients are zeroed between a step's backward passes, so only the last micro-batch counts"

@@ -5,7 +5,10 @@ import statistics
 from collections import Counter
 
 from gradsnap.diagnosis.cause import Cause
-from gradsnap.observe.records import Fingerprint
+from gradsnap.golden.reader import Reader
+from gradsnap.observe.calls import stored_calls, stored_fingerprints
+from gradsnap.observe.contents import MOST_SIZE_RATIO, StepContents
+from gradsnap.observe.records import Fingerprint, StepRecord
 
 
 def _same(one: Fingerprint, other: Fingerprint) -> bool:
@@ -46,6 +49,28 @@ def are_the_same(golden: list[Fingerprint], ranks: list[list[Fingerprint]]) -> b
     # A pipeline runs its first micro-batch once more, to learn the shapes.
     counts = (len(every), len(distinct), len(set(distinct)))
     return bool(golden) and len(golden) in counts and not _without(golden, every)
+
+
+def has_the_same_argument(reader: Reader, step: int, ranks: list[StepRecord]) -> bool:
+    """Under a wrapper, as in Lightning's DDP, the first module to be called may be given something else."""
+    return ranks[0].argument in {next(iter(call)) for call in stored_calls(reader, step)}
+
+
+def explain_step(
+    reader: Reader, step: int, ranks: list[StepRecord], later: list[Fingerprint]
+) -> Cause | None:
+    """As `explain_samples`, but where rows are no samples, another number of them is no other batch size."""
+    golden, own = stored_fingerprints(reader, step), [rank.fingerprints for rank in ranks]
+    cause = explain_samples(golden, own, later, has_the_same_argument(reader, step, ranks))
+    if cause is None or cause.cause != "batch_size" or not StepContents(reader, step, ranks).are_as_large:
+        return cause
+    rows, golden_rows = len(_distinct(own)), len(golden)
+    are_many = max(rows, golden_rows) > MOST_SIZE_RATIO * min(rows, golden_rows)
+    if are_many and isinstance(golden[0][0], float):  # tokens may be as many only with their padding
+        return None
+    # A step has a fixed number of samples, but for an epoch's last.
+    usual = Counter(reader.manifest.task.num_targets).most_common(1)[0][1]
+    return None if 2 * usual < len(reader.manifest.task.num_targets) else cause
 
 
 def explain_samples(

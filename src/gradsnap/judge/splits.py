@@ -9,6 +9,7 @@ from gradsnap.golden.manifest import Manifest
 from gradsnap.golden.reader import Reader
 from gradsnap.golden.task_kinds import TASKS
 from gradsnap.observe.calls import stored_calls
+from gradsnap.observe.contents import StepContents
 from gradsnap.observe.records import StepRecord
 from gradsnap.observe.samples import KnownSamples
 
@@ -44,9 +45,12 @@ def split_objection(reader: Reader, golden: str, step: int, ranks: list[StepReco
     own = {batch.samples for batch in seen if batch.samples}
     filler = _FILLER if any(batch.has_filler for batch in seen) else None
     recognised = {sample for samples in own for sample in samples} == everything
-    if recognised:
+    all_known = all(batch.samples for batch in seen)
+    if not all_known and (parts := _other_number_of_parts(reader, step, ranks)):
+        count, differs, recognised = parts, True, False
+    elif recognised:
         count, differs = len(own), own != recorded
-    elif all(batch.samples for batch in seen):
+    elif all_known:
         return filler  # samples were lost, which no split explains
     elif packs := {batch.pack for batch in seen} - {None}:
         count, differs = len(packs), len(packs) != len(recorded)
@@ -69,6 +73,14 @@ def split_objection(reader: Reader, golden: str, step: int, ranks: list[StepReco
         f"This model's loss depends on {cause}. The golden is good for {_parts(entry.split)}, and this run has "
         f"{_parts(count)}{other}.\n{_remedy(reader.manifest, golden, count, as_dealt)}"
     )
+
+
+def _other_number_of_parts(reader: Reader, step: int, ranks: list[StepRecord]) -> int | None:
+    """Of a command that has a batch of the golden's size, whether or not its rows are samples."""
+    if reader.manifest.command is None:
+        return None
+    contents = StepContents(reader, step, ranks)
+    return contents.calls if contents.are_as_large and contents.calls != contents.golden_calls else None
 
 
 def _recorded_split(reader: Reader, step: int) -> Split:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsnap.golden.keys import parse_key
 from gradsnap.golden.reader import Reader
@@ -59,11 +59,33 @@ def call_of(arguments: dict[Any, Any]) -> Call:
     """Empty if the module was given another's output, as a later pipeline stage is."""
     found: Call = {}
     map_tensors(arguments, found.setdefault)
+    if not found:  # the batch may be an object of the script's own, which can be read though not fed
+        objects = {
+            key: getattr(value, "__dict__", None) for key, value in arguments.items() if _is_a_batch(value)
+        }
+        map_tensors(objects, found.setdefault)
     found = {path: values for path, values in found.items() if values.ndim and type(values) is Tensor}
     if not found or any(values.requires_grad for values in found.values()):
         return {}
-    first = next((path for path in found if path.endswith("input_ids")), next(iter(found)))
+    first = main_input(found)
     return {path: found[path] for path in (first, *found) if len(found[path]) == len(found[first])}
+
+
+def _is_a_batch(value: object) -> bool:
+    return hasattr(value, "to") and not isinstance(value, nn.Module)
+
+
+def main_input(tensors: dict[str, Tensor]) -> str:
+    """The path of the one whose rows are the samples: token ids, images that follow their labels, or the first."""
+    for path in tensors:
+        if path.endswith("input_ids"):
+            return path
+    first = next(iter(tensors.values()))
+    if first.ndim == 1 or (first.ndim == 2 and first.is_floating_point()):
+        for path, values in tensors.items():
+            if values.ndim >= 4 and "mask" not in path:
+                return path
+    return next(iter(tensors))
 
 
 def stored_calls(reader: Reader, step: int) -> list[Call]:

@@ -43,6 +43,13 @@ class MicroBatch:
     has_filler: bool = False  # in a pack
 
 
+class Contents(NamedTuple):
+    """The values that a forward pass was given, in any order and shape. Both parts add up over micro-batches."""
+
+    size: int
+    checksum: float
+
+
 class Moments(NamedTuple):
     """Of one box of a starting weight."""
 
@@ -159,6 +166,7 @@ class StepRecord:
     # The samples.
     micro_batches: list[MicroBatch] = field(default_factory=list)
     fingerprints: list[Fingerprint] = field(default_factory=list)
+    contents: list[Contents] = field(default_factory=list)
     argument: str = ""  # the path of the model's argument that they were taken from
     interacting_module: str | None = None  # where one sample was seen to reach another
     # The modules.

@@ -3,6 +3,7 @@
 import dataclasses
 
 from gradsnap.observe.calls import Call, fingerprints
+from gradsnap.observe.contents import contents_of
 from gradsnap.observe.instruments.instrument import Instrument
 from gradsnap.observe.records import StepRecord
 from gradsnap.observe.samples import SampleIndex
@@ -25,4 +26,5 @@ class Samples(Instrument):
         self.calls = [samples.call for samples in seen if samples.call]
         for call in self.calls:
             record.fingerprints += fingerprints(call)
+            record.contents.append(contents_of(call))
             record.argument = record.argument or next(iter(call))

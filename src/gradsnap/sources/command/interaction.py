@@ -29,23 +29,35 @@ def interacting_module(model: nn.Module, entry: nn.Module, arguments: dict[Any, 
     count = len(first := next(iter(call.values())))
     # With as many tokens as samples, an axis of one could be taken for the other.
     if count < 2 or first.shape[1:] == (count,) or has_fp8_modules(model):
-        return None
+        return _batch_norm_in(model)
     copies = map_tensors(arguments, lambda path, v: v[-1:].expand_as(v).clone() if path in call else v)
+    if copies is arguments:  # they are inside an object of the script's own
+        return _batch_norm_in(model)
     try:
         # The repeat comes last, so that a buffer that drifts with each call has moved it furthest.
         usual, changed, again = (
             _last_sample(model, entry, given, count) for given in (arguments, copies, arguments)
         )
     except Exception:  # the script's own code, called where it never is, may do anything
-        return None
+        return _batch_norm_in(model)
+    if not usual:  # no output has these rows, so they are no samples
+        return _batch_norm_in(model)
 
     def moved(name: str, other: dict[str, tuple[Tensor, float]]) -> bool:
         sketch, least = usual[name]
         return name in other and bool((other[name][0] - sketch).norm() > least * sketch.norm())
 
-    if not usual or any(moved(name, again) for name in usual) or not moved(list(usual)[-1], changed):
+    if any(moved(name, again) for name in usual) or not moved(list(usual)[-1], changed):
         return None
     return next(name for name in usual if moved(name, changed))
+
+
+def _batch_norm_in(model: nn.Module) -> str | None:
+    """Where no trial can be made."""
+    for name, module in named_modules(model):
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+            return f"{name} ({type(module).__name__})"
+    return None
 
 
 def embeddings_in(output: Any) -> list[Tensor]:

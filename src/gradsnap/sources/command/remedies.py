@@ -5,7 +5,7 @@ import math
 
 from gradsnap.diagnosis.cause import Cause
 from gradsnap.diagnosis.location import Location
-from gradsnap.diagnosis.other_samples import are_the_same, explain_samples
+from gradsnap.diagnosis.other_samples import are_the_same, explain_step, has_the_same_argument
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader
@@ -13,6 +13,7 @@ from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.draws import judge_draws, other_parameters, undealt_draws
 from gradsnap.judge.judge import Judgement, differs_with_any_samples
 from gradsnap.observe.calls import stored_calls, stored_fingerprints
+from gradsnap.observe.contents import StepContents
 from gradsnap.observe.plan import Feed, Plan
 from gradsnap.reports.report import Report
 from gradsnap.sources.command.feeding.batches import CannotFeed, Form
@@ -26,7 +27,12 @@ from gradsnap.sources.command.feeding.dealing import (
     training_batches,
     with_feed,
 )
-from gradsnap.sources.command.feeding.own_data import fault_in, fault_in_packs, has_the_same_samples
+from gradsnap.sources.command.feeding.own_data import (
+    fault_in,
+    fault_in_packs,
+    has_the_same_samples,
+    hides_its_samples,
+)
 from gradsnap.sources.command.feeding.stream import Stream
 
 _STAYS_BEHIND = (
@@ -93,14 +99,18 @@ class _Feeding:
         assert reader.manifest.command is not None
         self._recorded, ranks = reader.manifest.command, judgement.records[step]
         calls, golden = stored_calls(reader, step), stored_fingerprints(reader, step)
-        own = [rank.fingerprints for rank in ranks]
-        self._same_samples = are_the_same(golden, own)
-        self._cause = explain_samples(
-            golden, own, [], ranks[0].argument in {next(iter(call)) for call in calls}
+        self._cause, contents = explain_step(reader, step, ranks, []), StepContents(reader, step, ranks)
+        # With no cause, the model's inputs may be the golden's, or others, or not comparable.
+        self._same_samples = are_the_same(golden, [rank.fingerprints for rank in ranks]) or (
+            self._cause is None and contents.are_the_same
+        )
+        self._other_samples = (
+            not self._same_samples and contents.are_as_large and has_the_same_argument(reader, step, ranks)
         )
         replicas = replicas_of([rank.taken.called for rank in steps[step]])
         split = (len(ranks), sum(map(len, replicas.values())))
         self._same_split = split == (reader.manifest.reference["nproc"], len(calls))
+        self._same_device = judgement.comparison.device == reader.manifest.reference["device"]
         self._has_draws = bool(reader.manifest.keys("draw"))
 
     def first(self) -> Feed | Cause | None:
@@ -109,13 +119,20 @@ class _Feeding:
         streams = [Stream(self._reader, "loader", source) for source in range(len(loaders))]
         from_loaders = bool(streams) and all(stream.forms for stream in streams)
         same_loaded = from_loaders and all(map(has_the_same_samples, loaders, streams))
-        if self._same_samples or (self._cause is None and (same_loaded or not from_loaders)):
-            return self._draws_in_the_model()
-        if self._same_split and not self._wish:
-            # The golden's layout must find the golden's samples by itself, unless only random draws set them apart.
-            same_device = self._judgement.comparison.device == self._reader.manifest.reference["device"]
-            if not self._has_draws or (same_device and not same_loaded):
-                return None
+        if from_loaders and hides_its_samples(self._reader, streams[0]):
+            # Only the loader knows which sample is which, and so whose draws are whose.
+            same_samples = same_loaded and not (self._has_draws and self._recorded.loader_feedable)
+            self._other_samples = not same_samples
+        elif self._cause is None and not self._same_samples:
+            same_samples = same_loaded or not (from_loaders or self._other_samples)
+        else:
+            same_samples = self._same_samples
+        if same_samples:
+            return self._draws_alone()
+        # The golden's layout must find the golden's samples by itself, unless only random draws set them apart.
+        may_be_draws = self._has_draws and (same_loaded or not self._same_device)
+        if self._same_split and not (self._wish or may_be_draws):
+            return None
         if not (from_loaders and self._recorded.loader_feedable):
             return self._at_the_model()
         faults = list(map(fault_in, loaders, streams))
@@ -123,14 +140,17 @@ class _Feeding:
             faults.append(self._fault_in_packs())
         return next(filter(None, faults), None) or self._allowed(deal_at_loader(self._reader, self._steps))
 
-    def _draws_in_the_model(self) -> Feed | None:
-        """The samples are the golden's, so only what the model itself draws could be fed."""
-        if not self._recorded.draws_in_model:
-            return None
-        return self._allowed(deal_draws(self._reader, self._steps))
+    def _draws_alone(self) -> Feed | None:
+        """The samples are the golden's. In its layout, so is whatever was drawn with them before the model's call."""
+        is_other_layout = not (self._same_split and self._same_device)
+        if self._recorded.draws_in_model or (self._has_draws and is_other_layout):
+            return self._allowed(deal_draws(self._reader, self._steps))
+        return None
 
     def _at_the_model(self) -> Feed | Cause | None:
         """No loader can be fed. That leaves the model's arguments, or else the draws that they are made from."""
+        if self._cause is None and self._other_samples:
+            raise CannotFeed("its batches cannot be cut into samples")
         if self._cause is None or self._cause.cause != "other_rows":
             return None  # ranks share their samples, or have too many or too few
         if self._recorded.feedable:

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gradsnap.observe.calls import IGNORE, map_leaves
+from gradsnap.observe.calls import IGNORE, main_input, map_leaves
 
 Leaves = dict[str, Tensor]  # by their paths. The first has a row for each sample
 
@@ -44,7 +44,7 @@ class Outline(NamedTuple):
 
 
 def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:
-    """Its tensors, with any token ids first, and its scalars."""
+    """Its tensors, with the main input first, and its scalars."""
     leaves, numbers = Leaves(), dict[str, float]()
 
     def keep(path: str, value: Any) -> Any:
@@ -59,7 +59,9 @@ def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:
         return value
 
     map_leaves(batch, keep)
-    return dict(sorted(leaves.items(), key=lambda leaf: not leaf[0].endswith("input_ids"))), numbers
+    if leaves:
+        leaves = {path: leaves[path] for path in (main_input(leaves), *leaves)}
+    return leaves, numbers
 
 
 def with_leaves(batch: Any, leaves: Leaves, numbers: dict[str, float]) -> Any:

@@ -1,16 +1,19 @@
 """Judge the batches that a command took by itself. Feeding would hide what is wrong with them."""
 
+import itertools
 import math
 import statistics
 
 from gradsnap.diagnosis.cause import Cause
+from gradsnap.golden.reader import Reader
+from gradsnap.observe.calls import stored_fingerprints
+from gradsnap.observe.contents import MOST_SIZE_RATIO
 from gradsnap.sources.command.feeding.batches import CannotFeed, Form, digests_of
 from gradsnap.sources.command.feeding.dealing import Replicas, in_turn, unsharded
 from gradsnap.sources.command.feeding.stream import Stream
 
 _FEWEST_TO_COUNT = 16
 _LEAST_DISTINCT = 0.6  # of the share of the golden's samples that are distinct
-_MOST_TOKENS = 1.4  # times as many as the golden's packs have in a step, or as few
 
 
 def fault_in(replicas: Replicas, stream: Stream) -> Cause | None:
@@ -79,10 +82,18 @@ def has_the_same_samples(replicas: Replicas, stream: Stream) -> bool:
     return own <= golden or golden <= own
 
 
+def hides_its_samples(reader: Reader, stream: Stream) -> bool:
+    """Whether the model's first input is much the same for different samples, as when all have one prompt."""
+    steps = range(1, min(2, reader.manifest.steps) + 1)
+    given = [row for step in steps for row in stored_fingerprints(reader, step)]
+    loaded = (digest for number in range(len(stream.forms)) for digest in digests_of(stream.batch(number)))
+    return 0 < 2 * len(set(given)) <= len(set(itertools.islice(loaded, len(given))))
+
+
 def fault_in_packs(own_tokens: list[int], golden_tokens: list[int]) -> Cause | None:
     """Each has an item for each step. Packs hold what fits, so only their size can be held to the golden's."""
     own, golden = statistics.mean(own_tokens), statistics.mean(golden_tokens)
-    if max(own, golden) <= _MOST_TOKENS * min(own, golden):
+    if max(own, golden) <= MOST_SIZE_RATIO * min(own, golden):
         return None
     text = f"another global batch size: a step has {own:.0f} tokens on average, and the golden's has {golden:.0f}"
     return Cause("batch_size", f"{text}. Keep tokens × ranks × accumulation the same")

@@ -1,0 +1,55 @@
+"""Whatever form a batch has, a correct layout never fails, and a bug does."""
+
+import pytest
+from support import ROOT
+from warm_launcher import serve
+
+import gradsnap
+
+SCRIPT = ROOT / "tests" / "scripts" / "batch_forms.py"
+
+
+@pytest.fixture(scope="module")
+def on():
+    with serve() as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def against(on, tmp_path):
+    """Records a form on one rank. Gives a function from a candidate's layout to its report."""
+
+    def record(form, *words):
+        gradsnap.record(tmp_path, command=on(1, SCRIPT, form, 8, 1, *words), calibrate="fp32", steps=2)
+        return lambda ranks, *layout: gradsnap.verify(
+            tmp_path, command=on(ranks, SCRIPT, form, *layout, *words)
+        )[0]
+
+    return record
+
+
+def has_only_its_scale_wrong(report):
+    return (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["scale"])
+
+
+@pytest.mark.parametrize("form", ["prompt", "noise", "target"])
+def test_draws_are_fed_though_the_models_first_input_is_the_goldens(against, form):
+    verify = against(form)
+    assert (report := verify(2, 4, 1)).passed, report
+    assert has_only_its_scale_wrong(report := verify(1, 4, 2, "scaled")), report
+
+
+@pytest.mark.parametrize("form", ["boxes", "list", "object", "time_first"])
+def test_other_samples_that_have_no_rows_could_not_run(against, form):
+    verify = against(form)
+    report = verify(2, 4, 1, "blocks")
+    assert report.verdict == "error" and "other samples" in report.reason, report
+    assert has_only_its_scale_wrong(report := verify(1, 4, 2, "scaled")), report
+    report = verify(1, 8, 2)
+    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "batch_size"), report
+
+
+@pytest.mark.parametrize("form", ["boxes", "list", "object"])
+def test_batch_norm_is_found_in_them(against, form):
+    report = against(form, "batch_norm")(1, 4, 2)
+    assert report.verdict == "error" and "1 (BatchNorm2d)" in report.reason, report

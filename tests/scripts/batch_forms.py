@@ -1,0 +1,87 @@
+"""One image classifier, with its batches in many forms: `batch_forms.py FORM MICRO_BATCH ACCUMULATION [WORD...]`.
+
+prompt      gives the model the same prompt first for every image, and noise
+noise       draws noise before the call, and gives it as a second argument
+target      draws noise before the call, and uses it only in the loss
+boxes       has a varying number of labels for each image, and these first
+list        is a list of images
+object      is an object of the script's own
+time_first  has its samples on the second axis
+
+With the word `blocks`, ranks have other samples than one rank has.
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+form, size, accumulation, words = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), set(sys.argv[4:])
+rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if world > 1:
+    dist.init_process_group("gloo")
+torch.manual_seed(0)
+IMAGES, LABELS = torch.randn(128, 3, 6, 6), torch.randint(5, (128,))
+
+
+class Batch:
+    def __init__(self, images):
+        self.images = images
+
+    def to(self, device):
+        return Batch(self.images.to(device))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.text = nn.Embedding(6, 5) if form == "prompt" else None
+        norm = nn.BatchNorm2d(4) if "batch_norm" in words else nn.Identity()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), norm, nn.Tanh(), nn.Flatten(), nn.Linear(64, 5))
+
+    def forward(self, first, second=None):
+        if form == "prompt":
+            return self.text(first).mean(1) + self.layers(second)
+        if form == "noise":
+            return self.layers(first + second)
+        if form == "boxes":
+            return self.layers(first["images"])[first["owners"]]
+        if form == "list":
+            return self.layers(torch.stack(first))
+        if form == "object":
+            return self.layers(first.images)
+        return self.layers(first.transpose(0, 1) if form == "time_first" else first)
+
+
+def collate(numbers):
+    images, labels = IMAGES[numbers], LABELS[numbers]
+    if form == "boxes":
+        owners = torch.arange(len(numbers)).repeat_interleave(1 + torch.tensor(numbers) % 3)
+        return {"owners": owners, "images": images}, labels[owners]
+    others = {"list": list(images), "object": Batch(images), "time_first": images.transpose(0, 1)}
+    return others.get(form, images), labels
+
+
+def logits_of(model, images):
+    if form not in ("prompt", "noise", "target"):
+        return model(images)
+    noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)
+    if form == "prompt":
+        return model(torch.arange(6).expand(len(images), 6), images + noise)
+    return model(images, noise) if form == "noise" else model(images) + noise.flatten(1)[:, :5]
+
+
+model = nn.parallel.DistributedDataParallel(Model()) if world > 1 else Model()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+torch.manual_seed(1 + rank)
+share = range(rank * 64, (rank + 1) * 64) if "blocks" in words else range(rank, 128, world)
+for number, (images, labels) in enumerate(DataLoader(share, size, collate_fn=collate), 1):
+    loss = functional.cross_entropy(logits_of(model, images), labels, reduction="sum") * world / 8
+    (loss * (1.05 if "scaled" in words else 1)).backward()
+    if number % accumulation == 0:
+        optimizer.step()
+        optimizer.zero_grad()

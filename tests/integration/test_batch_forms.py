@@ -32,11 +32,16 @@ def has_only_its_scale_wrong(report):
     return (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["scale"])
 
 
-@pytest.mark.parametrize("form", ["prompt", "noise", "target"])
-def test_draws_are_fed_though_the_models_first_input_is_the_goldens(against, form):
+@pytest.mark.parametrize("form", ["prompt", "captions", "noise", "target"])
+def test_a_run_is_fed_though_the_models_first_input_is_the_goldens(against, form):
     verify = against(form)
     assert (report := verify(2, 4, 1)).passed, report
     assert has_only_its_scale_wrong(report := verify(1, 4, 2, "scaled")), report
+
+
+def test_other_labels_for_the_goldens_inputs_are_not_fed_away(against):
+    report = against("captions", "plain")(2, 4, 1, "mislabelled")
+    assert report.verdict == "fail", report
 
 
 @pytest.mark.parametrize("form", ["boxes", "list", "object", "time_first"])

@@ -1,6 +1,7 @@
 """One image classifier, with its batches in many forms: `batch_forms.py FORM MICRO_BATCH ACCUMULATION [WORD...]`.
 
 prompt      gives the model the same prompt first for every image, and noise
+captions    gives the model a caption first, and an image that its loader has augmented
 noise       draws noise before the call, and gives it as a second argument
 target      draws noise before the call, and uses it only in the loss
 boxes       has a varying number of labels for each image, and these first
@@ -39,12 +40,12 @@ class Batch:
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.text = nn.Embedding(6, 5) if form == "prompt" else None
+        self.text = nn.Embedding(128, 5) if form in ("prompt", "captions") else None
         norm = nn.BatchNorm2d(4) if "batch_norm" in words else nn.Identity()
         self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), norm, nn.Tanh(), nn.Flatten(), nn.Linear(64, 5))
 
     def forward(self, first, second=None):
-        if form == "prompt":
+        if self.text is not None:
             return self.text(first).mean(1) + self.layers(second)
         if form == "noise":
             return self.layers(first + second)
@@ -62,11 +63,17 @@ def collate(numbers):
     if form == "boxes":
         owners = torch.arange(len(numbers)).repeat_interleave(1 + torch.tensor(numbers) % 3)
         return {"owners": owners, "images": images}, labels[owners]
+    if form == "captions":
+        captions = torch.tensor(numbers)[:, None].expand(-1, 6)
+        brightness = 1 if "plain" in words else torch.rand(len(images), 1, 1, 1)
+        return (captions, images * brightness), labels.roll(1) if "mislabelled" in words else labels
     others = {"list": list(images), "object": Batch(images), "time_first": images.transpose(0, 1)}
     return others.get(form, images), labels
 
 
 def logits_of(model, images):
+    if form == "captions":
+        return model(*images)
     if form not in ("prompt", "noise", "target"):
         return model(images)
     noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)

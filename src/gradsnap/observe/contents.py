@@ -17,21 +17,21 @@ MOST_SIZE_RATIO = 1.4  # between two batches of as many samples, where samples d
 _SAME_CHECKSUM = 0.02
 
 
+def main_inputs(call: Call) -> Call:
+    """Its first tensor, and any like it in the same list."""
+    roles = {path: (re.sub(r"\.\d+", ".", path), values.dtype, values.ndim) for path, values in call.items()}
+    first = next(iter(roles.values()))
+    return {path: values for path, values in call.items() if roles[path] == first}
+
+
 def contents_of(call: Call) -> Contents:
-    """Of its first tensor, and of any that stand beside that one in a list."""
-    path, first = next(iter(call.items()))
     size, checksum = 0, 0.0
-    for other, values in call.items():
-        if (_unnumbered(other), values.dtype, values.ndim) == (_unnumbered(path), first.dtype, first.ndim):
-            # In bf16, since one layout may cast its inputs and another may not.
-            codes = values.bfloat16().view(torch.int16) if values.is_floating_point() else values
-            size += values.numel()
-            checksum += float(codes.double().sin().sum())
+    for values in main_inputs(call).values():
+        # In bf16, since one layout may cast its inputs and another may not.
+        codes = values.bfloat16().view(torch.int16) if values.is_floating_point() else values
+        size += values.numel()
+        checksum += float(codes.double().sin().sum())
     return Contents(size, checksum)
-
-
-def _unnumbered(path: str) -> str:
-    return re.sub(r"\.\d+", ".", path)
 
 
 class StepContents:

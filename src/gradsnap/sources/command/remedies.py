@@ -30,6 +30,7 @@ from gradsnap.sources.command.feeding.dealing import (
 from gradsnap.sources.command.feeding.own_data import (
     fault_in,
     fault_in_packs,
+    has_other_images,
     has_the_same_samples,
     hides_its_samples,
 )
@@ -119,7 +120,9 @@ class _Feeding:
         streams = [Stream(self._reader, "loader", source) for source in range(len(loaders))]
         from_loaders = bool(streams) and all(stream.forms for stream in streams)
         same_loaded = from_loaders and all(map(has_the_same_samples, loaders, streams))
-        if from_loaders and hides_its_samples(self._reader, streams[0]):
+        if from_loaders and any(map(has_other_images, loaders, streams)):
+            same_samples, self._other_samples = False, True
+        elif from_loaders and hides_its_samples(self._reader, streams[0]):
             # Only the loader knows which sample is which, and so whose draws are whose.
             same_samples = same_loaded and not (self._has_draws and self._recorded.loader_feedable)
             self._other_samples = not same_samples

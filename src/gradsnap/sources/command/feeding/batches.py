@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from gradsnap.observe.calls import IGNORE, main_input, map_leaves
+from gradsnap.observe.contents import main_inputs
 
 Leaves = dict[str, Tensor]  # by their paths. The first has a row for each sample
 
@@ -41,6 +42,7 @@ class Outline(NamedTuple):
     numbers: dict[str, float]  # the scalars in it
     counts: dict[str, int]  # that such a scalar might be
     shuffle: Shuffle | None = None
+    images: tuple[int, ...] = ()  # a digest of each row of those that are beside its main input
 
 
 def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:
@@ -96,6 +98,16 @@ def digests_of(leaves: Leaves) -> list[int]:
         for digest, row in zip(hashes, rows, strict=True):
             digest.update(row)
     return [digest.intdigest() for digest in hashes]
+
+
+def image_digests(leaves: Leaves) -> tuple[int, ...]:
+    """Of the images or features beside the main input. A loader may augment those at random, unlike labels."""
+    main = main_inputs(leaves)
+    others = {path: values for path, values in leaves.items() if path not in main and "mask" not in path}
+    images = {
+        path: values for path, values in others.items() if values.is_floating_point() and values.ndim > 2
+    }
+    return tuple(digests_of(images)) if images else ()
 
 
 def counts_of(leaves: Leaves) -> dict[str, int]:

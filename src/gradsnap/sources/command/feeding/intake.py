@@ -26,6 +26,7 @@ from gradsnap.sources.command.feeding.batches import (
     Leaves,
     Outline,
     Shuffle,
+    image_digests,
     leaves_of,
     outline_of,
     with_leaves,
@@ -128,7 +129,8 @@ class Intake:
         if not leaves:
             return batch
         at = (current.number, current.given - 1)
-        self.taken.loaded.append(outline_of(at, leaves, numbers)._replace(shuffle=current.shuffle))
+        outline = outline_of(at, leaves, numbers)
+        self.taken.loaded.append(outline._replace(shuffle=current.shuffle, images=image_digests(leaves)))
         current.idle_batches += 1
         current.idle_bytes += sum(values.nbytes for values in leaves.values())
         if self._plan.golden is None:

@@ -8,7 +8,7 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import stored_fingerprints
 from gradsnap.observe.contents import MOST_SIZE_RATIO
-from gradsnap.sources.command.feeding.batches import CannotFeed, Form, digests_of
+from gradsnap.sources.command.feeding.batches import CannotFeed, Form, digests_of, image_digests
 from gradsnap.sources.command.feeding.dealing import Replicas, in_turn, unsharded
 from gradsnap.sources.command.feeding.stream import Stream
 
@@ -80,6 +80,12 @@ def has_the_same_samples(replicas: Replicas, stream: Stream) -> bool:
     own = {digest for batches in replicas.values() for batch in batches for digest in batch.digests}
     golden = {digest for number in range(len(stream.forms)) for digest in digests_of(stream.batch(number))}
     return own <= golden or golden <= own
+
+
+def has_other_images(replicas: Replicas, stream: Stream) -> bool:
+    own = {digest for batches in replicas.values() for batch in batches for digest in batch.images}
+    golden = {digest for number in range(len(stream.forms)) for digest in image_digests(stream.batch(number))}
+    return not (own <= golden or golden <= own)
 
 
 def hides_its_samples(reader: Reader, stream: Stream) -> bool:

@@ -39,6 +39,20 @@ def test_a_run_is_fed_though_the_models_first_input_is_the_goldens(against, form
     assert has_only_its_scale_wrong(report := verify(1, 4, 2, "scaled")), report
 
 
+@pytest.mark.parametrize("form", ["teacher", "own_labels"])
+def test_a_call_before_training_has_the_goldens_weights(against, form):
+    verify = against(form)
+    assert (report := verify(2, 4, 1, "blocks", "other_start")).passed, report
+    assert has_only_its_scale_wrong(report := verify(1, 8, 1, "scaled", "other_start")), report
+
+
+def test_noise_that_the_loop_draws_from_numpy_could_not_run(against):
+    verify = against("target", "numpy")
+    report = verify(2, 4, 1)
+    assert report.verdict == "error" and "cannot replay" in report.reason, report
+    assert has_only_its_scale_wrong(report := verify(1, 8, 1, "scaled")), report
+
+
 def test_other_labels_for_the_goldens_inputs_are_not_fed_away(against):
     report = against("captions", "plain")(2, 4, 1, "mislabelled")
     assert report.verdict == "fail", report

@@ -4,6 +4,8 @@ prompt      gives the model the same prompt first for every image, and noise
 captions    gives the model a caption first, and an image that its loader has augmented
 noise       draws noise before the call, and gives it as a second argument
 target      draws noise before the call, and uses it only in the loss
+teacher     calls a frozen module with random weights first
+own_labels  calls the model without gradients first, for its labels
 boxes       has a varying number of labels for each image, and these first
 list        is a list of images
 object      is an object of the script's own
@@ -15,6 +17,7 @@ With the word `blocks`, ranks have other samples than one rank has.
 import os
 import sys
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -74,14 +77,24 @@ def collate(numbers):
 def logits_of(model, images):
     if form == "captions":
         return model(*images)
+    if form == "teacher":
+        return model(teacher(images))
+    if form == "own_labels":
+        with torch.no_grad():
+            guess = model(images.flip(1))
+        return model(images) + guess
     if form not in ("prompt", "noise", "target"):
         return model(images)
     noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)
+    if "numpy" in words:
+        noise = torch.from_numpy(np.random.randn(*images.shape)).float()
     if form == "prompt":
         return model(torch.arange(6).expand(len(images), 6), images + noise)
     return model(images, noise) if form == "noise" else model(images) + noise.flatten(1)[:, :5]
 
 
+torch.manual_seed(5 if "other_start" in words else 0)
+teacher = nn.Conv2d(3, 3, 1).requires_grad_(False) if form == "teacher" else None
 model = nn.parallel.DistributedDataParallel(Model()) if world > 1 else Model()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 torch.manual_seed(1 + rank)

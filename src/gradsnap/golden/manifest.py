@@ -200,7 +200,8 @@ class CommandEntry:
     loader_feedable: bool = False
     idle_numbers: list[str] = field(default_factory=list)  # scalars that stayed behind then, to no effect
     draws_in_model: bool = False  # whether some of the stored draws come once the model has been called
-    random: bool = False  # the model draws numbers that matter and cannot be fed
+    random: bool = False  # it draws numbers that matter and cannot be fed
+    calls_model_early: bool = False  # without gradients, before a step trains it, as for pseudo-labels
     # The 16-bit dtypes that a model with fp32 weights casts to by itself. None if such casts were not lifted.
     casts_down: list[str] | None = None
     start: StartEntry | None = None

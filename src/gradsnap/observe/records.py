@@ -153,9 +153,11 @@ class StepRecord:
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
     token_weights: list[float] = field(default_factory=list)  # of one target in each backward pass
     targets: list[int] = field(default_factory=list)  # how many each of those had
+    called_early: bool = False  # the model was called without gradients before it was trained
     validated: bool = False  # the model was called in eval mode, without gradients
     model_gave_loss: bool = False
     model_drew: bool = False  # random numbers
+    loop_drew: bool = False  # from numpy or `random`, between a loader's batch and its backward pass
     had_dropout: bool = False
     dropout_rates: dict[str, set[float]] = field(default_factory=dict)  # asked for, by where they are set
     branches: dict[str, bool] = field(default_factory=dict)  # of the loss, and whether each acted

@@ -199,10 +199,10 @@ class ScriptHooks:
         atexit.register(self._at_exit)
 
     def _lend_weights(self, called: nn.Module) -> None:
-        from gradsnap.sources.command.placing.lending import lend_frozen_weights
+        from gradsnap.sources.command.placing.lending import lend_weights
 
         optimized = self.engine_tensors() or self._optimized()
-        self._loans.callback(lend_frozen_weights(self.plan, self.folder, optimized, called))
+        self._loans.callback(lend_weights(self.plan, self.folder, optimized, called))
 
     def _at_exit(self) -> None:
         with self._ours():

@@ -206,21 +206,27 @@ class RecordedCommand(contextlib.ExitStack):
         )
         return None
 
+    def _draws_matter(self, reader: Reader, calibration: Calibration) -> bool:
+        """Those that cannot be replayed. Many models draw for a layer drop that is zero."""
+        if not any(rank.model_drew for rank in self._results.records[0]):
+            # Its loop's draws cannot be tried apart from its loader's.
+            drew = any(rank.loop_drew for rank in self._results.records[-1])
+            return drew and bool(training_batches(self._steps))
+        self._progress("Running the command again, to see whether the model's random numbers matter")
+        probe = few_probes(self.noises(), self.finest)[0]
+        plan = dataclasses.replace(self.plan, steps=1, probe=probe, redraws=True)
+        plan = with_feed(plan, deal_draws(reader, self._steps), self._manifest)
+        return not calibration.is_rounding(calibration.errors_under(plan), 1)
+
     def examine(self, reader: Reader, calibration: Calibration) -> None:
         manifest, recorded = reader.manifest, reader.manifest.command
         assert recorded is not None
         self._traces.write(reader)
         recorded.start = self._find_draws()
-        # Many models draw for a layer drop that is zero. One that was fed has matched under other seeds.
-        was_fed = recorded.feedable or recorded.loader_feedable
-        if not was_fed and any(rank.model_drew for rank in self._results.records[0]):
-            self._progress("Running the command again, to see whether the model's random numbers matter")
-            probe = few_probes(self.noises(), self.finest)[0]
-            plan = dataclasses.replace(self.plan, steps=1, probe=probe, redraws=True)
-            plan = with_feed(plan, deal_draws(reader, self._steps), manifest)
-            if not calibration.is_rounding(calibration.errors_under(plan), 1):
-                recorded.random = True
-                manifest.warnings.append(f"{RANDOM} So only runs with the reference's layout can match.")
+        # One that was fed has matched, though its draws fell on other samples.
+        if not (recorded.feedable or recorded.loader_feedable) and self._draws_matter(reader, calibration):
+            recorded.random = True
+            manifest.warnings.append(f"{RANDOM} So only runs with the reference's layout can match.")
         if self.finest != "fp32":
             manifest.warnings.append(
                 f"The command computes in {manifest.reference['dtype']}, which gradsnap cannot turn off, so this "

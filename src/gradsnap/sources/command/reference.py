@@ -206,6 +206,8 @@ def _describe(starts: list[Start], steps: list[list[StepRecord]], text: str) -> 
         even_tokens=list(map(even_tokens, steps)),
         settings=describe_settings(steps),
         exact_norms=True,
+        # The first step's early calls came before it was watched.
+        calls_model_early=any(rank.called_early for ranks in steps[1:2] for rank in ranks),
         setup=join_setups(steps[0]),
         targets=[[count for rank in ranks for count in rank.targets] for ranks in steps],
     )

@@ -212,7 +212,9 @@ class Watcher:
         return self._probe.arithmetic(self._binding.weights_in_use(), is_captured)
 
     def note_evaluation(self, module: nn.Module) -> None:
-        self.record.validated |= not module.training and any(p.requires_grad for p in module.parameters())
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            self.record.validated |= not module.training
+            self.record.called_early |= not (self.record.backwards or self._awaits_backward)
 
     def take_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, SampleIndex]:
         """Of an outermost call in training: those to call it with, and the samples that they hold."""
@@ -281,6 +283,7 @@ class Watcher:
         if self._read - self._stepped:
             self._read, self._norms = set(self._stepped), []
         self._undo, self._awaits_backward = [], False
+        self.record.loop_drew |= self._intake.has_drawn_since_loading()
         if self._draws is not None:
             self._draws.after_call = False
         embeddings, self._embeddings = self._embeddings, []

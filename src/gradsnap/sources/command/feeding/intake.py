@@ -33,6 +33,7 @@ from gradsnap.sources.command.feeding.batches import (
 )
 from gradsnap.sources.command.feeding.stream import Stream
 from gradsnap.sources.command.patching import after_import, wrap
+from gradsnap.sources.command.seeds import python_generators
 
 # A pass that gives this much with no training in between is for something else, such as the data's statistics.
 _MOST_IDLE_BATCHES, _MOST_IDLE_BYTES = 4096, 2**31
@@ -76,6 +77,7 @@ class Intake:
         self._waiting: dict[int, _Pass] = {}
         self._fetching = threading.local()
         self._stream = functools.lru_cache(8)(lambda at, source: Stream(self.reader, at, source))
+        self._generators: int | None = None  # as a reference's last batch left them
         self.taken = Taken()
 
     @functools.cached_property
@@ -134,6 +136,7 @@ class Intake:
         current.idle_batches += 1
         current.idle_bytes += sum(values.nbytes for values in leaves.values())
         if self._plan.golden is None:
+            self._generators = python_generators()
             self.taken.batches[at] = {path: values.to("cpu", copy=True) for path, values in leaves.items()}
         if (dealt := self._dealt("loader", at)) is None:
             return batch
@@ -148,6 +151,9 @@ class Intake:
     def _dealt(self, at: str, where: tuple[int, int]) -> Dealt | None:
         feed = self._plan.feed
         return feed.batches[place()[0]].get(where) if feed and feed.at == at else None
+
+    def has_drawn_since_loading(self) -> bool:
+        return self._generators is not None and self._generators != python_generators()
 
     def note_training(self) -> None:
         """A pass that has ended by now was a validation, and one that another has followed was a peek."""

@@ -1,4 +1,4 @@
-"""A step may call its teacher before its model, and so before the golden's weights have been put in."""
+"""A step may call a teacher, or its model without gradients, before the golden's weights have been put in."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.golden.keys import key_of
+from gradsnap.golden.manifest import Manifest
 from gradsnap.observe.plan import Plan
 from gradsnap.observe.snapshot.loading import overwrite
 from gradsnap.observe.snapshot.parameters import Parameters
@@ -18,15 +19,11 @@ from gradsnap.sources.command.discovery import find_trained
 from gradsnap.sources.command.sinks import MeasuringSink
 
 
-def lend_frozen_weights(
-    plan: Plan, folder: Path, optimized: list[Tensor], called: nn.Module
-) -> Callable[[], None]:
-    """Put in the golden's random frozen weights. What is returned brings the script's own back, to be judged."""
+def lend_weights(plan: Plan, folder: Path, optimized: list[Tensor], called: nn.Module) -> Callable[[], None]:
+    """Put in the golden's random weights. What is returned brings the script's own back, to be judged."""
     sink, lent = MeasuringSink(plan, folder), Snapshot()
     manifest, mapping = sink.manifest, load_mapping(plan)
-    drawn = manifest.command.start.draws if manifest.command and manifest.command.start else {}
-    wanted = {name for name, p in manifest.parameters.items() if p.gradient == "frozen" and name in drawn}
-    wanted = {name for name in wanted if manifest.tensors[key_of("weight", name)].has_values}
+    wanted = _wanted(plan, manifest)
     if wanted:
         # The model may not be ready. If it never is, the start of training says so.
         with contextlib.suppress(CouldNotRun, InputError):
@@ -47,3 +44,15 @@ def lend_frozen_weights(
                 values.copy_(before)
 
     return take_back
+
+
+def _wanted(plan: Plan, manifest: Manifest) -> set[str]:
+    if (recorded := manifest.command) is None:
+        return set()
+    if plan.probe and plan.feed:  # it has other seeds, and which weights depend on those is not yet known
+        drawn = set(manifest.parameters)
+    else:
+        drawn = set(recorded.start.draws if recorded.start else ()) & manifest.parameters.keys()
+    if not recorded.calls_model_early:
+        drawn = {name for name in drawn if manifest.parameters[name].gradient == "frozen"}
+    return {name for name in drawn if manifest.tensors[key_of("weight", name)].has_values}

@@ -20,7 +20,9 @@ def against(on, tmp_path):
     """Records a form on one rank. Gives a function from a candidate's layout to its report."""
 
     def record(form, *words):
-        gradsnap.record(tmp_path, command=on(1, SCRIPT, form, 8, 1, *words), calibrate="fp32", steps=2)
+        gradsnap.record(
+            tmp_path, command=on(1, SCRIPT, form, 8, 1, *words), calibrate="fp32", steps=2, force=True
+        )
         return lambda ranks, *layout: gradsnap.verify(
             tmp_path, command=on(ranks, SCRIPT, form, *layout, *words)
         )[0]
@@ -44,6 +46,14 @@ def test_a_call_before_training_has_the_goldens_weights(against, form):
     verify = against(form)
     assert (report := verify(2, 4, 1, "blocks", "other_start")).passed, report
     assert has_only_its_scale_wrong(report := verify(1, 8, 1, "scaled", "other_start")), report
+
+
+def test_noise_that_comes_again_is_not_fed_away(against):
+    verify = against("prompt")
+    for layout in ((1, 8, 1), (1, 4, 2)):
+        report = verify(*layout, "reseeds")
+        assert (report.verdict, report.diagnosis[0].cause) == ("fail", "draws"), report
+    assert (report := against("prompt", "reseeds")(1, 4, 2)).passed, report
 
 
 def test_noise_that_the_loop_draws_from_numpy_could_not_run(against):

@@ -85,6 +85,8 @@ def logits_of(model, images):
         return model(images) + guess
     if form not in ("prompt", "noise", "target"):
         return model(images)
+    if "reseeds" in words:
+        torch.manual_seed(7)
     noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)
     if "numpy" in words:
         noise = torch.from_numpy(np.random.randn(*images.shape)).float()

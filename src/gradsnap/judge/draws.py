@@ -10,9 +10,10 @@ from gradsnap.observe.records import DrawsRecord, StepRecord
 _NO_ACCIDENT = 40  # bits
 
 
-def judge_draws(records: dict[int, list[StepRecord]]) -> list[TensorResult]:
-    """A failure, named after its cause, if replicas draw alike for different samples."""
-    found = _equal_draws([[rank.draws or DrawsRecord() for rank in ranks] for ranks in records.values()])
+def judge_draws(manifest: Manifest, records: dict[int, list[StepRecord]]) -> list[TensorResult]:
+    """A failure, named after its cause, if different samples get the same draws."""
+    steps = [[rank.draws or DrawsRecord() for rank in ranks] for ranks in records.values()]
+    found = _equal_draws(steps) or _repeated_draws(manifest, steps)
     return [TensorResult(key_of("setting", "draws"), "fail", [Check("draws", 1, 0, found)])] if found else []
 
 
@@ -25,12 +26,33 @@ def _equal_draws(steps: list[list[DrawsRecord]]) -> str | None:
             mine, theirs = (
                 [d for step in side for d in step.own.get(signature, [])] for side in (one, other)
             )
-            if mine == theirs and sum(bits for _, bits in mine) >= _NO_ACCIDENT:
+            are_equal = [draw.digest for draw in mine] == [draw.digest for draw in theirs]
+            if are_equal and sum(draw.bits for draw in mine) >= _NO_ACCIDENT:
                 return (
                     f"ranks {first} and {second} have different samples, and their draws are equal: "
                     f"{_described(signature)}. Add the data-parallel rank to the seed"
                 )
     return None
+
+
+def _repeated_draws(manifest: Manifest, steps: list[list[DrawsRecord]]) -> str | None:
+    """On one rank. A draw that is made again for the same samples is a recomputation."""
+    for rank in zip(*steps, strict=True):
+        for signature in rank[0].own:
+            drawn = {(step, draw) for step, own in enumerate(rank) for draw in own.own.get(signature, [])}
+            digests = [draw.digest for _, draw in drawn if draw.bits >= _NO_ACCIDENT]
+            if len(set(digests)) < len(digests) and not _is_fixed(manifest, signature):
+                return (
+                    f"different samples get the same draws, time after time: {_described(signature)}. Do not seed or "
+                    "restore the generator inside the loop"
+                )
+    return None
+
+
+def _is_fixed(manifest: Manifest, signature: str) -> bool:
+    """Whether the reference too draws the same in each step."""
+    keys = [key for key in manifest.keys("draw") if parse_key(key).name == f"0/{signature}"]
+    return len(keys) > 1 and len({tuple(manifest.tensors[key].checksums) for key in keys}) == 1
 
 
 def other_parameters(manifest: Manifest, step: int, records: list[StepRecord]) -> str | None:

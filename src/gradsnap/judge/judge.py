@@ -69,7 +69,7 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
             )
     comparison.tensors += judge_scales(judgement.records)
     if any(rank.draws for ranks in judgement.records.values() for rank in ranks):
-        comparison.tensors += judge_draws(judgement.records)
+        comparison.tensors += judge_draws(reader.manifest, judgement.records)
     if last.problem is not None:
         if not judgement.failed:
             raise last.problem

@@ -94,6 +94,12 @@ class DropoutRecord:
         return 4 * self.rounding
 
 
+class OwnDraw(NamedTuple):
+    digest: int
+    bits: float  # at least how many were random in it
+    sample: int  # the golden's number for the first that it was for
+
+
 @dataclass
 class DrawsRecord:
     """A draw's signature is its module, its distribution with the shape of a row, and its parameters."""
@@ -102,8 +108,7 @@ class DrawsRecord:
     samples: list[int] = field(default_factory=list)  # the golden's, whose draws this rank was given
     dealt: set[str] = field(default_factory=set)  # the golden's keys of those
     unmatched: set[str] = field(default_factory=set)  # signatures of which the golden had none to give
-    # By signature, those that were replaced: a digest of each, and at least how many bits were random in it.
-    own: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    own: dict[str, list[OwnDraw]] = field(default_factory=dict)  # by signature, those that were replaced
 
 
 class Mark(NamedTuple):

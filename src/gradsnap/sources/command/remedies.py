@@ -182,7 +182,7 @@ class _Feeding:
     def after(self, feed: Feed) -> Feed | Cause | None:
         """A run that was fed has differed all the same."""
         manifest, records = self._reader.manifest, self._judgement.records
-        if wrong := judge_draws(records):
+        if wrong := judge_draws(manifest, records):
             return Cause("draws", wrong[0].checks[0].where)
         if text := other_parameters(manifest, self._step, records[self._step]):
             return Cause("draws", text)

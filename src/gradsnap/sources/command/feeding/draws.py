@@ -17,7 +17,7 @@ from gradsnap.frameworks.walking import named_modules
 from gradsnap.golden.keys import parse_key
 from gradsnap.observe.instruments.dropout import generator_states
 from gradsnap.observe.plan import Plan
-from gradsnap.observe.records import DrawsRecord
+from gradsnap.observe.records import DrawsRecord, OwnDraw
 from gradsnap.sources.command.channel import place
 from gradsnap.sources.command.feeding.intake import Intake
 from gradsnap.sources.command.operator_mode import OperatorMode
@@ -110,8 +110,8 @@ class Draws(OperatorMode):
             return None
         self._taken[key] += len(own)
         self.record.dealt.add(key)
-        if len(drawn) < len(whole) and (bits := _bits(drawn, signature)):
-            self.record.own.setdefault(signature, []).append((_digest(drawn), bits))
+        if bits := _bits(drawn, signature):
+            self.record.own.setdefault(signature, []).append(OwnDraw(_digest(drawn), bits, own[0]))
         return whole.unflatten(0, (total, rows))[own].flatten(0, 1)
 
 

@@ -56,3 +56,11 @@ def test_an_average_that_is_made_after_the_first_update_is_compared(tmp_path):
         assert report.passed and len(averages(report, "pass")) == 8, report
         (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "late", "no_norm"))
         assert averages(report, "fail") == {"3.weight"}, report
+
+
+def test_a_teachers_wrong_average_is_the_cause_of_the_wrong_loss(tmp_path):
+    with serve() as on:
+        golden = gradsnap.record(tmp_path, command=on(1, SCRIPT, "teaches"), calibrate="fp32", steps=3)
+        (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "teaches", "no_norm"))
+    assert {tensor.name: tensor.status for tensor in report.tensors}["step2/loss"] == "fail"
+    assert [found.cause for found in report.diagnosis] == ["average"], report

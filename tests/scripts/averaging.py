@@ -46,6 +46,8 @@ if "in_a_list" in words:
 optimizer = torch.optim.AdamW(trained, 1e-3)
 for step, batch in enumerate(torch.randn(200, 16, 12)):
     x, y = batch[rank::world].split([8, 4], 1)
+    if "teaches" in words:
+        y = y + average(x)
     nn.functional.mse_loss(wrapped(x), y).backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -74,8 +74,8 @@ def causes_in_a_script(judgement: Judgement) -> list[Cause]:
     if idle := sorted(unread.intersection(set().union(*(rank.unoptimized for rank in ranks)))):
         text = f"no optimizer holds {first_few(idle)}, which the reference trains. Make it after sharding the model"
         cause: Cause | None = Cause("optimizer", f"{text}, and before any forward pass")
-    elif wrong and all(key.kind == "average" for key in wrong):
-        text = f"only the moving average of the weights differs, for {first_few([key.name for key in wrong])}"
+    elif averages := [key.name for key in wrong if key.kind == "average"]:  # a teacher's moves the loss too
+        text = f"the moving average of the weights differs, for {first_few(averages)}"
         cause = Cause("average", f"{text}. Its decay is another, or it is updated at other times")
     elif failure.phase.kinds == OPTIMIZER_KINDS:
         cause = _learning_rate(ranks, recorded.learning_rates[step - 1], recorded.scheduler_steps[step - 1])

@@ -78,7 +78,9 @@ def judge(reader: Reader, runs: Sequence[Run], rule: Rule) -> Judgement:
     judged_gradients = any(parse_key(tensor.name).kind == "grad" for tensor in comparison.tensors)
     if dtype == "fp8" and "fp8" not in judgement.observed.compute and judged_gradients:
         judgement.unexercised.append(_NO_FP8)
-    if any(parse_key(t.name).kind == "average" and t.status == "not_given" for t in comparison.tensors):
+    not_given = (parse_key(tensor.name) for tensor in comparison.tensors if tensor.status == "not_given")
+    averaged = (reader.manifest.parameters[key.name] for key in not_given if key.kind == "average")
+    if any(parameter.gradient == "recorded" for parameter in averaged):
         judgement.unexercised.append(_NO_AVERAGE)
     if comparison.verdict()[0] == "fail":
         judgement.objection = _objection(judgement)

@@ -56,11 +56,16 @@ def test_noise_that_comes_again_is_not_fed_away(against):
     assert (report := against("prompt", "reseeds")(1, 4, 2)).passed, report
 
 
-def test_noise_that_the_loop_draws_from_numpy_could_not_run(against):
-    verify = against("target", "numpy")
+@pytest.mark.parametrize("word", ["numpy", "twice"])
+def test_noise_that_cannot_be_replayed_could_not_run(against, word):
+    verify = against("target", word)
     report = verify(2, 4, 1)
     assert report.verdict == "error" and "cannot replay" in report.reason, report
     assert has_only_its_scale_wrong(report := verify(1, 8, 1, "scaled")), report
+
+
+def test_an_argument_may_be_sparse(against):
+    assert (report := against("sparse")(2, 4, 1, "blocks")).passed, report
 
 
 def test_other_labels_for_the_goldens_inputs_are_not_fed_away(against):

@@ -6,6 +6,7 @@ noise       draws noise before the call, and gives it as a second argument
 target      draws noise before the call, and uses it only in the loss
 teacher     calls a frozen module with random weights first
 own_labels  calls the model without gradients first, for its labels
+sparse      gives the model a sparse matrix too
 boxes       has a varying number of labels for each image, and these first
 list        is a list of images
 object      is an object of the script's own
@@ -50,6 +51,8 @@ class Model(nn.Module):
     def forward(self, first, second=None):
         if self.text is not None:
             return self.text(first).mean(1) + self.layers(second)
+        if form == "sparse":
+            return second @ self.layers(first)
         if form == "noise":
             return self.layers(first + second)
         if form == "boxes":
@@ -77,6 +80,8 @@ def collate(numbers):
 def logits_of(model, images):
     if form == "captions":
         return model(*images)
+    if form == "sparse":
+        return model(images, torch.eye(len(images)).to_sparse())
     if form == "teacher":
         return model(teacher(images))
     if form == "own_labels":
@@ -90,6 +95,8 @@ def logits_of(model, images):
     noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)
     if "numpy" in words:
         noise = torch.from_numpy(np.random.randn(*images.shape)).float()
+    if "twice" in words:  # as a discriminator is called, so that a draw is for half the rows
+        return model(images) + model(images.flip(1)) * noise.flatten(1)[:, :5]
     if form == "prompt":
         return model(torch.arange(6).expand(len(images), 6), images + noise)
     return model(images, noise) if form == "noise" else model(images) + noise.flatten(1)[:, :5]

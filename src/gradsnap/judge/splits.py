@@ -10,7 +10,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.golden.task_kinds import TASKS
 from gradsnap.observe.calls import stored_calls
 from gradsnap.observe.contents import StepContents
-from gradsnap.observe.records import StepRecord
+from gradsnap.observe.records import IN_THE_LOSS, StepRecord
 from gradsnap.observe.samples import KnownSamples
 
 RANDOM = "The command draws random numbers that gradsnap cannot replay, such as numpy's."
@@ -76,8 +76,13 @@ def split_objection(reader: Reader, golden: str, step: int, ranks: list[StepReco
 
 
 def _other_number_of_parts(reader: Reader, step: int, ranks: list[StepRecord]) -> int | None:
-    """Of a command that has a batch of the golden's size, whether or not its rows are samples."""
-    if reader.manifest.command is None:
+    """Of a command that has a batch of the golden's size, whether or not its rows are samples.
+
+    Only with batch norm or a contrastive loss. Any other rows that interact may be the steps of time.
+    """
+    recorded, buffers = reader.manifest.command, reader.manifest.buffers
+    has_batch_norm = any(name.endswith("running_mean") for name in buffers)
+    if recorded is None or not (has_batch_norm or recorded.interacting_module == IN_THE_LOSS):
         return None
     contents = StepContents(reader, step, ranks)
     return contents.calls if contents.are_as_large and contents.calls != contents.golden_calls else None

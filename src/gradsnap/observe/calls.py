@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import itertools
-from collections import defaultdict
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from gradsnap.golden.keys import parse_key
@@ -37,13 +38,25 @@ def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "") ->
         new[key] = change(inner, item) if is_number else map_leaves(item, change, inner)
     if all(new[key] is item for key, item in old.items()):
         return value
-    kind: Any = type(value)
-    if isinstance(value, list | tuple):
-        return getattr(kind, "_make", kind)(new.values())
-    if is_record and not isinstance(value, Mapping):
-        vars(changed := copy.copy(value)).update(new)
-        return changed
-    return kind(value.default_factory, new) if isinstance(value, defaultdict) else kind(new)
+    return _with_items(value, new)
+
+
+def _with_items(container: Any, items: dict[Any, Any]) -> Any:
+    """A copy where that is possible, since a subclass's constructor may take anything."""
+    if isinstance(container, tuple):
+        return getattr(container, "_make", type(container))(items.values())
+    if isinstance(container, Mapping) and not isinstance(container, dict | UserDict):
+        return type(container)(items)  # type: ignore[call-arg]
+    changed = copy.copy(container)
+    if isinstance(changed, list | dict | UserDict):
+        for key, item in items.items():
+            changed[key] = item
+    if not isinstance(
+        changed, UserDict
+    ):  # a record's fields, or a dict's items where they are attributes too
+        attributes = getattr(changed, "__dict__", {})
+        attributes.update({key: item for key, item in items.items() if key in attributes})
+    return changed
 
 
 def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
@@ -64,11 +77,18 @@ def call_of(arguments: dict[Any, Any]) -> Call:
             key: getattr(value, "__dict__", None) for key, value in arguments.items() if _is_a_batch(value)
         }
         map_tensors(objects, found.setdefault)
-    found = {path: values for path, values in found.items() if values.ndim and type(values) is Tensor}
+    found = {
+        path: values for path, values in found.items() if is_dense(values) and values.ndim and values.numel()
+    }
     if not found or any(values.requires_grad for values in found.values()):
         return {}
     first = main_input(found)
     return {path: found[path] for path in (first, *found) if len(found[path]) == len(found[first])}
+
+
+def is_dense(values: Tensor) -> bool:
+    """A plain tensor, whose rows can be read and cut."""
+    return type(values) is Tensor and values.layout == torch.strided and not values.is_nested
 
 
 def _is_a_batch(value: object) -> bool:
@@ -105,6 +125,8 @@ def fingerprints(call: Call) -> list[Fingerprint]:
     if not call:
         return []
     values = next(iter(call.values())).detach()
+    if values.is_complex():
+        values = torch.view_as_real(values)
     if values.is_floating_point() or values.ndim != 2:
         return list(map(tuple, project(values.reshape(len(values), -1).float(), _FINGERPRINT_WIDTH).tolist()))
     beside = {path.rpartition(".")[2]: v.cpu() for path, v in call.items() if v.shape == values.shape}

@@ -6,6 +6,7 @@ A batch may be a list of images, have its time axis first, or hold the nodes of 
 import math
 import re
 
+import numpy as np
 import torch
 
 from gradsnap.golden.reader import Reader
@@ -25,12 +26,13 @@ def main_inputs(call: Call) -> Call:
 
 
 def contents_of(call: Call) -> Contents:
-    size, checksum = 0, 0.0
+    size, checksum = 0, 0j
     for values in main_inputs(call).values():
         # In bf16, since one layout may cast its inputs and another may not.
-        codes = values.bfloat16().view(torch.int16) if values.is_floating_point() else values
+        codes = values.bfloat16().view(torch.int16) if values.is_floating_point() else values.real.short()
+        counts = np.bincount(codes.numpy().view(np.uint16).ravel())
         size += values.numel()
-        checksum += float(codes.double().sin().sum())
+        checksum += complex(*(counts @ np.sin(np.arange(len(counts)) * pace) for pace in (1.0, math.e)))
     return Contents(size, checksum)
 
 
@@ -44,4 +46,5 @@ class StepContents:
         size, golden_size = (sum(each.size for each in side) for side in (own, golden))
         apart = sum(each.checksum for each in own) - sum(each.checksum for each in golden)
         self.are_as_large = 0 < max(size, golden_size) <= MOST_SIZE_RATIO * min(size, golden_size)
-        self.are_the_same = 0 < size == golden_size and abs(apart) <= _SAME_CHECKSUM * math.sqrt(size)
+        # Zeros add nothing, so padding with them does not count.
+        self.are_the_same = self.are_as_large and abs(apart) <= _SAME_CHECKSUM * math.sqrt(size)

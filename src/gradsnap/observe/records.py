@@ -47,7 +47,7 @@ class Contents(NamedTuple):
     """The values that a forward pass was given, in any order and shape. Both parts add up over micro-batches."""
 
     size: int
-    checksum: float
+    checksum: complex  # two sums, since one would often match by chance
 
 
 class Moments(NamedTuple):

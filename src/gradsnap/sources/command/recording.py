@@ -69,6 +69,7 @@ class RecordedCommand(contextlib.ExitStack):
         self.finest = PRECISIONS[self._manifest.reference["dtype"]].noise
         self._steps = dict(enumerate(results.steps, 1))
         self._feeds: list[Feed] = []  # that have not been tried
+        self._stored_all_draws = True
 
     def write_reference(self) -> Reader:
         """While the first probe starts, for that takes longer."""
@@ -147,7 +148,7 @@ class RecordedCommand(contextlib.ExitStack):
 
     def _store_draws(self, steps: Steps) -> None:
         """The first probe has the reference's seeds, and unlike the reference, may be slowed by the watch on them."""
-        write_draws(Writer(self._folder, self._manifest), steps)
+        self._stored_all_draws = write_draws(Writer(self._folder, self._manifest), steps)
         assert self._manifest.command is not None
         in_model = any(rank.record.draws and rank.record.draws.in_model for rank in steps[1])
         self._manifest.command.draws_in_model = in_model and bool(self._manifest.keys("draw"))
@@ -211,7 +212,7 @@ class RecordedCommand(contextlib.ExitStack):
         if not any(rank.model_drew for rank in self._results.records[0]):
             # Its loop's draws cannot be tried apart from its loader's.
             drew = any(rank.loop_drew for rank in self._results.records[-1])
-            return drew and bool(training_batches(self._steps))
+            return (drew or not self._stored_all_draws) and bool(training_batches(self._steps))
         self._progress("Running the command again, to see whether the model's random numbers matter")
         probe = few_probes(self.noises(), self.finest)[0]
         plan = dataclasses.replace(self.plan, steps=1, probe=probe, redraws=True)

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gradsnap.observe.calls import IGNORE, main_input, map_leaves
+from gradsnap.observe.calls import IGNORE, is_dense, main_input, map_leaves
 from gradsnap.observe.contents import main_inputs
 
 Leaves = dict[str, Tensor]  # by their paths. The first has a row for each sample
@@ -53,7 +53,7 @@ def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:
         values = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
         if not isinstance(values, Tensor):
             numbers[path] = float(values)
-        elif type(values) is Tensor and values.layout == torch.strided and not values.is_nested:
+        elif is_dense(values):
             if values.ndim:
                 leaves[path] = values.detach()
             elif not values.is_complex():
@@ -61,9 +61,9 @@ def leaves_of(batch: Any) -> tuple[Leaves, dict[str, float]]:
         return value
 
     map_leaves(batch, keep)
-    if leaves:
-        leaves = {path: leaves[path] for path in (main_input(leaves), *leaves)}
-    return leaves, numbers
+    if not (filled := {path: values for path, values in leaves.items() if values.numel()}):
+        return {}, numbers
+    return {path: leaves[path] for path in (main_input(filled), *leaves)}, numbers
 
 
 def with_leaves(batch: Any, leaves: Leaves, numbers: dict[str, float]) -> Any:

@@ -46,21 +46,28 @@ def _write(writer: Writer, prefix: str, leaves: Leaves) -> None:
             writer.add_compactly("inputs", f"{prefix}/{order}/{path}", values)
 
 
-def write_draws(writer: Writer, steps: Steps) -> None:
+def write_draws(writer: Writer, steps: Steps) -> bool:
+    """Returns whether all could be stored."""
+    are_all = True
     for step, ranks in steps.items():
         replicas = replicas_of([rank.taken.called for rank in ranks])
         sizes = [[len(batch.digests) for batch in batches] for batches in replicas.values()]
         drawn = [_by_signature(steps, step, group[0]) for group in replicas]
         found = {}
         for signature in drawn[0] if drawn else {}:
-            for number, whole in enumerate(_joined([own.get(signature, []) for own in drawn], sizes)):
+            joined = _joined([own.get(signature, []) for own in drawn], sizes)
+            are_all &= bool(joined)
+            for number, whole in enumerate(joined):
                 found[key_of("draw", f"{number}/{signature}", step)] = whole
         forms = (form for batches in replicas.values() for batch in batches for form in batch.forms.values())
         samples = sum(math.prod(form.shape) for form in forms)
         if sum(map(Tensor.numel, found.values())) <= max(_MOST_DRAWN, _MOST_DRAWN_TO_SAMPLES * samples):
             for key, whole in found.items():
                 writer.add_compactly("draws", key, whole)
+        else:
+            are_all = False
     writer.flush()
+    return are_all
 
 
 def _by_signature(steps: Steps, step: int, rank: int) -> dict[str, list[Tensor]]:

@@ -64,3 +64,13 @@ def test_a_teachers_wrong_average_is_the_cause_of_the_wrong_loss(tmp_path):
         (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "teaches", "no_norm"))
     assert {tensor.name: tensor.status for tensor in report.tensors}["step2/loss"] == "fail"
     assert [found.cause for found in report.diagnosis] == ["average"], report
+
+
+def test_an_average_is_not_called_missing_for_a_weight_that_gets_no_gradient(tmp_path):
+    with serve() as on:
+        golden = gradsnap.record(
+            tmp_path, command=on(1, SCRIPT, "cancels", "in_a_list"), calibrate="fp32", steps=3
+        )
+        (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "cancels", "in_a_list"))
+    assert report.passed and averages(report, "not_given") == {"0.bias"}, report
+    assert "moving average" not in " ".join(report.unexercised), report

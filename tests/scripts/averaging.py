@@ -49,6 +49,8 @@ for step, batch in enumerate(torch.randn(200, 16, 12)):
     if "teaches" in words:
         y = y + average(x)
     nn.functional.mse_loss(wrapped(x), y).backward()
+    if "cancels" in words:  # as DINO does for its last layer
+        layers[0].bias.grad = None
     optimizer.step()
     optimizer.zero_grad()
     if ("first_rank" in words and rank > 0) or ("stops" in words and step >= 5):

@@ -15,6 +15,7 @@ from gradsnap.golden.keys import parse_key
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.instruments.projection import project
 from gradsnap.observe.records import Fingerprint
+from gradsnap.observe.snapshot.buffers import as_real
 
 Call = dict[str, Tensor]  # the arguments of one forward pass that have a row for each sample, by their paths
 IGNORE = -100  # the label of a token that has no target
@@ -51,9 +52,8 @@ def _with_items(container: Any, items: dict[Any, Any]) -> Any:
     if isinstance(changed, list | dict | UserDict):
         for key, item in items.items():
             changed[key] = item
-    if not isinstance(
-        changed, UserDict
-    ):  # a record's fields, or a dict's items where they are attributes too
+    if not isinstance(changed, UserDict):
+        # A record's fields, or a dict's items where they are attributes too.
         attributes = getattr(changed, "__dict__", {})
         attributes.update({key: item for key, item in items.items() if key in attributes})
     return changed
@@ -124,9 +124,7 @@ def fingerprints(call: Call) -> list[Fingerprint]:
     """One for each sample, whatever the padding and packing."""
     if not call:
         return []
-    values = next(iter(call.values())).detach()
-    if values.is_complex():
-        values = torch.view_as_real(values)
+    values = as_real(next(iter(call.values())).detach())
     if values.is_floating_point() or values.ndim != 2:
         return list(map(tuple, project(values.reshape(len(values), -1).float(), _FINGERPRINT_WIDTH).tolist()))
     beside = {path.rpartition(".")[2]: v.cpu() for path, v in call.items() if v.shape == values.shape}

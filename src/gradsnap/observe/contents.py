@@ -18,7 +18,7 @@ MOST_SIZE_RATIO = 1.4  # between two batches of as many samples, where samples d
 _SAME_CHECKSUM = 0.02
 
 
-def main_inputs(call: Call) -> Call:
+def first_and_alike(call: Call) -> Call:
     """Its first tensor, and any like it in the same list."""
     roles = {path: (re.sub(r"\.\d+", ".", path), values.dtype, values.ndim) for path, values in call.items()}
     first = next(iter(roles.values()))
@@ -27,7 +27,7 @@ def main_inputs(call: Call) -> Call:
 
 def contents_of(call: Call) -> Contents:
     size, checksum = 0, 0j
-    for values in main_inputs(call).values():
+    for values in first_and_alike(call).values():
         # In bf16, since one layout may cast its inputs and another may not.
         codes = values.bfloat16().view(torch.int16) if values.is_floating_point() else values.real.short()
         counts = np.bincount(codes.numpy().view(np.uint16).ravel())

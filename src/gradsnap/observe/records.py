@@ -152,9 +152,8 @@ class StepRecord:
     # The forward and backward passes.
     backwards: int = 0
     followed_dry_run: bool = False  # passes before it were left out, since their gradients were zeroed
-    zeroed_unused: bool = (
-        False  # a script with no optimizer read its gradients, and zeroed them with no update
-    )
+    # A script with no optimizer read its gradients, and zeroed them with no update.
+    zeroed_unused: bool = False
     loss: float | None = 0.0  # the sum of what was back-propagated, if that is known
     token_weights: list[float] = field(default_factory=list)  # of one target in each backward pass
     targets: list[int] = field(default_factory=list)  # how many each of those had

@@ -11,7 +11,9 @@ from gradsnap.observe.snapshot.pieces import Snapshot
 
 
 class Samples(Instrument):
-    def __init__(self) -> None:
+    def __init__(self, notes_contents: bool = False) -> None:
+        """Only a command that is judged needs its contents, which take a pass over every value."""
+        self._notes_contents = notes_contents
         self._seen: list[SampleIndex] = []
         self.calls: list[Call] = []  # whose findings were last added
 
@@ -26,5 +28,6 @@ class Samples(Instrument):
         self.calls = [samples.call for samples in seen if samples.call]
         for call in self.calls:
             record.fingerprints += fingerprints(call)
-            record.contents.append(contents_of(call))
+            if self._notes_contents:
+                record.contents.append(contents_of(call))
             record.argument = record.argument or next(iter(call))

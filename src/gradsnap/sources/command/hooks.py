@@ -404,10 +404,8 @@ def _tensors_of(optimizer: Any) -> list[Tensor]:
 
 def _is_empty(values: object) -> bool:
     """Whether it stands for a tensor, and has only a shape."""
-    return (isinstance(values, Tensor) and values.is_meta) or type(values).__name__ in (
-        "FakeTensor",
-        "KerasTensor",
-    )
+    is_symbolic = type(values).__name__ in ("FakeTensor", "KerasTensor")
+    return is_symbolic or (isinstance(values, Tensor) and values.is_meta)
 
 
 def _has_no_values(module: nn.Module) -> bool:

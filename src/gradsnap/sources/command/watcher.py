@@ -97,7 +97,8 @@ class Watcher:
         self._optimizers, self._probe = optimizers, ScriptProbe(plan)
         self._entry: nn.Module | None = None  # the module that is given the samples
         self._last_arguments: dict[Any, Any] = {}  # its last, where the plan tries them again
-        self._calls, self._losses, self._samples = CallTable(), Losses(), Samples()
+        self._calls, self._losses = CallTable(), Losses()
+        self._samples = Samples(notes_contents=plan.golden is not None and plan.probe is None)
         self._in_training_pass, self._in_use, self._schedules = False, WeightsInUse(), Schedules()
         self._before: tuple[Parameters, list[Held], Update] | None = None
         self._operators: Operators | None = None
@@ -223,9 +224,8 @@ class Watcher:
         arguments = dict(enumerate(args)) | kwargs
         self._intake.note_training()
         if self.step == 2 and not (self.record.backwards or self._awaits_backward):
-            self._averages.follow(
-                self._binding.find_copies()
-            )  # Composer makes its own after the first update
+            # Composer makes its own after the first update.
+            self._averages.follow(self._binding.find_copies())
         self._awaits_backward = True
         if module is not self._entry or not (call := call_of(arguments)):
             return args, kwargs, SampleIndex()

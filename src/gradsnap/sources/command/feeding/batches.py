@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from gradsnap.observe.calls import IGNORE, is_dense, main_input, map_leaves
-from gradsnap.observe.contents import main_inputs
+from gradsnap.observe.contents import first_and_alike
 
 Leaves = dict[str, Tensor]  # by their paths. The first has a row for each sample
 
@@ -102,7 +102,7 @@ def digests_of(leaves: Leaves) -> list[int]:
 
 def image_digests(leaves: Leaves) -> tuple[int, ...]:
     """Of the images or features beside the main input. A loader may augment those at random, unlike labels."""
-    main = main_inputs(leaves)
+    main = first_and_alike(leaves)
     others = {path: values for path, values in leaves.items() if path not in main and "mask" not in path}
     images = {
         path: values for path, values in others.items() if values.is_floating_point() and values.ndim > 2

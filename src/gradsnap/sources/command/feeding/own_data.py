@@ -1,6 +1,5 @@
 """Judge the batches that a command took by itself. Feeding would hide what is wrong with them."""
 
-import itertools
 import math
 import statistics
 
@@ -8,7 +7,7 @@ from gradsnap.diagnosis.cause import Cause
 from gradsnap.golden.reader import Reader
 from gradsnap.observe.calls import stored_fingerprints
 from gradsnap.observe.contents import MOST_SIZE_RATIO
-from gradsnap.sources.command.feeding.batches import CannotFeed, Form, digests_of, image_digests
+from gradsnap.sources.command.feeding.batches import CannotFeed, Form, image_digests
 from gradsnap.sources.command.feeding.dealing import Replicas, in_turn, unsharded
 from gradsnap.sources.command.feeding.stream import Stream
 
@@ -38,9 +37,8 @@ def fault_in(replicas: Replicas, stream: Stream) -> Cause | None:
                 f"its samples have '{path}' in the shape {shapes[0]}, and the golden's in {shapes[1]}",
             )
     digests = [digest for batch in own for digest in batch.digests]
-    golden = [digest for number in range(len(stream.forms)) for digest in digests_of(stream.batch(number))]
-    count = min(len(digests), len(golden))
-    distinct, expected = len(set(digests[:count])), len(set(golden[:count]))
+    count = min(len(digests), len(stream.digests))
+    distinct, expected = len(set(digests[:count])), len(set(stream.digests[:count]))
     if count >= _FEWEST_TO_COUNT and distinct <= _LEAST_DISTINCT * expected:
         text = f"samples come again: of the first {count}, only {distinct} differ, and of the golden's, {expected}"
         return Cause("shared_rows", f"{text}. Give each rank and each loader's worker its own share")
@@ -78,7 +76,7 @@ def _require_whole(path: str, own: int, golden: int, replicas: int) -> None:
 def has_the_same_samples(replicas: Replicas, stream: Stream) -> bool:
     """But for those that either side fetched ahead."""
     own = {digest for batches in replicas.values() for batch in batches for digest in batch.digests}
-    golden = {digest for number in range(len(stream.forms)) for digest in digests_of(stream.batch(number))}
+    golden = set(stream.digests)
     return own <= golden or golden <= own
 
 
@@ -92,8 +90,7 @@ def hides_its_samples(reader: Reader, stream: Stream) -> bool:
     """Whether the model's first input is much the same for different samples, as when all have one prompt."""
     steps = range(1, min(2, reader.manifest.steps) + 1)
     given = [row for step in steps for row in stored_fingerprints(reader, step)]
-    loaded = (digest for number in range(len(stream.forms)) for digest in digests_of(stream.batch(number)))
-    return 0 < 2 * len(set(given)) <= len(set(itertools.islice(loaded, len(given))))
+    return 0 < 2 * len(set(given)) <= len(set(stream.digests[: len(given)]))
 
 
 def fault_in_packs(own_tokens: list[int], golden_tokens: list[int]) -> Cause | None:

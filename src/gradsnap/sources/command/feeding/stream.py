@@ -9,6 +9,7 @@ from gradsnap.golden.reader import Reader
 from gradsnap.sources.command.feeding.batches import (
     Form,
     Leaves,
+    digests_of,
     form_of,
     join_packed,
     join_rows,
@@ -34,6 +35,11 @@ class Stream:
         packs = self._packs() if at == "loader" else None
         self.is_packed = packs is not None
         self.starts = list(itertools.accumulate(packs or sizes, initial=0))  # of each batch, and then the end
+
+    @functools.cached_property
+    def digests(self) -> list[int]:
+        """Of each row of each batch."""
+        return [digest for number in range(len(self.forms)) for digest in digests_of(self.batch(number))]
 
     def _form(self, key: str) -> Form:
         entry = self._reader.manifest.tensors[key]

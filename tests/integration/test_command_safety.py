@@ -129,6 +129,23 @@ def test_a_script_that_replaces_pythonpath_is_still_watched(tmp_path):
     assert watched(f"PYTHONPATH=. {shlex.join(python(code))}", tmp_path) == "True\n"
 
 
+@pytest.mark.parametrize("start", ["spawn", "fork"])
+def test_a_rank_is_watched_though_torchrun_itself_is_not(tmp_path, start):
+    script = tmp_path / "rank.py"
+    script.write_text("import sys, torch; print('watched', 'gradsnap.sources.command.hooks' in sys.modules)")
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--start-method={start}",
+        "--run-path",
+        script,
+    ]
+    assert "watched True" in watched(command, tmp_path)
+
+
 def tree():
     return {
         path: (path.lstat().st_ino, path.lstat().st_mtime_ns, path.read_bytes())

@@ -204,15 +204,18 @@ def _run(
         from gradsnap.sources.command.footprint import launches_that_fit
         from gradsnap.sources.command.handover import resumed_runs
         from gradsnap.sources.command.remedies import feed_both_halves, follow_up
-        from gradsnap.sources.command.runs import run_of
+        from gradsnap.sources.command.runs import measure_while_waiting, run_of
         from gradsnap.sources.command.verifying import report_of, report_with_dropout
 
         if (gpus := torch.cuda.device_count()) < settings.require_gpus:
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
-        if mapped := item.placing.wait(running, item.plan, item.manifest, progress):
+        if mapped := item.placing.wait_for_start(running, item.plan, item.manifest):
             return mapped
+        reader, golden = Reader(Path(item.plan.golden or ""), item.manifest), item.matrix.golden
+        measured = measure_while_waiting(running, item.plan, reader, progress)
+        item.placing.note_end(running)
         fields["guard"] = running.guard
         if running.problem is not None and (again := plan_to_follow(item.plan, running.folder)):
             return again
@@ -223,10 +226,9 @@ def _run(
             raise CouldNotRun(running.problem, running.output)
         if item.plan.dropout:
             return report_with_dropout(running, fields)
-        reader, golden = Reader(Path(item.plan.golden or ""), item.manifest), item.matrix.golden
         wish = item.matrix.options.get("feed")
         if item.resume is None or (running.problem is not None and not running.ended_early):
-            runs = [run_of(running, item.plan, reader, golden)]
+            runs = [run_of(running, item.plan, reader, golden, measured=measured)]
             report, judgement = report_of(running, runs, reader, item.matrix.rule, item.dtype, fields)
             outcome = follow_up(report, judgement, running.steps(), item.plan, wish)
             if (

@@ -1,5 +1,7 @@
 """The command group, and the one place where errors become exit codes."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -59,6 +61,7 @@ def snap(verbose: bool) -> None:
 
 @exit_on_signals()
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python spends a second on collecting torch's objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold ×, which an ASCII locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

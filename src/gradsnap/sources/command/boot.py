@@ -12,6 +12,13 @@ from gradsnap.sources.command.remote import stay_offline
 from gradsnap.sources.command.sandbox.inside import guard_this_process
 
 
+def _only_launches() -> bool:
+    """Whether this process is torchrun, with ranks that start afresh. The hooks would double its start-up."""
+    words = sys.orig_argv[1:]
+    is_torchrun = words[:2] == ["-m", "torch.distributed.run"] or os.path.basename(sys.argv[0]) == "torchrun"
+    return is_torchrun and not any("fork" in word for word in words)
+
+
 def _boot(folder: Path) -> None:
     plan = read_plan(folder)
     (folder / "python-started").touch()
@@ -21,7 +28,8 @@ def _boot(folder: Path) -> None:
 
     guard_this_process()
     stay_offline(folder)
-    after_import("torch", watch)
+    if not _only_launches():
+        after_import("torch", watch)
 
 
 if VARIABLE in os.environ:

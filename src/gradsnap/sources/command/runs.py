@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import BACKWARD_KINDS, OPTIMIZER_KINDS, key_of, parse_key
@@ -23,12 +23,29 @@ from gradsnap.sources.command.supervisor import Launch
 DROPOUT = "dropout, which was turned off. Add --dropout, for a run with it on"
 
 
-def run_of(launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: int | None = None) -> Run:
-    """Of the steps that it made, or of those up to `last_step`."""
+def measure_while_waiting(
+    launch: Launch, plan: Plan, reader: Reader, progress: Callable[[str], None]
+) -> dict[int, list[Phase]]:
+    """Wait for a launch to end. Returns the phases of the steps that there was time to measure meanwhile."""
+    measured: dict[int, list[Phase]] = {}
+    while not launch.poll(False, progress):
+        if (step := len(measured) + 1) <= min(launch.steps_made(), plan.steps - 1):
+            measured[step] = list(_phases(launch.records(step), reader, step, plan.elementwise))
+    return measured
+
+
+def run_of(
+    launch: Launch, plan: Plan, reader: Reader, golden: str, last_step: int | None = None,
+    measured: dict[int, list[Phase]] | None = None,
+) -> Run:  # fmt: skip
+    """Of the steps that it made, or of those up to `last_step`. Some may have been `measured` already."""
     starts: list[Start] = launch.records(0)
     steps = range(launch.first_step, (last_step or launch.steps_made()) + 1)
+    ready = measured or {}
     phases = (
-        phase for step in steps for phase in _phases(launch.records(step), reader, step, plan.elementwise)
+        phase
+        for step in steps
+        for phase in ready.pop(step, None) or _phases(launch.records(step), reader, step, plan.elementwise)
     )
     run = Run(golden, phases, starts[0].device, starts=[start.record for start in starts])
     run.weights = combine_ranks([start.weights for start in starts], reader)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import pickle
@@ -52,7 +53,7 @@ class Launch:
         self._made_at: dict[int, float] = {}  # when each step was seen
         self._told_at = time.monotonic()
         self._events: list[Event] | None = None  # once it has stopped
-        self._records: dict[int, list[Any]] = {}
+        self._read = functools.cache(Event.read)
         changes = ("dropout" if plan.dropout else "no-dropout") + ("-fp32" if plan.full_precision else "")
         layout = sandbox.lay_out(folder, changes)
         self._process = Guarded(layout, command.words, command.folder, self._environment())
@@ -155,9 +156,7 @@ class Launch:
 
     def records(self, step: int) -> list[Any]:
         """Each rank's, in order. Step 0's are of the start."""
-        if not self._stopped or step not in self._records:
-            self._records[step] = [event.read() for event in self._listed() if event.step == step]
-        return self._records[step]
+        return [self._read(event) for event in self._listed() if event.step == step]
 
     def _listed(self) -> list[Event]:
         if not self._stopped or self._events is None:
@@ -222,7 +221,7 @@ class Launch:
         if self._stopped:
             return
         open_files = self._process.stop()
-        self._stopped, self.guard, self._events, self._records = True, self._process.guard(), None, {}
+        self._stopped, self.guard, self._events = True, self._process.guard(), None
         trained = any(event.step == 0 for event in read_events(self.folder))
         self.written = self.sandbox.note_end(self.folder, open_files, trained)
         if not self._plan.saves:  # or the launch that resumes needs its files

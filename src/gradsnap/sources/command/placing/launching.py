@@ -1,7 +1,6 @@
 """Launch a command with the mapping that its ranks need. Imports no torch until one has started."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,10 +25,8 @@ class Placing:
         self._unexercised: list[str] = []
         self._first_step: list[StepRecord] = []
 
-    def wait(
-        self, running: "Launch", plan: Plan, golden: Manifest, progress: Callable[[str], None]
-    ) -> Plan | None:
-        """In place of the launch's own. Returns a plan if it must be made again, with a mapping."""
+    def wait_for_start(self, running: "Launch", plan: Plan, golden: Manifest) -> Plan | None:
+        """Returns a plan if the launch must be made again, with a mapping."""
         from gradsnap.golden.reader import Reader
         from gradsnap.sources.command.placing.placement import place
 
@@ -46,9 +43,10 @@ class Placing:
         if found := place(ranks, Reader(Path(plan.golden or ""), golden)):
             self._placement = found
             return dataclasses.replace(plan, found_mapping=found.rules, surveys=False)
-        running.wait(progress=progress)
-        self._first_step = [step.record for step in running.records(1)]
         return None
+
+    def note_end(self, running: "Launch") -> None:
+        self._first_step = [step.record for step in running.records(1)]
 
     def settled(self, report: Report, golden: Manifest) -> Report:
         """Raises CouldNotRun for a failure that may be gradsnap's own."""

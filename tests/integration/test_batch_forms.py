@@ -56,7 +56,11 @@ def test_noise_that_comes_again_is_not_fed_away(against):
     assert (report := against("prompt", "reseeds")(1, 4, 2)).passed, report
 
 
-@pytest.mark.parametrize("word", ["numpy", "twice"])
+def test_noise_of_rarer_distributions_is_replayed(against):
+    assert (report := against("target", "rare")(2, 4, 1)).passed, report
+
+
+@pytest.mark.parametrize("word", ["numpy", "twice", "permuted"])
 def test_noise_that_cannot_be_replayed_could_not_run(against, word):
     verify = against("target", word)
     report = verify(2, 4, 1)

@@ -95,6 +95,12 @@ def logits_of(model, images):
     noise = torch.randn_like(images) * torch.rand(len(images), 1, 1, 1)
     if "numpy" in words:
         noise = torch.from_numpy(np.random.randn(*images.shape)).float()
+    if "permuted" in words:
+        noise = images[torch.randperm(len(images))]
+    if "rare" in words:
+        noise = torch.empty_like(images).cauchy_().tanh() * torch.empty_like(images).random_(3)
+        noise /= torch.empty_like(images).geometric_(0.5)
+        noise += torch.binomial(torch.full_like(images, 2), torch.full_like(images, 0.5))
     if "twice" in words:  # as a discriminator is called, so that a draw is for half the rows
         return model(images) + model(images.flip(1)) * noise.flatten(1)[:, :5]
     if form == "prompt":

@@ -13,7 +13,7 @@ from gradsnap.observe.contents import StepContents
 from gradsnap.observe.records import IN_THE_LOSS, StepRecord
 from gradsnap.observe.samples import KnownSamples
 
-RANDOM = "The command draws random numbers that gradsnap cannot replay, such as numpy's."
+RANDOM = "The command draws random numbers that gradsnap cannot replay, such as numpy's or a permutation."
 _PADDING = (
     "This model's results depend on its padding, and this run pads its rows otherwise than the golden.\n"
     "Keep the width that batch() gives, in the padded layout."

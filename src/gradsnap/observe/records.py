@@ -161,7 +161,7 @@ class StepRecord:
     validated: bool = False  # the model was called in eval mode, without gradients
     model_gave_loss: bool = False
     model_drew: bool = False  # random numbers
-    loop_drew: bool = False  # from numpy or `random`, between a loader's batch and its backward pass
+    loop_drew: bool = False  # what cannot be replayed, between a loader's batch and its backward pass
     had_dropout: bool = False
     dropout_rates: dict[str, set[float]] = field(default_factory=dict)  # asked for, by where they are set
     branches: dict[str, bool] = field(default_factory=dict)  # of the loss, and whether each acted

@@ -148,7 +148,8 @@ class RecordedCommand(contextlib.ExitStack):
 
     def _store_draws(self, steps: Steps) -> None:
         """The first probe has the reference's seeds, and unlike the reference, may be slowed by the watch on them."""
-        self._stored_all_draws = write_draws(Writer(self._folder, self._manifest), steps)
+        permuted = any(rank.record.loop_drew for rank in steps[max(steps)])
+        self._stored_all_draws = write_draws(Writer(self._folder, self._manifest), steps) and not permuted
         assert self._manifest.command is not None
         in_model = any(rank.record.draws and rank.record.draws.in_model for rank in steps[1])
         self._manifest.command.draws_in_model = in_model and bool(self._manifest.keys("draw"))

@@ -26,6 +26,7 @@ _DISTRIBUTIONS = {
     "rand": "uniform", "uniform": "uniform", "randn": "normal", "normal": "normal", "randint": "integers",
     "bernoulli": "bernoulli", "exponential": "exponential", "multinomial": "multinomial", "poisson": "poisson",
     "_sample_dirichlet": "dirichlet", "_standard_gamma": "gamma", "log_normal": "log_normal",
+    "random": "integers", "cauchy": "cauchy", "geometric": "geometric", "binomial": "binomial",
 }  # fmt: skip
 _DEFAULTS = {"from": 0, "to": 1, "low": 0, "high": None, "mean": 0, "std": 1, "p": None, "lambd": 1}
 
@@ -58,8 +59,12 @@ class Draws(OperatorMode):
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
-        distribution = _DISTRIBUTIONS.get(func.overloadpacket.__name__.removesuffix("_like").rstrip("_"))
-        if distribution is None or not self._is_watching() or self._intake.is_loading():
+        operator = func.overloadpacket.__name__.removesuffix("_like").rstrip("_")
+        if operator == "randperm":  # its values belong to no one sample, so it cannot be replayed
+            self._intake.note_permutation()
+        is_a_seed = operator == "random" and not args[0].ndim  # as a loader takes for each epoch
+        distribution = _DISTRIBUTIONS.get(operator)
+        if distribution is None or is_a_seed or not self._is_watching() or self._intake.is_loading():
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             state = _digest(*generator_states())

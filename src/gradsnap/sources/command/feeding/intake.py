@@ -78,6 +78,7 @@ class Intake:
         self._fetching = threading.local()
         self._stream = functools.lru_cache(8)(lambda at, source: Stream(self.reader, at, source))
         self._generators: int | None = None  # as a reference's last batch left them
+        self._permuted = False  # since the last batch
         self.taken = Taken()
 
     @functools.cached_property
@@ -135,6 +136,7 @@ class Intake:
         self.taken.loaded.append(outline._replace(shuffle=current.shuffle, images=image_digests(leaves)))
         current.idle_batches += 1
         current.idle_bytes += sum(values.nbytes for values in leaves.values())
+        self._permuted = False
         if self._plan.golden is None:
             self._generators = python_generators()
             self.taken.batches[at] = {path: values.to("cpu", copy=True) for path, values in leaves.items()}
@@ -152,8 +154,12 @@ class Intake:
         feed = self._plan.feed
         return feed.batches[place()[0]].get(where) if feed and feed.at == at else None
 
+    def note_permutation(self) -> None:
+        self._permuted |= not self.is_loading()
+
     def has_drawn_since_loading(self) -> bool:
-        return self._generators is not None and self._generators != python_generators()
+        """What cannot be replayed. The reference sees numpy's and `random`'s, and the first probe a permutation."""
+        return self._permuted or (self._generators is not None and self._generators != python_generators())
 
     def note_training(self) -> None:
         """A pass that has ended by now was a validation, and one that another has followed was a peek."""

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from gradsnap.judge.start import compare_draws, draws_of
-from gradsnap.observe.records import Moments
+from gradsnap.observe.instruments.start import describe_start
+from gradsnap.observe.snapshot.pieces import Piece, Snapshot
 
 
 def failures(own, golden):
     def boxes(values):
-        sums = (len(values), *(float(values.double().pow(power).sum()) for power in (1, 2, 3, 4)))
-        return [Moments(None, sums, int((values == 0).sum()))]
+        return describe_start(Snapshot({"weight/w": [Piece(values, (0,))]}), {}, None).moments["w"]
 
     draws = draws_of({"own": boxes(own), "golden": boxes(golden)})
     return [
@@ -29,3 +29,22 @@ def test_two_draws_of_a_small_weight_agree(count, kind):
 def test_a_small_weight_that_is_zero_or_far_too_wide_fails(count, factor):
     own, golden = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
     assert failures(factor * own, golden) == ["spread"]
+
+
+def two_draws(count, std=0.02):
+    return std * torch.randn(2, count, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(("count", "std", "strays"), [(64, 0.02, 1), (2**16, 0.02, 1), (2**22, 0.002, 4)])
+def test_the_stray_values_of_trunc_normal_neither_fail_nor_hide_a_bug(count, std, strays):
+    plain, strayed = two_draws(count, std)
+    strayed[:strays] = -2
+    assert not failures(strayed, plain) and not failures(plain, strayed)
+    assert failures((1 + 20 / count**0.5) * plain, strayed) == ["spread"]
+
+
+@pytest.mark.parametrize(("number", "value"), [(4, -2), (256, -2), (1, 3), (1, 1e30)])
+def test_more_or_larger_ones_fail(number, value):
+    own, golden = two_draws(2**16)
+    own[:number] = value
+    assert "spread" in failures(own, golden)

@@ -54,7 +54,7 @@ class Moments(NamedTuple):
     """Of one box of a starting weight."""
 
     box: tuple[tuple[int, ...], tuple[int, ...]]  # its offset and shape in the golden's tensor
-    sums: tuple[float, ...]  # of its values to the powers 0 to 4
+    sums: tuple[float, ...]  # of its values to the powers 0 to 4, but for a few strays
     zeros: int
 
 

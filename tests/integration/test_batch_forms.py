@@ -77,7 +77,7 @@ def test_other_labels_for_the_goldens_inputs_are_not_fed_away(against):
     assert report.verdict == "fail", report
 
 
-@pytest.mark.parametrize("form", ["boxes", "list", "object", "time_first"])
+@pytest.mark.parametrize("form", ["boxes", "list", "object", "time_first", "texts", "texts_alone"])
 def test_other_samples_that_have_no_rows_could_not_run(against, form):
     verify = against(form)
     report = verify(2, 4, 1, "blocks")

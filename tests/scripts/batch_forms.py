@@ -10,6 +10,8 @@ sparse      gives the model a sparse matrix too
 boxes       has a varying number of labels for each image, and these first
 list        is a list of images
 object      is an object of the script's own
+texts       is a list of strings, and has its labels beside them
+texts_alone has nothing but strings
 time_first  has its samples on the second axis
 
 With the word `blocks`, ranks have other samples than one rank has.
@@ -57,6 +59,8 @@ class Model(nn.Module):
             return self.layers(first + second)
         if form == "boxes":
             return self.layers(first["images"])[first["owners"]]
+        if form.startswith("texts"):
+            return self.layers(IMAGES[list(map(int, first))])
         if form == "list":
             return self.layers(torch.stack(first))
         if form == "object":
@@ -69,6 +73,8 @@ def collate(numbers):
     if form == "boxes":
         owners = torch.arange(len(numbers)).repeat_interleave(1 + torch.tensor(numbers) % 3)
         return {"owners": owners, "images": images}, labels[owners]
+    if form.startswith("texts"):
+        return list(map(str, numbers)), labels if form == "texts" else list(map(str, labels.tolist()))
     if form == "captions":
         captions = torch.tensor(numbers)[:, None].expand(-1, 6)
         brightness = 1 if "plain" in words else torch.rand(len(images), 1, 1, 1)
@@ -115,6 +121,7 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 torch.manual_seed(1 + rank)
 share = range(rank * 64, (rank + 1) * 64) if "blocks" in words else range(rank, 128, world)
 for number, (images, labels) in enumerate(DataLoader(share, size, collate_fn=collate), 1):
+    labels = torch.tensor(list(map(int, labels))) if form == "texts_alone" else labels
     loss = functional.cross_entropy(logits_of(model, images), labels, reduction="sum") * world / 8
     (loss * (1.05 if "scaled" in words else 1)).backward()
     if number % accumulation == 0:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from gradsnap.golden.keys import parse_key
@@ -77,6 +78,8 @@ def call_of(arguments: dict[Any, Any]) -> Call:
             key: getattr(value, "__dict__", None) for key, value in arguments.items() if _is_a_batch(value)
         }
         map_tensors(objects, found.setdefault)
+    if not found:
+        return _digests_of_texts(arguments)
     found = {
         path: values for path, values in found.items() if is_dense(values) and values.ndim and values.numel()
     }
@@ -84,6 +87,17 @@ def call_of(arguments: dict[Any, Any]) -> Call:
         return {}
     first = main_input(found)
     return {path: found[path] for path in (first, *found) if len(found[path]) == len(found[first])}
+
+
+def _digests_of_texts(arguments: dict[Any, Any]) -> Call:
+    """For a model that reads text itself. They tell its samples apart, though they cannot be fed."""
+    for key, value in arguments.items():
+        if isinstance(value, list | tuple) and value and all(isinstance(text, str) for text in value):
+            digests = [list(xxhash.xxh3_128_digest(ascii(text).encode())) for text in value]
+            return {str(key): torch.tensor(digests, dtype=torch.float32, device="cpu") - 128}
+        if isinstance(value, Mapping) and (inner := _digests_of_texts(dict(value))):
+            return {f"{key}.{path}": values for path, values in inner.items()}
+    return {}
 
 
 def is_dense(values: Tensor) -> bool:

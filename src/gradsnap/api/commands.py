@@ -211,9 +211,9 @@ def _run(
             raise CouldNotRun(
                 f"--require-gpus is {settings.require_gpus}, and torch sees {gpus}. Run `snap doctor`."
             )
-        if mapped := item.placing.wait_for_start(running, item.plan, item.manifest):
-            return mapped
         reader, golden = Reader(Path(item.plan.golden or ""), item.manifest), item.matrix.golden
+        if mapped := item.placing.wait_for_start(running, item.plan, reader):
+            return mapped
         measured = measure_while_waiting(running, item.plan, reader, progress)
         item.placing.note_end(running)
         fields["guard"] = running.guard

@@ -12,11 +12,7 @@ from gradsnap.observe.plan import Feed, Plan
 from gradsnap.reports.report import Report
 from gradsnap.sources.command.feeding.batches import CannotFeed
 from gradsnap.sources.command.feeding.choosing import FeedChoice
-from gradsnap.sources.command.feeding.dealing import (
-    Steps,
-    deal_at_model,
-    with_feed,
-)
+from gradsnap.sources.command.feeding.dealing import Steps, deal_at_model, with_feed
 
 
 def follow_up(

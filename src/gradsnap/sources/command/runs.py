@@ -27,9 +27,12 @@ def measure_while_waiting(
     launch: Launch, plan: Plan, reader: Reader, progress: Callable[[str], None]
 ) -> dict[int, list[Phase]]:
     """Wait for a launch to end. Returns the phases of the steps that there was time to measure meanwhile."""
+    if plan.dropout or plan.saves:  # one has no results, and the other's count only up to its checkpoint
+        launch.wait(progress=progress)
+        return {}
     measured: dict[int, list[Phase]] = {}
     while not launch.poll(False, progress):
-        if (step := len(measured) + 1) <= min(launch.steps_made(), plan.steps - 1):
+        if (step := len(measured) + 1) <= launch.steps_made():
             measured[step] = list(_phases(launch.records(step), reader, step, plan.elementwise))
     return measured
 

@@ -1,7 +1,6 @@
 """Launch a command with the mapping that its ranks need. Imports no torch until one has started."""
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradsnap.errors import CouldNotRun
@@ -12,6 +11,7 @@ from gradsnap.observe.plan import Plan
 from gradsnap.reports.report import Report
 
 if TYPE_CHECKING:
+    from gradsnap.golden.reader import Reader
     from gradsnap.observe.records import StepRecord
     from gradsnap.sources.command.placing.placement import Placement
     from gradsnap.sources.command.supervisor import Launch
@@ -25,9 +25,8 @@ class Placing:
         self._unexercised: list[str] = []
         self._first_step: list[StepRecord] = []
 
-    def wait_for_start(self, running: "Launch", plan: Plan, golden: Manifest) -> Plan | None:
+    def wait_for_start(self, running: "Launch", plan: Plan, reader: "Reader") -> Plan | None:
         """Returns a plan if the launch must be made again, with a mapping."""
-        from gradsnap.golden.reader import Reader
         from gradsnap.sources.command.placing.placement import place
 
         running.wait(for_start=True)
@@ -37,10 +36,10 @@ class Placing:
         ranks = [start.inventory for start in starts if start.inventory is not None]
         self._unexercised = sorted({entry for rank in ranks for entry in rank.unexercised})
         held = {name for start in starts for name in start.record.moments}
-        frozen = [name for name, entry in golden.parameters.items() if entry.gradient == "frozen"]
+        frozen = [name for name, entry in reader.manifest.parameters.items() if entry.gradient == "frozen"]
         if absent := [name for name in frozen if name not in held]:
             self._unexercised.append(f"frozen weights of the golden that no rank holds: {first_few(absent)}")
-        if found := place(ranks, Reader(Path(plan.golden or ""), golden)):
+        if found := place(ranks, reader):
             self._placement = found
             return dataclasses.replace(plan, found_mapping=found.rules, surveys=False)
         return None

@@ -15,6 +15,7 @@ from unittest import mock
 from gradsnap.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 LLAMA = ROOT / "goldens" / "tiny-llama"
 ESM = ROOT / "goldens" / "tiny-esm"
 # Of a Llama whose matrices are large enough to be sketched.

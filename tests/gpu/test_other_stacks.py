@@ -5,12 +5,11 @@ import sys
 
 import pytest
 from architectures import write_config
-from support import ESM, LLAMA, ROOT
+from support import ESM, LLAMA, ROOT, TORCHRUN
 
 import gradsnap
 
 pytestmark = pytest.mark.gpu
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 SCRIPTS = ROOT / "tests" / "scripts"
 
 

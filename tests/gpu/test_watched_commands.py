@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, TORCHRUN
 
 import gradsnap
 from gradsnap.observe.plan import Plan
@@ -12,7 +12,6 @@ from gradsnap.sources.command.supervisor import launch
 
 pytestmark = pytest.mark.gpu
 LOOP = ROOT / "tests" / "scripts" / "loop.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from sandbox_support import is_running, require
-from support import ROOT, snap
+from support import ROOT, TORCHRUN, snap
 from warm_launcher import serve
 
 import gradsnap
@@ -130,20 +130,16 @@ def test_a_script_that_replaces_pythonpath_is_still_watched(tmp_path):
 
 
 @pytest.mark.parametrize("start", ["spawn", "fork"])
-def test_a_rank_is_watched_though_torchrun_itself_is_not(tmp_path, start):
-    script = tmp_path / "rank.py"
-    script.write_text("import sys, torch; print('watched', 'gradsnap.sources.command.hooks' in sys.modules)")
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--start-method={start}",
-        "--run-path",
-        script,
-    ]
-    assert "watched True" in watched(command, tmp_path)
+def test_ranks_are_watched_and_torchrun_only_if_it_forks_them(tmp_path, monkeypatch, start):
+    is_watched = "'gradsnap.sources.command.hooks' in sys.modules"
+    (tmp_path / "rank.py").write_text(f"import sys, torch; print('rank watched', {is_watched})")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, sys\n"
+        f"if '--run-path' in sys.orig_argv: atexit.register(lambda: print('torchrun watched', {is_watched}))"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    output = watched([*TORCHRUN, f"--start-method={start}", "--run-path", tmp_path / "rank.py"], tmp_path)
+    assert "rank watched True" in output and f"torchrun watched {start == 'fork'}" in output, output
 
 
 def tree():

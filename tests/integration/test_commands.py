@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import LLAMA, ROOT, read_runs, snap
+from support import LLAMA, ROOT, TORCHRUN, read_runs, snap
 from warm_launcher import TORCH, serve
 
 import gradsnap
@@ -17,7 +17,6 @@ from gradsnap.sources.builtin.recording.request import Request
 
 SCRIPTS = ROOT / "tests" / "scripts"
 LOOP = SCRIPTS / "loop.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,8 @@ BUGS = [
     Bug("half_zero", "initialisation", "zeros: 50.0%"),
     Bug("same_layers", "initialisation", "it has the values of"),
     Bug("same_shards", "initialisation", "shards have the same values", ranks=2),
+    Bug("wide_features", "initialisation", "features (spread: 10 ×"),
+    Bug("own_features", "replicas", "values of buffer/features", ranks=2),
     Bug("beta2", "optimizer", "is 0.999, and the golden's is 0.95"),
     Bug("one_undecayed", "optimizer", "weight_decay for loaded.weight is 0,"),
     Bug("other_limit", "optimizer", "clipped to 0.02, and the golden's is 0.01"),

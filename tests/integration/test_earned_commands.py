@@ -40,7 +40,15 @@ def verify(golden, command, **options):
 )
 def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     report = verify(golden, train(words, ranks))
-    assert report.passed and "2 starting weights were drawn otherwise" in str(report), report
+    drawn = "2 starting weights and 1 starting buffer" if "other_seed" in words else "2 starting weights"
+    assert report.passed and f"{drawn} came from other draws" in str(report), report
+
+
+def test_ranks_may_have_moved_a_random_buffer_with_their_own_samples(train, tmp_path):
+    words = "observed called_early"
+    golden = gradsnap.record(tmp_path / "golden", command=train(words), calibrate="fp32", steps=2)
+    report = verify(golden, train(words, 2))
+    assert report.passed and "1 starting buffer came from other draws" in str(report), report
 
 
 def test_a_compiler_hides_no_dropout_rate(golden, train, tmp_path):

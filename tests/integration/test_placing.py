@@ -68,7 +68,7 @@ def test_a_pipeline_can_be_the_reference(on):
     script = SCRIPTS / "split_by_hand.py"
     golden = gradsnap.record("golden", command=on(3, script, "stages=3"), calibrate="fp32", steps=1)
     (report,) = gradsnap.verify(golden, command=on(1, script, "seed=1"))
-    assert report.passed and "were drawn otherwise" in str(report), report
+    assert report.passed and "came from other draws" in str(report), report
 
 
 def paste(report):

@@ -22,11 +22,15 @@ class Model(nn.Module):
         self.kernel_dropout = 0.2 if "fused_dropout" in words else None
         self.register_buffer("mask", torch.empty(32))
         self.register_buffer("features", torch.empty(32))
+        if "observed" in words:
+            self.register_buffer("usual_input", torch.randn(32, generator=torch.Generator().manual_seed(2)))
 
     def block(self, layer, x):
         return layer(x.bfloat16() if "bf16" in words else x).tanh()
 
     def forward(self, x):
+        if "observed" in words:
+            self.usual_input.lerp_(x.mean(0), 0.1)
         x = self.loaded(x + self.mask * self.features)
         for layer in self.layers:
             x = (
@@ -67,10 +71,16 @@ if "not_loaded" not in words:
     pretrained = torch.arange(1024.0).sin().view(32, 32).chunk(world)[rank] / 4
     (model.loaded.weight.detach().to_local() if world > 1 else model.loaded.weight.detach()).copy_(pretrained)
 model.mask.fill_("lost_mask" not in words)
-model.features.normal_(generator=torch.Generator().manual_seed(int("other_seed" in words)))
+shared = torch.Generator().manual_seed(("other_seed" in words) + rank * ("own_features" in words))
+model.features.normal_(0, 10 if "wide_features" in words else 1, generator=shared)
 assert "only_bf16" not in words or model.loaded.weight.dtype == torch.bfloat16  # as some kernels do
 if "compiled" in words:
     model.compile(backend="eager", fullgraph=True, dynamic="dynamic" in words)
+if "called_early" in words:
+    with torch.no_grad():
+        model(torch.randn(4, 32))
+    if world > 1:
+        model.reshard()
 if "eval" in words:
     model.eval()
 

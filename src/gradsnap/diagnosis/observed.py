@@ -18,8 +18,8 @@ def causes_at_the_start(comparison: Comparison) -> list[Cause]:
     failed = {tensor.name: tensor.checks[0].name for tensor in starting}
     if split := [key for key, check in failed.items() if check == "replicas"]:
         text = (
-            f"replicas disagree before the first step: ranks start from different values of {len(split)} "
-            f"weights, first {split[0]}. Seed every rank alike, or broadcast the weights"
+            "replicas disagree before the first step: ranks start from different values of "
+            f"{first_few(split)}. Seed every rank alike, or broadcast the weights and buffers"
         )
         return [Cause("replicas", text)]
     if rounded := [parse_key(key).name for key, check in failed.items() if check == "rounded"]:
@@ -46,9 +46,10 @@ def _wrong_start(comparison: Comparison, failed: dict[str, str]) -> str | None:
             "have been loaded, or these were not initialised"
         )
     if drawn := names("repeated", "spread", "mean", "zeros"):
-        check = next(t.checks[0] for t in comparison.tensors if t.name == key_of("weight", drawn[0]))
+        keys = key_of("weight", drawn[0]), key_of("buffer", drawn[0])
+        check = next(t.checks[0] for t in comparison.tensors if t.name in keys)
         how = f"{check.name}: {check.where}"
-        return f"starting weights are drawn otherwise than the golden's: {first_few(drawn)} ({how})"
+        return f"starting values are drawn otherwise than the golden's: {first_few(drawn)} ({how})"
     return None
 
 

@@ -161,7 +161,7 @@ class NoiseEntry:
 
 @dataclass
 class Draw:
-    """What a weight that depends on the seed looked like at the start."""
+    """What a weight or buffer that depends on the seed looked like at the start."""
 
     mean: float
     variance: float
@@ -174,7 +174,8 @@ class Draw:
 class StartEntry:
     """Which starting values depend on the seed. All others must be the golden's."""
 
-    draws: dict[str, Draw | None]  # None for a weight whose draws look too unlike each other to be judged
+    # By a weight's name or a buffer's key. None for one whose draws look too unlike each other to be judged.
+    draws: dict[str, Draw | None]
     drawn_buffers: list[str]
 
 

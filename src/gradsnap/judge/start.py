@@ -9,8 +9,9 @@ import numpy as np
 
 from gradsnap.errors import CouldNotRun
 from gradsnap.golden.keys import key_of, parse_key
-from gradsnap.golden.manifest import Draw, StartEntry
+from gradsnap.golden.manifest import Draw, Manifest, StartEntry
 from gradsnap.golden.reader import Reader
+from gradsnap.golden.summary import plural
 from gradsnap.judge.results import Check, TensorResult
 from gradsnap.observe.measure.ranks import Measurement
 from gradsnap.observe.records import Moments, StartRecord
@@ -21,6 +22,7 @@ _STANDARD_ERRORS = 7.0
 _FEWEST_TO_JUDGE = 64  # elements. Of fewer, only the spread is judged, and roughly
 _FEWEST_TO_REPEAT = 16
 _COMPUTED = 2.0**-16  # how far a weight that a formula gives may differ on another device
+_SAME_DISTANCE = 1e-5  # of two ranks' copies of a buffer from the golden's, if the copies are equal
 Boxes = dict[str, list[Moments]]  # by weight, with one of each box's replicas
 
 
@@ -37,28 +39,37 @@ def judge_start(
     if recorded and not failures:
         frozen = {name for name, entry in reader.manifest.parameters.items() if entry.gradient == "frozen"}
         failures = _wrong_weights(recorded, weights, other, joined_boxes(ranks), _rounding(dtype), frozen)
-        buffers = {name: error for rank in ranks for name, error in rank.other_buffers.items()}
-        for name in (name for name in buffers if name not in recorded.drawn_buffers):
-            failures.append(_failure(key_of("buffer", name), "start", buffers[name], 0, "at the start"))
+        failures += _wrong_buffers(recorded, reader.manifest, ranks, _rounding(dtype))
     entries = reader.manifest.tensors
     if recorded and reader.manifest.sketched:  # its reference's own draws were replaced too
         draws = draws_of(joined_boxes(ranks))
         names = {key: parse_key(key).name for key in other if entries[key].seeded}
         same = {k for k, n in names.items() if (d := recorded.draws.get(n)) and _is_copy(draws[n], d, 0)}
         other = [key for key in other if key not in same]
-    if failures or not other:
+    if failures:
         return failures, []
     if lacking := [key for key in other if not entries[key].has_values]:
         raise CouldNotRun(
             f"{len(lacking)} starting weights are not the golden's, first {lacking[0]}, and a sketched golden has "
             "none to put in. Give both commands one seed or one checkpoint, or record without --sketch."
         )
+    return [], _unexercised(recorded, other, ranks)
+
+
+def _unexercised(recorded: StartEntry | None, weights: list[str], ranks: list[StartRecord]) -> list[str]:
+    """Of the `weights` and the buffers that passed, though they are not the golden's."""
+    counts = {"weight": len(weights), "buffer": len(_other_buffers(ranks))}
+    what = " and ".join(plural(count, f"starting {kind}") for kind, count in counts.items() if count)
+    if not what:
+        return []
     if recorded:
-        judged = "were drawn otherwise than the golden's, so only their mean, spread, zeros and repeats were judged"
-        return [], [f"initialisation: {len(other)} starting weights {judged}"]
-    return [], [
-        f"initialisation: {len(other)} starting weights were not the golden's, so the golden's were put in. Record "
-        "the golden again to have them judged"
+        return [
+            f"initialisation: {what} came from other draws than the golden's, so at most the mean, spread, zeros and "
+            "repeats were judged"
+        ]
+    return [
+        f"initialisation: the golden's values replaced {what} that had others. Record the golden again to have them "
+        "judged"
     ]
 
 
@@ -102,6 +113,31 @@ def _wrong_weights(
             if failed := [check for check in checks if not check.passed]:
                 failures.append(TensorResult(key, "fail", failed))
     return failures
+
+
+def _wrong_buffers(
+    recorded: StartEntry, manifest: Manifest, ranks: list[StartRecord], rounding: float
+) -> list[TensorResult]:
+    failures, ran_early = [], any(rank.ran_early for rank in ranks)
+    for name, (own, _) in _other_buffers(ranks).items():
+        key = key_of("buffer", name)
+        errors = [rank.buffer_errors[name] for rank in ranks if name in rank.buffer_errors]
+        if name not in recorded.drawn_buffers:
+            failures.append(_failure(key, "start", max(errors), 0, "at the start"))
+        elif ran_early and manifest.buffers[name].changes:
+            continue  # each rank's samples have moved it, as they do a teacher's running means
+        elif not math.isclose(min(errors), max(errors), rel_tol=_SAME_DISTANCE):
+            gap = max(errors) - min(errors)
+            failures.append(_failure(key, "replicas", gap, 0, "between ranks, at the start"))
+        elif (golden := recorded.draws.get(key)) is not None:
+            checks = compare_draws(draws_of({key: [own]})[key], golden, [own], rounding)
+            if failed := [check for check in checks if not check.passed]:
+                failures.append(TensorResult(key, "fail", failed))
+    return failures
+
+
+def _other_buffers(ranks: list[StartRecord]) -> dict[str, tuple[Moments, Moments]]:
+    return {name: moments for rank in ranks for name, moments in rank.other_buffers.items()}
 
 
 def _is_copy(one: Draw, other: Draw, rounding: float) -> bool:
@@ -185,10 +221,12 @@ def _spread_limit(count: float, kurtosis: float) -> float:
 def describe_draws(reference: list[StartRecord], reseeded: list[StartRecord]) -> StartEntry:
     """From the reference's start, and from one with other random numbers."""
     first, second = joined_boxes(reference), joined_boxes(reseeded)
+    for name, (own, stored) in (buffers := _other_buffers(reseeded)).items():
+        first[key_of("buffer", name)], second[key_of("buffer", name)] = [stored], [own]
     golden, again, draws = draws_of(first), draws_of(second), dict[str, Draw | None]()
     for name in (name for name in first if first[name] != second.get(name)):
         # Elements that are not drawn one by one stray further than their number suggests.
         checks = compare_draws(again[name], golden[name], second[name]) if name in second else None
         is_typical = checks is not None and all(check.value <= 0.6 * check.limit for check in checks)
         draws[name] = golden[name] if is_typical else None
-    return StartEntry(draws, sorted({name for rank in reseeded for name in rank.other_buffers}))
+    return StartEntry(draws, sorted(buffers))

@@ -51,7 +51,7 @@ class Contents(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of one box of a starting weight."""
+    """Of one box of a starting weight or buffer."""
 
     box: tuple[tuple[int, ...], tuple[int, ...]]  # its offset and shape in the golden's tensor
     sums: tuple[float, ...]  # of its values to the powers 0 to 4, but for a few strays
@@ -63,8 +63,11 @@ class StartRecord:
     """One rank's values, before any were replaced."""
 
     moments: dict[str, list[Moments]]  # by the golden's name of each weight
-    # Buffers that are not the golden's, with their relative errors.
-    other_buffers: dict[str, float] = field(default_factory=dict)
+    # Each buffer's relative distance from the golden's, which is zero if it is only rounding.
+    buffer_errors: dict[str, float] = field(default_factory=dict)
+    # For each that is not the golden's, its own moments and the golden's.
+    other_buffers: dict[str, tuple[Moments, Moments]] = field(default_factory=dict)
+    ran_early: bool = False  # whether a module has already run, and may have changed its buffers
 
 
 class ModuleSums(NamedTuple):

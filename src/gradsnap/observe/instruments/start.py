@@ -26,10 +26,15 @@ def describe_start(weights: Snapshot, buffers: dict[str, Tensor], reader: Reader
         if parse_key(key).kind == "weight":
             start.moments[parse_key(key).name] = list(map(_moments, pieces))
     for name, buffer in buffers.items():
-        if reader is not None and name in reader.manifest.buffers:
-            own, golden = to_local(buffer).cpu(), reader.tensor(key_of("buffer", name))
-            if own.shape == golden.shape and (error := _relative_error(own, golden)):
-                start.other_buffers[name] = error
+        if reader is None or name not in reader.manifest.buffers:
+            continue
+        own, golden = to_local(buffer).cpu(), reader.tensor(key_of("buffer", name))
+        if own.shape != golden.shape:
+            continue
+        start.buffer_errors[name] = _relative_error(own, golden)
+        if start.buffer_errors[name]:
+            origin = (0,) * own.ndim
+            start.other_buffers[name] = _moments(Piece(own, origin)), _moments(Piece(golden, origin))
     return start
 
 

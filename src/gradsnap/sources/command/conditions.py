@@ -34,6 +34,7 @@ class Conditions:
     full_precision: bool
     folder: Path
     had_dropout: bool = False
+    ran_early: bool = False  # whether a module ran before the first forward pass of training
     autocasts: set[tuple[str, torch.dtype]] = field(default_factory=set)  # device types and dtypes
     casts: set[torch.dtype] = field(default_factory=set)  # that FSDP policies and DDP's hooks name
     reductions: set[torch.dtype] = field(default_factory=set)  # of gradients, where a library was told one

@@ -167,6 +167,7 @@ class ScriptHooks:
             if training and self.watcher is not None:
                 args, kwargs, samples = self.watcher.take_arguments(module, args, kwargs)
         if self.watcher is None:
+            self.conditions.ran_early = True
             return call(module, *args, **kwargs)
         with self._outermost():
             if training:

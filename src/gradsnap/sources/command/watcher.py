@@ -148,6 +148,7 @@ class Watcher:
         if isinstance(sink, ReferenceSink):
             add_buffers(weights, buffers, "buffer", 1)
         described = describe_start(weights, buffers, measuring.reader if measuring else None)
+        described.ran_early = self._conditions.ran_early
         start = Start(sink.take(weights), described, device, describe_environment(device), None)
         start.inventory = trained.inventory
         if isinstance(sink, ReferenceSink):

@@ -35,7 +35,8 @@ def judge_start(
     failures = [
         _failure(key, "replicas", s.replica_gap / (s.norm or 1.0), 0, where) for key, s in split.items()
     ]
-    other, recorded = other_weights(weights, dtype), reader.manifest.command and reader.manifest.command.start
+    other = other_weights(weights, dtype)
+    recorded = reader.manifest.command.start if reader.manifest.command else None
     if recorded and not failures:
         frozen = {name for name, entry in reader.manifest.parameters.items() if entry.gradient == "frozen"}
         failures = _wrong_weights(recorded, weights, other, joined_boxes(ranks), _rounding(dtype), frozen)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradsnap.frameworks.dtensor import to_local
 from gradsnap.observe.snapshot.parameters import Bound
@@ -23,6 +24,7 @@ class Copy(NamedTuple):
     tensor: Tensor  # the script's own
 
 
+@_disable_current_modes()  # under one, autograd's saved numbers are among the objects, and no operator takes them
 def find_copies(every: list[Bound], trained: list[Bound], own: Iterable[Tensor]) -> list[Copy]:
     """Of the `trained` among `every` weight. `own` hold those for the model and its optimizers, and are no copies."""
     objects, taken = gc.get_objects(), set(map(_address, own))
@@ -89,13 +91,13 @@ def _is_copy(item: Any, bound: Bound) -> bool:
 
 def _address(item: Any) -> int | None:
     """Where a tensor's values are. None for anything but ordinary floats in memory."""
-    if not issubclass(type(item), Tensor):
+    if not issubclass(type(item), Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(item):
         return None
     values = to_local(item)
     plain = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and not values.is_nested
     if not plain or values.is_meta or not values.is_floating_point() or values.itemsize == 1:
         return None
-    # FSDP frees the memory of its gathered weights, and keeps the tensors. Those of `vmap` never had any.
+    # FSDP frees the memory of its gathered weights, and keeps the tensors.
     if not torch._C._has_storage(values) or not values.untyped_storage().nbytes():
         return None
     return values.data_ptr()

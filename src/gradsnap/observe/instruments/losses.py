@@ -48,8 +48,10 @@ class Losses(Instrument):
         return bool(self._found.backwards)
 
 
-def _note_targets(found: StepRecord, at: int, gradients: tuple[Tensor, ...], _: object) -> None:
+def _note_targets(found: StepRecord, at: int, gradients: tuple[Tensor | None, ...], _: object) -> None:
     """A cross-entropy's gradient at a target is that target's weight. Of several, the heaviest counts."""
+    if gradients[0] is None:  # only its own gradient was used, as in a second-order step
+        return
     with _disable_current_modes():  # or a probe would take this minimum for a discontinuity of the model's
         gradient = to_local(gradients[0])
         found.token_weights[at] = max(found.token_weights[at], -float(gradient.min()))

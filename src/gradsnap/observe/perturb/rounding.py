@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
@@ -47,7 +48,7 @@ class Rounding(TorchDispatchMode):
     @contextlib.contextmanager
     def in_pass(self, weights: Iterable[Tensor]) -> Iterator[None]:
         """Around a pass. Matrices are rounded where they are multiplied, and the other `weights` here."""
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
             others = (values for values in weights if values.ndim != 2 and not is_quantized(values))
             rests = [(values.data, values - self._round(values)) for values in others]
             for values, rest in rests:
@@ -58,8 +59,9 @@ class Rounding(TorchDispatchMode):
                 yield
         finally:
             self._is_on, self._last_factors = False, ()
-            for values, rest in rests:  # which is exact
-                values.add_(rest)
+            with temporarily_clear_interpreter_stack():
+                for values, rest in rests:  # which is exact
+                    values.add_(rest)
 
     def _round(self, values: Tensor) -> Tensor:
         if is_quantized(values) or values.numel() < 2 or values.layout != torch.strided:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from gradsnap.errors import CouldNotRun, InputError
 from gradsnap.observe.plan import Plan
@@ -74,7 +75,13 @@ class ScriptHooks:
 
     @contextlib.contextmanager
     def _ours(self) -> Iterator[None]:
-        with compiling_with(None), self._refusing(), torch.no_grad(), self.conditions.pausing():
+        with (
+            compiling_with(None),
+            self._refusing(),
+            temporarily_clear_interpreter_stack(),  # of torch.func's transforms
+            torch.no_grad(),
+            self.conditions.pausing(),
+        ):
             yield
 
     def _now_or_in_replays(self, action: Callable[[], object], reads: Sequence[Tensor] | None = None) -> None:
@@ -146,7 +153,7 @@ class ScriptHooks:
             if self._inside or not self._watches():
                 return call(module, *args, **kwargs)
             if torch.is_grad_enabled():
-                self._now_or_in_replays(lambda: self.watcher.after_replayed_forward(module, args, kwargs))
+                self._now_or_in_replays(lambda: self.watcher.note_hidden_forward(module, args, kwargs))
             with self._outermost(), self.watcher.arithmetic(is_captured=True):
                 return call(module, *args, **kwargs)
         if self.draws is not None:
@@ -156,25 +163,44 @@ class ScriptHooks:
             return self.watcher.inner_call(call, module, args, kwargs)
         if not self._trains(module) or any(map(_is_empty, args)):
             return call(module, *args, **kwargs)
-        training = torch.is_grad_enabled()
         with self._ours():
             self.conditions.before_forward()
             self._end_step_by_hand()
-            if training and self.watcher is None and any(p.requires_grad for p in module.parameters()):
-                self._start_watching(module)
-            if is_new and self.watcher is None and self.plan.golden and not self.plan.resumes:
+        self._start_if_training(module)
+        if self.watcher is not None:
+            return self._call_watched(call, module, args, kwargs)
+        if is_new and self.plan.golden and not self.plan.resumes:
+            with self._ours():
                 self._lend_weights(module)
-            if training and self.watcher is not None:
-                args, kwargs, samples = self.watcher.take_arguments(module, args, kwargs)
-        if self.watcher is None:
-            self.conditions.ran_early = True
-            return call(module, *args, **kwargs)
-        with self._outermost():
-            if training:
-                return self.watcher.forward(call, module, args, kwargs, samples)
+        self.conditions.ran_early = True
+        return call(module, *args, **kwargs)
+
+    def _call_watched(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Make an outermost call, once training has begun."""
+        if not torch.is_grad_enabled():
             self.watcher.note_evaluation(module)
-            with self.watcher.arithmetic():
-                return call(module, *args, **kwargs)
+        elif torch._C._are_functorch_transforms_active():
+            with self._ours():
+                self.watcher.note_hidden_forward(module, args, kwargs)
+        else:
+            with self._ours():
+                args, kwargs, samples = self.watcher.take_arguments(module, args, kwargs)
+            with self._outermost():
+                return self.watcher.forward(call, module, args, kwargs, samples)
+        with self._outermost(), self.watcher.arithmetic():
+            return call(module, *args, **kwargs)
+
+    def functional_call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Within it, the module holds other tensors than its parameters."""
+        if not torch.compiler.is_compiling() and self._trains(module):
+            self._start_if_training(module)
+        return call(module, *args, **kwargs)
+
+    def _start_if_training(self, called: nn.Module) -> None:
+        if self.watcher is None and torch.is_grad_enabled():
+            with self._ours():
+                if any(parameter.requires_grad for parameter in called.parameters()):
+                    self._start_watching(called)
 
     def _start_watching(self, called: nn.Module) -> None:
         optimized = self.engine_tensors() or self._optimized()

@@ -52,6 +52,7 @@ def install(plan: Plan, folder: Path) -> None:
     unwatched = functools.partial(_with_call, nn.Module.__call__)
     wrap(nn.Module, "__call__", hooks.call_module)
     after_import("torch._dynamo.eval_frame", lambda m: wrap(m.OptimizedModule, "_initialize", unwatched))
+    wrap(nn.utils.stateless, "_functional_call", hooks.functional_call)
     wrap(torch.autograd, "backward", hooks.backward)
     torch.autograd.Variable._execution_engine = _Engine()
     wrap(_Engine, "run_backward", hooks.run_engine)

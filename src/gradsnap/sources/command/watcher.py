@@ -250,13 +250,17 @@ class Watcher:
         self.record.model_drew |= generators is not None and generators != _generators()
         return output
 
-    def after_replayed_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        """In place of `forward`, for a call that a CUDA graph has made."""
+    def note_hidden_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """In place of `forward`, for a call whose inside cannot be read: in a CUDA graph, or under torch.func."""
         if self._plan.feed and self._plan.feed.at == "model":
             raise CouldNotRun(
                 "The command has other samples than the golden, takes them from no loader that can be fed, and calls "
-                "its model in a CUDA graph. Give both commands the same samples, or turn the graph off."
+                "its model in a CUDA graph or under torch.func. Give both commands the same samples, or turn the "
+                "graph off."
             )
+        if self._operators is not None:
+            self._operators.give_up()
+        args, kwargs = map_tensors((args, kwargs), lambda path, values: torch.func.debug_unwrap(values))
         with self._monitor.forward(self.take_arguments(module, args, kwargs)[2]):
             pass
 

@@ -96,7 +96,7 @@ def _after_the_forward(evidence: Evidence) -> Finding:
     if loss and (averaged := weighting.mean_of_rank_means(evidence)):
         return averaged, None
     if loss and not _forward_is_right(evidence):
-        return _precision(evidence) or [_rivals(evidence)], None
+        return _precision_or_rivals(evidence), None
     within = [*patterns.scale(evidence), *patterns.region(evidence), *patterns.rearranged(evidence)]
     if inside:
         found = f" ({within[0].evidence})" if within else ""
@@ -114,7 +114,7 @@ def _after_the_forward(evidence: Evidence) -> Finding:
             "wrongly, so that some micro-batch or rank counts less"
         )
         return [*loss, Cause("accumulation", text)], None
-    return _precision(evidence) or [_rivals(evidence)], None
+    return _precision_or_rivals(evidence), None
 
 
 def _forward_is_right(evidence: Evidence) -> bool:
@@ -177,6 +177,13 @@ def _from_the_head(evidence: Evidence, loss: list[Cause]) -> Cause:
     return Cause("unknown", text + "".join(f"; {cause.evidence}" for cause in loss))
 
 
+def _precision_or_rivals(evidence: Evidence) -> list[Cause]:
+    """A command shows no logits, and its gradients alone do not tell rounding from a small term of the loss."""
+    if evidence.reader.manifest.command:
+        return [_rivals(evidence)]
+    return _precision(evidence) or [_rivals(evidence)]
+
+
 def _rivals(evidence: Evidence) -> Cause:
     """Most gradients are off, and nothing that was measured says why."""
     traced = weighting.tokens_are_right(evidence)
@@ -191,6 +198,7 @@ def _rivals(evidence: Evidence) -> Cause:
         f"ranks or micro-batches are weighted wrongly{hint}": evidence.is_split and not traced,
         "gradients are accumulated wrongly, or changed after the backward pass": True,
         "the backward pass is wrong": True,
+        "some part computes in a lower precision": bool(_precision(evidence)),
     }
     rivals = [text for text, fits in fitting.items() if fits]
     loss = _loss(evidence)

@@ -29,7 +29,8 @@ _KEPT_CAUSES = ("missing", "extra", "shape", "padding", "non_finite")
 _COMPILER = "the same command passes without torch.compile, so the compiled code computes something else"
 _ONLY_WEIGHTS = (
     "every module's output and every token's gradient is right, and the gradients of {} are not: the loss reads those "
-    "weights itself, their own backward pass is wrong, or they are summed wrongly or changed afterwards"
+    "weights itself or counts padding, their own backward pass is wrong, or they are summed wrongly or changed "
+    "afterwards"
 )
 _SUMS = (
     "every module's output and every token's gradient is right, and their sums are not: gradients are accumulated or "

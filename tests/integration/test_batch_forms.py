@@ -68,6 +68,13 @@ def test_noise_that_cannot_be_replayed_could_not_run(against, word):
     assert has_only_its_scale_wrong(report := verify(1, 8, 1, "scaled")), report
 
 
+@pytest.mark.parametrize(("form", "word"), [("target", "numpy"), ("list", "blocks")])
+def test_a_wrong_setting_is_the_cause_where_other_differences_prove_nothing(against, form, word):
+    report = against(form, word)(2, 4, 1, "faster")
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["optimizer"]), report
+    assert report.location.phase == "update" and "prove nothing" in str(report), report
+
+
 def test_an_argument_may_be_sparse(against):
     assert (report := against("sparse")(2, 4, 1, "blocks")).passed, report
 

@@ -117,7 +117,7 @@ def logits_of(model, images):
 torch.manual_seed(5 if "other_start" in words else 0)
 teacher = nn.Conv2d(3, 3, 1).requires_grad_(False) if form == "teacher" else None
 model = nn.parallel.DistributedDataParallel(Model()) if world > 1 else Model()
-optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+optimizer = torch.optim.AdamW(model.parameters(), 2e-3 if "faster" in words else 1e-3)
 torch.manual_seed(1 + rank)
 share = range(rank * 64, (rank + 1) * 64) if "blocks" in words else range(rank, 128, world)
 for number, (images, labels) in enumerate(DataLoader(share, size, collate_fn=collate), 1):

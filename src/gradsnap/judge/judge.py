@@ -38,7 +38,9 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)
     resumed_at: int | None = None  # the first step after a checkpoint, if all before it passed
-    objection: str | None = None  # why its failure proves nothing, as under another split
+    objection: str | None = (
+        None  # why results that depend on the samples prove nothing, as under another split
+    )
 
     @property
     def failed(self) -> bool:
@@ -127,8 +129,6 @@ def differs_with_any_samples(comparison: Comparison) -> bool:
 
 def _objection(judgement: Judgement) -> str | None:
     comparison = judgement.comparison
-    if differs_with_any_samples(comparison):
-        return None
     if objection := own_sums_objection(list(judgement.records.values())):
         return objection
     phase = comparison.first_failure.phase if comparison.first_failure else None

@@ -27,7 +27,7 @@ from gradsnap.golden.keys import parse_key
 from gradsnap.golden.unexercised import first_few
 from gradsnap.judge.comparison import Comparison
 from gradsnap.judge.dtypes import dtype_name
-from gradsnap.judge.judge import Judgement
+from gradsnap.judge.judge import Judgement, differs_with_any_samples
 from gradsnap.observe.records import rates_of
 from gradsnap.observe.snapshot.layout import RowLayout
 from gradsnap.reports.report import Report
@@ -68,13 +68,16 @@ def build_report(
     report.notes += _routing_notes(comparison, report.verdict) + _buffer_notes(comparison)
     report.notes += optimizer_notes(manifest, tensors)
     explained = dataclasses.replace(report, notes=[*report.notes])
-    if report.verdict == "fail":
-        is_certain = _explain(explained, judgement, layout_of, tried_causes)
-        if judgement.objection and not is_certain:
-            return dataclasses.replace(report, verdict="error", reason=judgement.objection, notes=[])
+    objection = None
+    if report.verdict == "fail" and not _explain(explained, judgement, layout_of, tried_causes):
+        objection = judgement.objection
+    if objection and not differs_with_any_samples(comparison):
+        return dataclasses.replace(report, verdict="error", reason=objection, notes=[])
     _add_what_was_lost(explained, judgement)
     if report.verdict == "fail":
         _add_place(explained, judgement)
+    if objection:
+        blame_only_settings(explained, judgement, objection)
     unexercised = [
         *manifest.unexercised,
         *judgement.unexercised,
@@ -128,6 +131,18 @@ def _explain(
     if run.facts.own_loop and task.split > 1 and task.auxiliary_weight > 0:
         report.notes.append(_AUXILIARY_SHARES)
     return bool(seen) or any(cause.cause == "replicas" for cause in causes)
+
+
+def blame_only_settings(report: Report, judgement: Judgement, objection: str) -> None:
+    """Make any wrong settings the cause, where the `objection` says why the step's results prove nothing."""
+    comparison = judgement.comparison
+    if causes_at_the_start(comparison) or not (settings := causes_in_settings(comparison)):
+        return
+    step = min(key.step for t in comparison.tensors if (key := parse_key(t.name)).kind == "setting")
+    report.diagnosis, report.first_module = settings, None
+    report.location = Location(step, phase=phase_of(judgement, settings, step))
+    report.notes = [note for note in report.notes if not any(cause.evidence in note for cause in settings)]
+    report.notes.append(f"Its other differences prove nothing. {objection.splitlines()[0]}")
 
 
 def _add_place(report: Report, judgement: Judgement) -> None:

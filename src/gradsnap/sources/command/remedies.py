@@ -9,6 +9,7 @@ from gradsnap.golden.keys import BACKWARD_KINDS
 from gradsnap.golden.reader import Reader
 from gradsnap.judge.judge import Judgement, differs_with_any_samples
 from gradsnap.observe.plan import Feed, Plan
+from gradsnap.reports.building import blame_only_settings
 from gradsnap.reports.report import Report
 from gradsnap.sources.command.feeding.batches import CannotFeed
 from gradsnap.sources.command.feeding.choosing import FeedChoice
@@ -32,7 +33,7 @@ def follow_up(
     except CannotFeed as why:
         if again != plan:
             return again
-        return report if differs_with_any_samples(judgement.comparison) else _could_not_run(report, str(why))
+        return _without_feeding(report, judgement, str(why))
     if isinstance(found, Cause):
         notes = [note for note in report.notes if found.evidence not in note]
         report.location, report.first_module = Location(failure.phase.step, phase="data"), None
@@ -54,10 +55,14 @@ def feed_both_halves(reader: Reader, first: Steps, second: Steps) -> tuple[Feed,
         raise CouldNotRun(f"The golden's samples cannot be put in, because {why}.") from None
 
 
-def _could_not_run(report: Report, why: str) -> Report:
+def _without_feeding(report: Report, judgement: Judgement, why: str) -> Report:
+    """It could not run, unless it has a fault that no samples would mend."""
     reason = (
         f"The command has other samples or random draws than the golden, which cannot be put in, because {why}.\n"
         "Give both commands the same data, or record a reference with this run's ranks and micro-batches."
     )
+    if differs_with_any_samples(judgement.comparison):
+        blame_only_settings(report, judgement, reason)
+        return report
     kept = ("id", "golden", "options", "rerun", "dtype", "rule", "nproc", "device", "environment", "guard")
     return Report(verdict="error", reason=reason, **{name: getattr(report, name) for name in kept})

@@ -48,11 +48,12 @@ def failing(report):
     [
         ("thread bf16 meta dry_run bias halves", 1),
         ("by_hand halves", 1),
+        ("traced gc_frozen profiled", 1),
         ("", 2),
         ("sums", 2),
         ("replaced_shards", 2),
     ],
-    ids=["habits", "by_hand", "optimizer_averages", "optimizer_sums", "replaced_shards"],
+    ids=["habits", "by_hand", "tools", "optimizer_averages", "optimizer_sums", "replaced_shards"],
 )
 def test_a_habit_that_trains_alike_passes(golden, train, words, ranks):
     report = verify(golden(), train(words, ranks))

@@ -1,6 +1,7 @@
 """A small regression, with the habits of real trainers and some bugs, chosen by word."""
 
 import copy
+import gc
 import os
 import socket
 import sys
@@ -111,8 +112,16 @@ def train():
         model(torch.ones(3, 8, dtype=dtype)).sum().backward()
         model.zero_grad()
 
+    if "traced" in words:  # as TensorBoard's add_graph does
+        torch.jit.trace(model, torch.ones(3, 8))
+    if "gc_frozen" in words:
+        gc.freeze()
+    if "profiled" in words:
+        torch.profiler.profile(with_stack=True).start()
+    forward = model.forward if "gc_frozen" in words else model  # only a search then finds the root
+
     def passes(inputs, targets, factor):
-        loss = loss_of(model(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
+        loss = loss_of(forward(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
         backward(loss * factor, weights)
 
     if "compiled_passes" in words:

@@ -147,7 +147,7 @@ class ScriptHooks:
             if self._call_outside_graph is not None and not self._inside:
                 return self._call_outside_graph(call, module, *args, **kwargs)
             return call(module, *args, **kwargs)
-        if self.graphs.is_warming_up:
+        if self.graphs.is_warming_up or torch.jit.is_tracing():  # as for TensorBoard's graph
             return call(module, *args, **kwargs)
         if self.graphs.is_capturing:
             if self._inside or not self._watches():

@@ -50,7 +50,7 @@ def install(plan: Plan, folder: Path) -> None:
     wrap(torch.optim.Optimizer, "add_param_group", hooks.add_param_group)
     # A global forward hook sees no keyword arguments, and torch.compile would trace it in every module.
     unwatched = functools.partial(_with_call, nn.Module.__call__)
-    wrap(nn.Module, "__call__", hooks.call_module)
+    _wrap_module_calls(hooks.call_module)
     after_import("torch._dynamo.eval_frame", lambda m: wrap(m.OptimizedModule, "_initialize", unwatched))
     wrap(nn.utils.stateless, "_functional_call", hooks.functional_call)
     wrap(torch.autograd, "backward", hooks.backward)
@@ -73,6 +73,17 @@ def install(plan: Plan, folder: Path) -> None:
     wrap(torch.amp.GradScaler, "update", hooks.scaler_update)
     register_optimizer_step_pre_hook(hooks.before_step)
     register_optimizer_step_post_hook(hooks.after_step)
+
+
+def _wrap_module_calls(around: Callable[..., Any]) -> None:
+    """Not with `wrap`: torch's profiler knows a module's call by its code, and crashes unless that has a `self`."""
+    original = nn.Module.__call__
+
+    @functools.wraps(original)
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(original, self, *args, **kwargs)
+
+    nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 def _total_norm(total_norm: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:

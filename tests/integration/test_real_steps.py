@@ -89,6 +89,10 @@ def test_a_reference_may_update_by_hand_and_end_early(golden, train):
     assert verify(short, train("off_at_4")).first_step == 4
 
 
+def test_a_reference_may_trace_and_profile_its_model(golden, train):
+    assert verify(golden("traced profiled", 2), train("halves")).passed
+
+
 def test_a_loss_that_cancels_is_held_to_the_size_of_its_terms(golden, train):
     assert verify(golden("cancels", 2), train("cancels halves")).passed
     assert verify(golden("cancels", 2), train("cancels off_at_2")).first_step == 2

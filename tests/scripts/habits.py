@@ -145,6 +145,8 @@ def train():
                 weight.data = weight.data - (0.11 if "faster" in words else 0.1) * weight.grad
         else:
             optimizer.step()
+        if "traced" in words and step == 1:
+            torch.jit.trace(model, torch.ones(3, 8))
         for _ in range(parts if schedule else 0):
             schedule.step()
         if f"decay_at_{step}" in words:

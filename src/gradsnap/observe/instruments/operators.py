@@ -169,8 +169,10 @@ class Operators(Instrument):
         self._counts.clear()
 
     def _is_on(self) -> bool:
-        """Not in a loader's workers or threads."""
-        if self._paused or self._is_done or torch.compiler.is_compiling() or os.getpid() != self._process:
+        """Not while code is compiled or traced, nor in a loader's workers or threads."""
+        if self._paused or self._is_done or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        if os.getpid() != self._process:
             return False
         return threading.current_thread() is self._thread or _in_backward()
 

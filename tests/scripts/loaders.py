@@ -154,7 +154,21 @@ def masked():
         random.seed(0)
     proteins = [torch.randint(2, 40, (random.randint(4, 15),)) for _ in range(200)]
     collator = Sharding(Masking()) if "context_parallel" in words else Masking()
-    train(MaskedModel(), DataLoader(proteins, size, shuffle=True, collate_fn=collator), loss_of)
+    if "by_tokens" in words:
+        loader = DataLoader(proteins, batch_sampler=by_tokens(proteins, 15 * size), collate_fn=collator)
+    else:
+        loader = DataLoader(proteins, size, shuffle=True, collate_fn=collator)
+    train(MaskedModel(), loader, loss_of)
+
+
+def by_tokens(samples, most):
+    """Batches of samples of like length, each with as many as fit once they are padded."""
+    batches = [[]]
+    for number in sorted(range(len(samples)), key=lambda number: len(samples[number])):
+        if (len(batches[-1]) + 1) * len(samples[number]) > most:
+            batches.append([])
+        batches[-1].append(number)
+    return random.sample(batches, len(batches))
 
 
 class Block(nn.Linear):

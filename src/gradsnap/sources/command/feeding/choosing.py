@@ -18,12 +18,13 @@ from gradsnap.sources.command.feeding.dealing import (
     deal_at_loader,
     deal_at_model,
     deal_draws,
+    holds_what_fits,
     replicas_of,
     training_batches,
 )
 from gradsnap.sources.command.feeding.own_data import (
     fault_in,
-    fault_in_packs,
+    fault_in_tokens,
     has_other_images,
     has_the_same_samples,
     hides_its_samples,
@@ -77,8 +78,8 @@ class FeedChoice:
         if not (from_loaders and self._recorded.loader_feedable):
             return self._at_the_model()
         faults = list(map(fault_in, loaders, streams))
-        if streams[0].is_packed:
-            faults.append(self._fault_in_packs())
+        if holds_what_fits(loaders[0], streams[0]):
+            faults.append(self._fault_in_tokens())
         return next(filter(None, faults), None) or self._allowed(deal_at_loader(self._reader, self._steps))
 
     def _only_the_loader_can_tell(
@@ -126,13 +127,13 @@ class FeedChoice:
             return None
         raise CannotFeed("--no-feed forbids it")
 
-    def _fault_in_packs(self) -> Cause | None:
+    def _fault_in_tokens(self) -> Cause | None:
         own, golden = list[int](), list[int]()
         for step, ranks in self._steps.items():
             replicas = replicas_of([rank.taken.called for rank in ranks])
             own.append(sum(_tokens(batch.forms) for batches in replicas.values() for batch in batches))
             golden.append(sum(map(_tokens, Stream(self._reader, "model", step).forms)))
-        return fault_in_packs(own, golden)
+        return fault_in_tokens(own, golden)
 
     def after(self, feed: Feed) -> Feed | Cause | None:
         """A run that was fed has differed all the same."""

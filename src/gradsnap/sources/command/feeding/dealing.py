@@ -54,6 +54,23 @@ def training_batches(steps: Steps) -> list[list[list[Outline]]]:
     return [ranks for ranks in loaders_ranks if any(ranks)]
 
 
+def holds_what_fits(replicas: Replicas, stream: Stream) -> bool:
+    """Whether a batch has as many samples as fit a number of tokens, packed or padded.
+
+    Padded ones then differ in width, and their size falls as well as rises: a warm-up's only rises, and an epoch's
+    last batch does not count.
+    """
+    if stream.is_packed:
+        return True
+    shapes = []
+    for group, number in in_turn(replicas):
+        batch, *following = replicas[group][number : number + 2]
+        if following and following[0].place[0] == batch.place[0]:
+            shapes.append(next(iter(batch.forms.values())).shape)
+    sizes = [shape[0] for shape in shapes]
+    return sizes != sorted(sizes) and len({shape[1:] for shape in shapes}) > 1
+
+
 def unsharded(batch: Outline, stream: Stream) -> Outline | None:
     """Its first shard, if a collator has made a list of shards of what the reference's gives."""
     known = stream.forms[0]
@@ -75,7 +92,10 @@ def deal_at_loader(reader: Reader, steps: Steps, backwards: bool = False) -> Fee
         raise CannotFeed("the two commands train from different numbers of loaders")
     for source, ranks in enumerate(loaders):
         stream, replicas = Stream(reader, "loader", source), replicas_of(ranks)
-        shares = _shares_of_packs(reader, stream, replicas, steps) if stream.is_packed else _shares(replicas)
+        if holds_what_fits(replicas, stream):
+            shares = _even_shares(reader, stream, replicas, steps)
+        else:
+            shares = _shares(replicas)
         dealt = {
             at: share[::-1] if backwards else share
             for at, share in shares.items()
@@ -168,15 +188,15 @@ def _shares(replicas: Replicas) -> Shares:
     }
 
 
-def _shares_of_packs(reader: Reader, stream: Stream, replicas: Replicas, steps: Steps) -> Shares:
-    """Packs hold as many samples as fit, so each step's are shared out evenly, whatever the packs held."""
+def _even_shares(reader: Reader, stream: Stream, replicas: Replicas, steps: Steps) -> Shares:
+    """Share out each step's samples evenly, however many the command's own batches held."""
     places, done, shares = in_turn(replicas), 0, Shares()
     for step, ranks in steps.items():
         recorded = len(Stream(reader, "model", step).forms)
         wanted = max(len(rank.taken.called) for rank in ranks) * len(replicas)
         starts, done = stream.starts[done : done + recorded + 1], done + recorded
         if len(starts) <= recorded or not 0 < wanted <= starts[-1] - starts[0]:
-            raise CannotFeed("the golden has fewer samples for a step than the command has packs")
+            raise CannotFeed("the golden has fewer samples for a step than the command has batches")
         cuts = starts[1:-1] if wanted == recorded else np.linspace(starts[0], starts[-1], wanted + 1)[1:-1]
         for first, stop in itertools.pairwise([starts[0], *map(int, cuts), starts[-1]]):
             shares |= {at: list(range(first, stop)) for at in itertools.islice(places, 1)}

@@ -93,8 +93,8 @@ def hides_its_samples(reader: Reader, stream: Stream) -> bool:
     return 0 < 2 * len(set(given)) <= len(set(stream.digests[: len(given)]))
 
 
-def fault_in_packs(own_tokens: list[int], golden_tokens: list[int]) -> Cause | None:
-    """Each has an item for each step. Packs hold what fits, so only their size can be held to the golden's."""
+def fault_in_tokens(own_tokens: list[int], golden_tokens: list[int]) -> Cause | None:
+    """Each has an item for each step. Where batches hold what fits, only that can be held to the golden's."""
     own, golden = statistics.mean(own_tokens), statistics.mean(golden_tokens)
     if max(own, golden) <= MOST_SIZE_RATIO * min(own, golden):
         return None

@@ -45,9 +45,7 @@ def find(departures: Departures, step: int, loss: str | None, failing: list[str]
             if origin is None or (direction == BACKWARD and not search.reaches(wrong[-1], holders)):
                 return Finding()
             if direction == BACKWARD and loss == "fail" and not (origin.in_loss or origin.is_changed):
-                return (
-                    Finding()
-                )  # the loss has a term that no module's output shows, such as a gradient penalty
+                return Finding()  # the loss has a term that no output shows, such as a gradient penalty
             return _describe(departures, origin, step, loss)
     if departures.is_low or not _covers_the_model(departures):
         return Finding()
@@ -112,9 +110,7 @@ def _describe_given(trace: Trace, origin: Origin, given: Node, step: int) -> Fin
             Location(phase="data"), cause=Cause("data", "the model is given other values than the golden's")
         )
     if given.name == "received":
-        text = (
-            "a tensor from outside the traced code differs, such as one that another rank or stage has sent"
-        )
+        text = "a tensor from outside the traced code differs, such as one that another stage has sent"
         return Finding(Location(phase="forward"), cause=Cause("forward", text))
     finding, cause = _place(trace, origin, "forward"), "forward" if step == 1 else "stale_state"
     if given.kind == SIDE_MODEL:

@@ -38,9 +38,7 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)
     resumed_at: int | None = None  # the first step after a checkpoint, if all before it passed
-    objection: str | None = (
-        None  # why results that depend on the samples prove nothing, as under another split
-    )
+    objection: str | None = None  # why its steps' results prove nothing, as under another split
 
     @property
     def failed(self) -> bool:

@@ -65,8 +65,11 @@ def _serve(address, modules):
 def _supervise(client):
     _, descriptors, _, _ = socket.recv_fds(client, 1, 1)
     environment, folder, count, words = json.loads(client.makefile().readline())
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    # A socket that is bound and does not listen keeps its port from other launches, and lets rank 0 listen there.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])}
     os.setsid()
     for rank in range(count):
         if not os.fork():

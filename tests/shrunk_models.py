@@ -13,4 +13,6 @@ def shrunk(folder, model_type, layers=2, **changes):
 
 
 def refused(report, phrase):
-    assert report.verdict == "error" and phrase in report.reason and "Traceback" not in report.reason, report
+    assert report.verdict == "error" and phrase in report.reason and "Traceback" not in report.reason, str(
+        report
+    )

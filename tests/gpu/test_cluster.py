@@ -87,7 +87,7 @@ def test_all_gather_takes_packed_input_if_this_release_does():
     options = {"backend": "te", "dtype": "bf16", "layout": "packed", "cp_comm": "all_gather", "timeout": 90}
     (report,) = gradsnap.verify(LLAMA, strategy="cp:2", **options)
     if gathers_packed_input(version):
-        assert report.passed, report
+        assert report.passed, str(report)
     else:
         assert report.verdict == "error" and f"from 2.18 on, and this is {version}" in report.reason
 

@@ -80,7 +80,9 @@ def case(name, *packages, **options):
 )
 def test_resuming_passes_and_loses_nothing(golden, options, capsys):
     for report in verify(golden, capsys, resume_after=2, **options):
-        assert report.passed and not any("was lost" in n or "were lost" in n for n in report.notes), report
+        assert report.passed and not any("was lost" in n or "were lost" in n for n in report.notes), str(
+            report
+        )
 
 
 @pytest.mark.gpu(ENGINE)

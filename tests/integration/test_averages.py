@@ -31,7 +31,9 @@ def test_every_trained_weights_average_is_compared(verify, ranks, words):
 @pytest.mark.parametrize(("ranks", "words", "step"), [(1, "stops", 7), (2, "sharded first_rank", 2)])
 def test_an_average_that_is_left_behind_fails(verify, ranks, words, step):
     report = verify(ranks, words)
-    assert (report.verdict, report.diagnosis[0].cause, report.first_step) == ("fail", "average", step), report
+    assert (report.verdict, report.diagnosis[0].cause, report.first_step) == ("fail", "average", step), str(
+        report
+    )
 
 
 def test_weights_that_start_alike_are_told_apart(verify):
@@ -53,9 +55,9 @@ def test_an_average_that_is_made_after_the_first_update_is_compared(tmp_path):
     with serve() as on:
         golden = gradsnap.record(tmp_path, command=on(1, SCRIPT, "late"), calibrate="fp32")
         (report,) = gradsnap.verify(golden, command=on(2, SCRIPT, "late"))
-        assert report.passed and len(averages(report, "pass")) == 8, report
+        assert report.passed and len(averages(report, "pass")) == 8, str(report)
         (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "late", "no_norm"))
-        assert averages(report, "fail") == {"3.weight"}, report
+        assert averages(report, "fail") == {"3.weight"}, str(report)
 
 
 def test_a_teachers_wrong_average_is_the_cause_of_the_wrong_loss(tmp_path):
@@ -63,7 +65,7 @@ def test_a_teachers_wrong_average_is_the_cause_of_the_wrong_loss(tmp_path):
         golden = gradsnap.record(tmp_path, command=on(1, SCRIPT, "teaches"), calibrate="fp32", steps=3)
         (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "teaches", "no_norm"))
     assert {tensor.name: tensor.status for tensor in report.tensors}["step2/loss"] == "fail"
-    assert [found.cause for found in report.diagnosis] == ["average"], report
+    assert [found.cause for found in report.diagnosis] == ["average"], str(report)
 
 
 def test_an_average_is_not_called_missing_for_a_weight_that_gets_no_gradient(tmp_path):
@@ -72,5 +74,5 @@ def test_an_average_is_not_called_missing_for_a_weight_that_gets_no_gradient(tmp
             tmp_path, command=on(1, SCRIPT, "cancels", "in_a_list"), calibrate="fp32", steps=3
         )
         (report,) = gradsnap.verify(golden, command=on(1, SCRIPT, "cancels", "in_a_list"))
-    assert report.passed and averages(report, "not_given") == {"0.bias"}, report
-    assert "moving average" not in " ".join(report.unexercised), report
+    assert report.passed and averages(report, "not_given") == {"0.bias"}, str(report)
+    assert "moving average" not in " ".join(report.unexercised), str(report)

@@ -23,7 +23,7 @@ UPDATES = [key.replace("grad/", "update/") for key in GRADIENTS]
 
 
 def causes(report):
-    assert report.verdict == "fail", report
+    assert report.verdict == "fail", str(report)
     return [cause.cause for cause in report.diagnosis]
 
 
@@ -123,7 +123,7 @@ def test_an_error_in_every_token_is_not_blamed_on_some_positions():
     for size in torch.logspace(-6.5, -4.5, 25):
         report = golden.check(model, logits=output.logits + size * noise)
         if not report.passed:
-            assert not {"positions", "sequences"} & set(causes(report)), report
+            assert not {"positions", "sequences"} & set(causes(report)), str(report)
             usages = [usage for row in report.token_errors for usage in row if usage is not None]
             straddled += 0.8 < sum(usage > 1 for usage in usages) / len(usages) < 1
     assert straddled
@@ -192,10 +192,10 @@ def llama(tmp_path_factory):
 )
 def test_the_first_module_is_the_innermost_that_is_known(llama, bug, options, cause, module):
     (report,) = gradsnap.verify(llama, backend=f"{llama.parent}/bugs.py:{bug}", device="cpu", **options)
-    assert (causes(report), report.first_module) == ([cause], module), report
+    assert (causes(report), report.first_module) == ([cause], module), str(report)
 
 
 def test_a_golden_without_inner_sketches_gives_the_block():
     golden = ROOT / "tests/compat/frozen" / "format-1"
     (report,) = gradsnap.verify(golden, strategy=f"{FAULTS_FILE}:causality_lost", accumulate=19, device="cpu")
-    assert (causes(report)[0], report.first_module) == ("forward", "model.layers.0"), report
+    assert (causes(report)[0], report.first_module) == ("forward", "model.layers.0"), str(report)

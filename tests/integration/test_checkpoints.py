@@ -71,7 +71,7 @@ def test_resharding_passes_and_loses_nothing(golden, first, second, options):
     (report,) = gradsnap.verify(
         golden, strategy=first, resume_strategy=second, resume_after=1, device="cpu", **options
     )
-    assert report.passed and len(report.notes) == 1 and f"under {second}" in report.notes[0], report
+    assert report.passed and len(report.notes) == 1 and f"under {second}" in report.notes[0], str(report)
     names = [tensor.name for tensor in report.tensors if tensor.status == "pass"]
     assert {"update/model.norm.weight", "step3/update/model.norm.weight"} <= set(names)
 
@@ -94,7 +94,7 @@ def test_a_bug_of_the_second_layout_is_not_blamed_on_the_checkpoint(golden, tmp_
     (tmp_path / "plugins.py").write_text(PLUGINS)
     faulty = f"{tmp_path}/plugins.py:doubled"
     (report,) = gradsnap.verify(golden, resume_after=2, resume_strategy=faulty, device="cpu")
-    assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 3, "scale"), report
+    assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 3, "scale"), str(report)
     assert "The checkpoint gave back all that was saved" in str(report)
 
 
@@ -104,7 +104,7 @@ def test_a_moment_that_is_not_given_back_fails_though_no_step_shows_it(golden, t
         golden, resume_after=2, resume_strategy=f"{tmp_path}/plugins.py:nudged", device="cpu"
     )
     failing = [tensor.name for tensor in report.tensors if tensor.status == "fail"]
-    assert failing == ["step3/moment/exp_avg/model.embed_tokens.weight"], report
+    assert failing == ["step3/moment/exp_avg/model.embed_tokens.weight"], str(report)
     assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 3, "moments")
 
 

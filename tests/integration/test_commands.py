@@ -51,7 +51,7 @@ def verify(golden, command, **options):
 
 def passes(golden, command, **options):
     report = verify(golden, command, **options)
-    assert report.passed, report
+    assert report.passed, str(report)
     return report
 
 

@@ -41,31 +41,31 @@ def verify(golden, command, **options):
 def test_another_draw_of_the_same_start_passes(golden, train, words, ranks):
     report = verify(golden, train(words, ranks))
     drawn = "2 starting weights and 1 starting buffer" if "other_seed" in words else "2 starting weights"
-    assert report.passed and f"{drawn} came from other draws" in str(report), report
+    assert report.passed and f"{drawn} came from other draws" in str(report), str(report)
 
 
 def test_ranks_may_have_moved_a_random_buffer_with_their_own_samples(train, tmp_path):
     words = "observed called_early"
     golden = gradsnap.record(tmp_path / "golden", command=train(words), calibrate="fp32", steps=2)
     report = verify(golden, train(words, 2))
-    assert report.passed and "1 starting buffer came from other draws" in str(report), report
+    assert report.passed and "1 starting buffer came from other draws" in str(report), str(report)
 
 
 def test_a_compiler_hides_no_dropout_rate(golden, train, tmp_path):
     compiled = gradsnap.record(tmp_path / "golden", command=train("compiled"), calibrate="fp32", steps=2)
     for words in ("", "compiled dynamic"):
         report = verify(compiled, train(words))
-        assert report.passed, report
+        assert report.passed, str(report)
     for reference, words in [(compiled, ""), (compiled, "compiled"), (golden, "compiled dynamic")]:
         report = verify(reference, train(f"call_rate {words}"))
-        assert [found.cause for found in report.diagnosis] == ["dropout"], report
+        assert [found.cause for found in report.diagnosis] == ["dropout"], str(report)
 
 
 @pytest.mark.parametrize("bug", [bug for bug in BUGS if not bug.reference], ids=lambda bug: bug.word)
 def test_a_bug_that_no_gradient_or_update_shows_fails(golden, train, bug):
     report = verify(golden, train(bug.word, bug.ranks))
-    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", [bug.cause]), report
-    assert bug.phrase in report.diagnosis[0].evidence, report
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", [bug.cause]), str(report)
+    assert bug.phrase in report.diagnosis[0].evidence, str(report)
 
 
 @pytest.fixture(scope="module")
@@ -84,30 +84,34 @@ def test_a_low_precision_command_runs_as_it_is_and_in_fp32(lifted, train):
 
 def test_a_command_that_cannot_be_lifted_is_judged_as_it_is(lifted, train):
     report = verify(lifted, train("fast acting bf16 only_bf16"))
-    assert report.passed and "Lifted to fp32, which some kernels lack" in " ".join(report.unexercised), report
+    assert report.passed and "Lifted to fp32, which some kernels lack" in " ".join(report.unexercised), str(
+        report
+    )
 
 
 def test_master_weights_must_reach_the_model(lifted, train):
     assert verify(lifted, train("fast acting masters"), dtype="bf16-mixed").passed
     report = verify(lifted, train("fast acting masters never_copied"), dtype="bf16-mixed")
-    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "stale_state"), report
+    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "stale_state"), str(report)
 
 
 def test_stale_weights_are_the_cause_of_the_gradients_that_later_drift(train, tmp_path):
     golden = gradsnap.record(tmp_path / "golden", command=train("fast"))  # unclamped, so the drift shows
     report = verify(golden, train("fast masters never_copied"), dtype="bf16-mixed")
-    assert any("/grad/" in tensor.name for tensor in report.tensors if tensor.status == "fail"), report
-    assert [found.cause for found in report.diagnosis] == ["stale_state"], report
+    assert any("/grad/" in tensor.name for tensor in report.tensors if tensor.status == "fail"), str(report)
+    assert [found.cause for found in report.diagnosis] == ["stale_state"], str(report)
     assert (report.location.step, report.location.phase, report.location.module) == (2, "update", None)
 
 
 def test_a_moving_average_is_compared_or_listed(lifted, train):
     report = verify(lifted, train("fast acting ema other_seed"))
-    assert report.passed and {t.status for t in report.tensors if "average/" in t.name} == {"pass"}, report
+    assert report.passed and {t.status for t in report.tensors if "average/" in t.name} == {"pass"}, str(
+        report
+    )
     report = verify(lifted, train("fast acting ema other_decay"))
-    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "average"), report
+    assert (report.verdict, report.diagnosis[0].cause) == ("fail", "average"), str(report)
     report = verify(lifted, train("fast acting"))
-    assert report.passed and "moving average" in " ".join(report.unexercised), report
+    assert report.passed and "moving average" in " ".join(report.unexercised), str(report)
 
 
 def test_a_pass_lists_what_comes_later_and_a_clamp_that_never_acted(golden, train):
@@ -126,7 +130,7 @@ def test_a_doubled_loss_is_not_excused_where_clipping_hides_the_scale(train):
 def test_a_restarted_rank_is_no_pass(golden):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     report = verify(golden, [*torchrun, "--max-restarts", "1", SCRIPT, "crash_once"])
-    assert report.verdict == "error" and "began to train twice" in report.reason, report
+    assert report.verdict == "error" and "began to train twice" in report.reason, str(report)
 
 
 COMPILES = """

@@ -92,14 +92,16 @@ def test_a_loop_with_the_goldens_schedule_passes(scheduled):
 
 def test_a_schedule_stepped_for_each_micro_batch_is_named(scheduled):
     report = train(scheduled, advances=2)
-    assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 2, "schedule"), report
+    assert (report.verdict, report.first_step, report.diagnosis[0].cause) == ("fail", 2, "schedule"), str(
+        report
+    )
     assert "only the learning rate differs: it is 0.001, and the golden's is 0.0005" in str(report)
     assert "after 2 steps, and 1 have been made: it may advance for each micro-batch" in str(report)
 
 
 def test_a_missing_warm_up_is_named(scheduled):
     report = train(scheduled, advances=0, make_schedule=lambda optimizer: None)
-    assert report.first_step == 1 and "its warm-up starts from 0" in str(report), report
+    assert report.first_step == 1 and "its warm-up starts from 0" in str(report), str(report)
 
 
 def test_the_rate_is_not_blamed_alone_when_more_differs(scheduled):
@@ -108,7 +110,7 @@ def test_the_rate_is_not_blamed_alone_when_more_differs(scheduled):
         return scheduled.build_schedule(optimizer)
 
     report = train(scheduled, also_decays_more, advances=2)
-    assert report.verdict == "fail" and "only the learning rate" not in str(report), report
+    assert report.verdict == "fail" and "only the learning rate" not in str(report), str(report)
 
 
 def test_muons_budget_admits_other_roundings_and_not_shards(tmp_path):

@@ -41,7 +41,7 @@ def test_a_model_gets_what_the_flattening_collator_gives_if_it_takes_that(tmp_pa
 def test_a_recurrence_that_ignores_the_boundaries_is_named(tmp_path):
     golden = shrunk(tmp_path, "minimax", num_local_experts=2)
     for report in gradsnap.verify(golden, layout="packed", strategy="single,pp:2", device="cpu"):
-        assert [cause.cause for cause in report.diagnosis] == ["forward", "sequences"], report
+        assert [cause.cause for cause in report.diagnosis] == ["forward", "sequences"], str(report)
         assert "state crosses documents in model.layers.1.self_attn" in report.diagnosis[1].evidence
 
 

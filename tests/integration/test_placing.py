@@ -51,7 +51,7 @@ def elsewhere(tmp_path, monkeypatch):
 )
 def test_a_layout_by_hand_passes(against, reference, ranks, words):
     report = against("split_by_hand.py", reference, ranks, words)
-    assert report.passed, report
+    assert report.passed, str(report)
 
 
 @pytest.mark.parametrize(
@@ -61,14 +61,14 @@ def test_a_layout_by_hand_passes(against, reference, ranks, words):
 )
 def test_a_bug_still_fails(against, ranks, words):
     report = against("split_by_hand.py", "pairs", ranks, words)
-    assert report.verdict == "fail", report
+    assert report.verdict == "fail", str(report)
 
 
 def test_a_pipeline_can_be_the_reference(on):
     script = SCRIPTS / "split_by_hand.py"
     golden = gradsnap.record("golden", command=on(3, script, "stages=3"), calibrate="fp32", steps=1)
     (report,) = gradsnap.verify(golden, command=on(1, script, "seed=1"))
-    assert report.passed and "came from other draws" in str(report), report
+    assert report.passed and "came from other draws" in str(report), str(report)
 
 
 def paste(report):
@@ -80,7 +80,7 @@ def paste(report):
 def test_a_wrong_guess_could_not_run_and_its_draft_can_be_mended(against):
     layout = ("split_by_hand.py", "halves", 2, "tensor=2 own_draws")
     report = against(*layout)
-    assert report.verdict == "error" and "had to guess" in report.reason, report
+    assert report.verdict == "error" and "had to guess" in report.reason, str(report)
     mapping = paste(report)
     with open("mapping.py", "a") as file:
         file.write("\norder = torch.arange(48).view(2, 2, 12).transpose(0, 1).flatten()")
@@ -90,17 +90,17 @@ def test_a_wrong_guess_could_not_run_and_its_draft_can_be_mended(against):
 
 def test_a_wider_layer_is_no_padding_and_all_that_differs_is_listed(against):
     report = against("split_by_hand.py", "pairs", 1, "width=32")
-    assert report.verdict == "error" and report.reason.count("\n# 'layers.") == 12, report
+    assert report.verdict == "error" and report.reason.count("\n# 'layers.") == 12, str(report)
 
 
 @pytest.mark.parametrize("words", ["other_seed", "other_seed ema teacher_inside", "idle meta masters"])
 def test_teachers_are_replaced_wherever_they_are_kept(against, words):
     report = against("distilling.py", "plain idle ema", 1, words)
-    assert report.passed and "grad/0.weight" in [tensor.name for tensor in report.tensors], report
+    assert report.passed and "grad/0.weight" in [tensor.name for tensor in report.tensors], str(report)
     assert "no rank holds" not in str(report)
 
 
 @pytest.mark.parametrize(("words", "phrase"), [("wide", "spread"), ("own_target", "it is a copy of")])
 def test_a_teacher_is_judged_before_it_is_replaced(against, words, phrase):
     report = against("distilling.py", "plain idle ema", 1, words)
-    assert report.verdict == "fail" and phrase in report.diagnosis[0].evidence, report
+    assert report.verdict == "fail" and phrase in report.diagnosis[0].evidence, str(report)

@@ -79,7 +79,9 @@ def test_a_bug_fails_where_it_begins(golden, train, words, ranks, first):
 
 def test_zeroing_before_each_micro_batch_is_no_dry_run(golden, train):
     report = verify(golden(), train("halves zeroes_each"))
-    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["accumulation"]), report
+    assert (report.verdict, [found.cause for found in report.diagnosis]) == ("fail", ["accumulation"]), str(
+        report
+    )
 
 
 def test_a_reference_may_update_by_hand_and_end_early(golden, train):
@@ -180,7 +182,7 @@ def test_every_module_that_is_updated_by_hand_is_checked(tmp_path):
         golden = gradsnap.record(tmp_path / "golden", command=on(1, script), calibrate="fp32")
         report = verify(golden, on(2, script))
         updated = {t.name.partition("update/")[2] for t in report.tensors if t.status == "pass"} - {""}
-        assert report.passed and len(updated) == 6, report
+        assert report.passed and len(updated) == 6, str(report)
         assert failing(verify(golden, on(1, script, "faster_decoder")))[0] == "step2/update/model1.weight"
         assert "in tensors of its own" in verify(golden, on(1, script, "own_sums")).reason
         refusal = snap("record", "--out", tmp_path / "other", "--", *on(1, script, "own_sums"))
@@ -190,15 +192,15 @@ def test_every_module_that_is_updated_by_hand_is_checked(tmp_path):
 def test_a_model_that_a_compiled_function_calls_is_watched_and_still_compiled(golden, train):
     reference = golden("compiled_passes", 2)
     report = verify(reference, train("halves"))
-    assert report.passed, report
+    assert report.passed, str(report)
     report = verify(reference, train("compiled_passes miscompiled"))
-    assert [found.cause for found in report.diagnosis] == ["compiler"], report
+    assert [found.cause for found in report.diagnosis] == ["compiler"], str(report)
 
 
 def test_a_model_may_hold_torchscript_and_sparse_buffers(train, tmp_path):
     recorded = gradsnap.record(tmp_path, command=train("scripted sparse"), steps=2)
     report = verify(recorded, train("scripted sparse halves"))
-    assert report.passed, report
+    assert report.passed, str(report)
 
 
 def test_frozen_weights_may_be_quantized(tmp_path):
@@ -206,7 +208,7 @@ def test_frozen_weights_may_be_quantized(tmp_path):
     with serve() as on:
         golden = gradsnap.record(tmp_path, command=on(1, script), steps=2)
         report = verify(golden, on(1, script, "halves"))
-        assert report.passed, report
+        assert report.passed, str(report)
         assert failing(verify(golden, on(1, script, "other_scale")))[0] == "weight/scaled.scale"
 
 

@@ -191,5 +191,5 @@ def test_a_choice_by_argmax_is_replayed(shares, verdict, tmp_path):
     model[0].shares = shares
     loss(model, golden.batch()).backward()
     report = golden.check(model)
-    assert (report.verdict, bool(report.replayed_ties)) == (verdict, verdict == "pass"), report
+    assert (report.verdict, bool(report.replayed_ties)) == (verdict, verdict == "pass"), str(report)
     assert verdict == "fail" or report.detectable_scale_error < 1e-4

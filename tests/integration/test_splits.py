@@ -41,7 +41,7 @@ def whole(tmp_path_factory):
 def halves(whole):
     """Recorded by the command that a refused run names."""
     (report,) = gradsnap.verify(whole, strategy="ddp", nproc=2, device="cpu")
-    assert report.verdict == "error" and not report.diagnosis, report
+    assert report.verdict == "error" and not report.diagnosis, str(report)
     command = shlex.split(report.reason.partition("snap ")[2])
     assert snap(*command, "--calibrate", "fp32", "--device", "cpu").code == 0
     return gradsnap.load(command[-1])
@@ -69,7 +69,7 @@ def test_the_auxiliary_loss_is_part_of_the_objective(whole, tmp_path):
     assert accumulate(whole, [slice(None)], balance=0).verdict == "fail"
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, max_steps=1, report_to=[])
     report = check_trainer(transformers.Trainer(whole.build_model(), arguments), whole)
-    assert report.passed, report
+    assert report.passed, str(report)
     assert "auxiliary loss (" not in notes(whole) and "another loss" not in notes(whole)
 
 

@@ -116,7 +116,7 @@ def test_the_trainer_with_a_collator_of_its_own(recorded, tmp_path):
     golden = gradsnap.load(recorded("seq2seq"))
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, max_steps=1, report_to=[])
     report = check_trainer(transformers.Trainer(golden.build_model(), arguments), golden, collate=collate)
-    assert report.passed, report
+    assert report.passed, str(report)
 
 
 def test_check_records_batch_norm_for_each_split(tmp_path):

@@ -1,5 +1,6 @@
 """Imported as each Python process of a watched command starts. It loads nothing that the script does not."""
 
+import gc
 import importlib
 import os
 import sys
@@ -28,6 +29,8 @@ def _boot(folder: Path) -> None:
 
     guard_this_process()
     stay_offline(folder)
+    # Models, schedulers and averages are found through the garbage collector, which lists nothing that is frozen.
+    gc.freeze = lambda: None
     if not _only_launches():
         after_import("torch", watch)
 

@@ -49,7 +49,6 @@ def _age(module: nn.Module) -> int:
 
 def outermost_modules() -> list[nn.Module]:
     """Those that are in no other, from the oldest on."""
-    gc.unfreeze()  # or those that the script has frozen would not be listed
     modules = [
         found
         for found in gc.get_objects()

@@ -23,14 +23,17 @@ class Model(nn.Module):
         self.register_buffer("mask", torch.empty(32))
         self.register_buffer("features", torch.empty(32))
         if "observed" in words:
-            self.register_buffer("usual_input", torch.randn(32, generator=torch.Generator().manual_seed(2)))
+            self.register_buffer("usual_input", torch.empty(32))
 
     def block(self, layer, x):
         return layer(x.bfloat16() if "bf16" in words else x).tanh()
 
     def forward(self, x):
         if "observed" in words:
-            self.usual_input.lerp_(x.mean(0), 0.1)
+            mean = x.mean(0)
+            if world > 1 and torch.is_grad_enabled():  # before training, each rank goes by its own samples
+                torch.distributed.all_reduce(mean.div_(world))
+            self.usual_input.lerp_(mean, 0.1)
         x = self.loaded(x + self.mask * self.features)
         for layer in self.layers:
             x = (
@@ -73,6 +76,8 @@ if "not_loaded" not in words:
 model.mask.fill_("lost_mask" not in words)
 shared = torch.Generator().manual_seed(("other_seed" in words) + rank * ("own_features" in words))
 model.features.normal_(0, 10 if "wide_features" in words else 1, generator=shared)
+if "observed" in words:
+    model.usual_input.normal_(generator=shared)
 assert "only_bf16" not in words or model.loaded.weight.dtype == torch.bfloat16  # as some kernels do
 if "compiled" in words:
     model.compile(backend="eager", fullgraph=True, dynamic="dynamic" in words)

@@ -95,7 +95,7 @@ class Machine:
         result = SimpleNamespace(**json.loads(process.communicate()[0]))
         assert crashes or (
             result.guard == self.guard and "never stepped an optimizer on" in result.problem
-        ), result
+        ), f"{result.problem}\n{result.output}"
         assert not self.scratch()
         return result
 
@@ -159,6 +159,7 @@ CHANGES = (
     "tempfile.TemporaryFile(dir='out').write(b'new'); tempfile.NamedTemporaryFile(dir='out').close()",
     "subprocess.run([sys.executable, '-c', 'import shutil; shutil.rmtree(\"step-1\")'], cwd='out')",
     "write('out/made.py', 'print(7)'); sys.path.insert(0, os.path.abspath('out')); import made",
+    "write('out/a.log'); os.remove('out/last.pt'); print([path.name for path in Path.cwd().glob('out/*.*')])",
     "import bz2; bz2.open('out/step-1/weights', 'wb').close(); os.truncate('out/step-1/weights', 2)",
     "import sqlite3; sqlite3.connect(os.path.abspath('runs.db')).execute('create table t(a)')",
     "os.system('mkdir -p out/logs; echo 1 > out/logs/a; echo 2 >> out/last.pt; mv out/step-1 out/logs')",
@@ -176,13 +177,18 @@ for number, change in enumerate({CHANGES!r}):
 """
 
 
-def test_the_script_sees_its_changes_and_the_user_does_not(machine):
+@pytest.mark.parametrize("imported_first", ["", "bz2, glob, shutil, tarfile, tempfile"])
+def test_the_script_sees_its_changes_and_the_user_does_not(machine, imported_first):
+    """Another package's .pth file may import modules before gradsnap's does."""
+    command = python(EACH_CHANGE)
+    if imported_first:
+        command[1:] = ["-S", "-c", f"import site, {imported_first}; site.main(){command[-1]}"]
     for number in range(len(CHANGES)):
         machine.write(*(f"{number}/out/{name}" for name in ("last.pt", "step-1/weights", "step-2/weights")))
         (machine.work / f"{number}/latest").symlink_to("out/step-2")
-    seen = machine.watch(python(EACH_CHANGE)).output
+    seen = machine.watch(command).output
     assert machine.new_names() == []
-    assert seen == machine.start(python(EACH_CHANGE)).communicate()[0]
+    assert seen == machine.start(command).communicate()[0]
 
 
 @pytest.mark.parametrize(("seed", "shell"), [(1, "shell"), (2, "shell"), (3, "python")])

@@ -39,7 +39,7 @@ _LIBRARY_FUNCTIONS = (
     ("sqlite3", "connect", "a", 0, "database"),
     ("subprocess", "Popen.__init__", "d", 10, "cwd"),
 )
-# Modules that keep `open` under a name of their own, and may have been imported already.
+# Modules that keep `open` under a name of their own.
 _OTHER_OPENS = {"bz2": "_builtin_open", "tokenize": "_builtin_open", "tarfile": "bltn_open"}
 
 
@@ -76,9 +76,7 @@ class Redirection:
                 self._intercept(os, name, change)
         self._intercept(io, "open", self._open)
         builtins.open = _io.open = io.open
-        for module, name in _OTHER_OPENS.items():
-            if module in sys.modules:
-                setattr(sys.modules[module], name, io.open)
+        _replace_kept_functions()
         wrap(os, "getcwd", lambda getcwd: self._shadow.path_of(getcwd()))
         vars(importlib._bootstrap_external)["_os"] = (
             os  # so that a module that the script writes can be imported
@@ -214,6 +212,20 @@ class Redirection:
         *way, name = name.split(".")
         with contextlib.suppress(AttributeError):  # other versions of a library have other functions
             wrap(functools.reduce(getattr, way, owner), name, around)
+
+
+def _replace_kept_functions() -> None:
+    """In the standard modules that have been imported already, as by another package's .pth file."""
+    for module, name in _OTHER_OPENS.items():
+        if module in sys.modules:
+            setattr(sys.modules[module], name, io.open)
+    if tempfile := sys.modules.get("tempfile"):
+        closer = tempfile._TemporaryFileCloser
+        remove = closer.cleanup if sys.version_info >= (3, 12) else closer.close
+        remove.__defaults__ = (*remove.__defaults__[:-1], os.unlink)
+    if sys.version_info[:2] == (3, 13) and (glob := sys.modules.get("glob")):  # which `Path.glob` uses
+        glob._StringGlobber.lstat = staticmethod(os.lstat)
+        glob._StringGlobber.scandir = staticmethod(os.scandir)
 
 
 def _like(given: Any, place: str) -> str | bytes:

@@ -8,6 +8,7 @@ from torch import nn
 
 from gradsnap.frameworks.walking import Assembly, named_storages, unwrap
 from gradsnap.golden.manifest import Manifest
+from gradsnap.observe.snapshot.buffers import named_buffers
 from gradsnap.observe.snapshot.mapping import Mapping, source_names
 from gradsnap.observe.snapshot.parameters import canonical_names
 
@@ -55,7 +56,7 @@ class Shell:
     module: nn.Module
     parameters: list[Named]
     beside: list[Part]  # the frozen modules that the shells around it hold besides
-    is_whole: bool  # whether the shells around it add no parameter, apart from frozen copies of it
+    is_whole: bool  # whether the shells around it add no state, apart from frozen copies of it
 
 
 def shells(top: nn.Module, trained: set[int]) -> Iterator[Shell]:
@@ -92,6 +93,9 @@ def _inner(shell: Shell) -> Shell | None:
     ]
     counted = sum(len(p.names) for child in (name, *copies) for p in held[child])
     is_whole = shell.is_whole and counted == sum(len(p.names) for p in shell.parameters)
+    if needed[0].trains:
+        buffers = named_buffers(shell.module, persistent_only=True)
+        is_whole &= all(held.get(buffer.partition(".")[0]) for buffer in buffers)
     others = [(f"{other}.", children[other]) for other in beside if held[other]]
     return Shell(unwrap(children[name]), held[name], shell.beside + others, is_whole)
 
@@ -105,8 +109,8 @@ def name_parts(
 ) -> tuple[list[Part], list[Part]]:
     """The modules that names start from, and the frozen ones that this leaves out.
 
-    A reference's lie past every shell that adds no parameter. A candidate's lie where they give the most of the
-    golden's names. Separate modules are numbered, unless they are parts of one model.
+    A reference's lie past every shell that adds no parameter or buffer. A candidate's lie where they give the
+    most of the golden's names. Separate modules are numbered, unless they are parts of one model.
     """
     numbers = [f"model{n}." if len(tops) > 1 or has_loose else "" for n in range(len(tops))]
     chosen: list[tuple[str, Shell]] = []

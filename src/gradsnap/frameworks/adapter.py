@@ -89,7 +89,10 @@ class Storage:
 
     def locate(self, tensor: Tensor) -> Held:
         """`tensor` is the parameter, or its settled gradient."""
-        values = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+        values = tensor.detach()
+        if values.is_sparse:
+            has_every_row = values.is_coalesced() and values.values().shape == values.shape
+            values = values.values() if has_every_row else values.to_dense()
         return Box(values, (0,) * values.ndim, tuple(values.shape))
 
 

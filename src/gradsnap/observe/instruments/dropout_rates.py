@@ -1,9 +1,11 @@
 """The dropout that a script asks for in each step, though it is turned off."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradsnap.frameworks.walking import join, named_modules
 from gradsnap.observe.compiling import runs_while_tracing
@@ -34,11 +36,20 @@ def _note_replayed(rate: float, training: bool) -> None:
         _replayed.add(float(rate))
 
 
+@dataclass
+class _Pass:
+    rates: list[tuple[str, float]]  # by place
+    trains: bool = True
+
+    def note_backward(self, gradients: object) -> None:
+        self.trains = True
+
+
 class DropoutRates(Instrument):
     """Make it before the model's own rates are zeroed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._found: dict[str, set[float]] = {}
+        self._passes: list[_Pass] = []
         # Without layers' numbers, which a pipeline stage may count afresh.
         self._rates = [
             (re.sub(r"\d+", "*", join(prefix, name)), module, float(rate))
@@ -48,16 +59,25 @@ class DropoutRates(Instrument):
 
     def before_forward(self, samples: SampleIndex) -> None:
         _called.clear()  # of any evaluation since the last pass
-        for place, module, rate in self._rates:
-            self._found.setdefault(place, set()).add(rate if module.training else 0.0)
+        rates = [(place, rate if module.training else 0.0) for place, module, rate in self._rates]
+        self._passes.append(_Pass(rates))
 
     def after_forward(self) -> None:
-        for rate, training in _called:
-            self._found.setdefault(CALLED if training else CALLED_IN_EVAL, set()).add(rate)
+        self._passes[-1].rates += [
+            (CALLED if training else CALLED_IN_EVAL, rate) for rate, training in _called
+        ]
+
+    def await_backward(self, outputs: Iterable[Tensor]) -> None:
+        """The last pass was in eval mode, with gradients on. It was a validation, unless `outputs` are trained on."""
+        last = self._passes[-1]
+        for output in outputs:
+            if output.grad_fn is not None:
+                last.trains = False
+                output.grad_fn.register_prehook(last.note_backward)
 
     def add_findings(self, record: StepRecord, snapshot: Snapshot, loss_scale: float) -> None:
-        found, self._found = self._found, {}
-        if _replayed:
-            found[REPLAYED] = _replayed
-        for place, rates in found.items():
-            record.dropout_rates.setdefault(place, set()).update(rates)
+        passes, self._passes = self._passes, []
+        record.validated |= not all(each.trains for each in passes)
+        found = [pair for each in passes if each.trains for pair in each.rates]
+        for place, rate in found + [(REPLAYED, rate) for rate in _replayed]:
+            record.dropout_rates.setdefault(place, set()).add(rate)

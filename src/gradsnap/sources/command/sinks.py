@@ -72,6 +72,8 @@ def require_room(folder: Path, needed: float, what: str) -> None:
 
 
 class ReferenceSink:
+    fills_sparse = True
+
     def __init__(self, plan: Plan, folder: Path, model: nn.Module, optimized: set[int]) -> None:
         self.manifest, self._folder = Manifest(TaskEntry("command", []), sketched=plan.sketch), folder
         self._shared, self.norms = SharedNorms(folder, is_alone=place()[1] == 1), dict[str, float]()
@@ -158,6 +160,8 @@ class MeasuringSink:
         assert plan.golden is not None
         self.manifest = pickle.loads(wait_for(folder, MANIFEST).read_bytes())
         self.reader, self._elementwise = Reader(Path(plan.golden), self.manifest), plan.elementwise
+        # A reference whose placeholders had no exact norms put none in a sparse gradient.
+        self.fills_sparse = self.manifest.command.exact_norms or not self.manifest.sketched
 
     def take(self, snapshot: Snapshot) -> RankSums:
         """A command's steps need not all reach the same parameters, so each step's own results say which it does."""

@@ -75,6 +75,7 @@ from gradsnap.sources.command.sandbox.inside import mark_run_changed
 from gradsnap.sources.command.script_dtypes import precision_of_step, reduction_dtypes
 from gradsnap.sources.command.seeds import python_generators, reseed_generators
 from gradsnap.sources.command.sinks import MeasuringSink, ReferenceSink
+from gradsnap.sources.command.sparse_gradients import fill_sparse_gradients
 
 
 class Watcher:
@@ -134,13 +135,13 @@ class Watcher:
             reseed_generators()
         if device == "cpu":
             require_working_gpu()
-        settings, rates = _dropout_settings(model), DropoutRates(model)
+        settings, self._rates = _dropout_settings(model), DropoutRates(model)
         if not plan.dropout:
             disable_dropout(model)
         self._conditions.had_dropout |= _dropout_settings(model) != settings
         self._sink = sink = measuring or ReferenceSink(plan, self._folder, model, trained.optimized)
         self._binding = Binding(trained, sink.manifest, plan)
-        self._monitor = Monitor([self._losses, self._samples, rates])
+        self._monitor = Monitor([self._losses, self._samples, self._rates])
         self._averages = Averages(self._binding.parameters)
         self._averages.follow(self._binding.find_copies())  # before the golden's weights are in memory too
         weights = self._monitor.weights(self._binding.parameters)
@@ -246,6 +247,8 @@ class Watcher:
             output = self.inner_call(call, module, args, kwargs)
         found: dict[str, Tensor] = {}
         map_tensors(output, found.setdefault)
+        if not module.training:
+            self._rates.await_backward(found.values())
         self.record.model_gave_loss |= any(not v.ndim and v.requires_grad for v in found.values())
         self.record.model_drew |= generators is not None and generators != _generators()
         return output
@@ -328,6 +331,8 @@ class Watcher:
         found = self._binding.training(found)
         fresh = self._binding.some([bound for number, bound in found.items() if number not in self._read])
         self._read |= found.keys()
+        if self._sink.fills_sparse:
+            fill_sparse_gradients((bound.storage.parameter for bound in fresh.bound), self._optimizers())
         snapshot = Snapshot()
         self._monitor.gradients(fresh, snapshot, divisor, writable=True)
         if divisor != 1 and not all(piece.values.isfinite().all() for piece in _all_pieces(snapshot)):

@@ -100,6 +100,12 @@ def test_a_loss_that_cancels_is_held_to_the_size_of_its_terms(golden, train):
     assert verify(golden("cancels", 2), train("cancels off_at_2")).first_step == 2
 
 
+def test_a_gradient_that_cancels_between_two_calls_is_held_to_their_size(golden, train):
+    report = verify(golden("critic", 2), train("critic one_call"))
+    assert report.passed, str(report)
+    assert verify(golden("critic", 2), train("critic off_at_2")).first_step == 2
+
+
 def test_a_contrastive_loss_under_another_split_could_not_run(golden, train):
     report = verify(golden("contrastive", 1), train("contrastive halves"))
     assert (

@@ -121,6 +121,10 @@ def train():
     forward = model.forward if "gc_frozen" in words else model  # only a search then finds the root
 
     def passes(inputs, targets, factor):
+        if "critic" in words:  # the last bias's gradient cancels between the real and the fake samples
+            both = inputs.repeat(5, 1)[:35], targets.repeat(5, 1)[:35]
+            real, fake = forward(torch.cat(both)).chunk(2) if "one_call" in words else map(forward, both)
+            return backward((fake[:, 0].mean() - real[:, 0].mean()) * factor, weights)
         loss = loss_of(forward(inputs.to(dtype)), targets) / parts / (world if "sums" in words else 1)
         backward(loss * factor, weights)
 

@@ -37,7 +37,8 @@ class OtherSums(TorchDispatchMode):
             return result
         terms, in_backward = args[0], torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
         if terms.numel() > result.numel() and in_backward and family is aten.sum:
-            size = func(terms.square(), *args[1:], **kwargs).sqrt()
+            # Terms of one sign may cancel against another call's, as a critic's do on real and fake samples.
+            size = func(terms.square(), *args[1:], **kwargs).sqrt().maximum(result.abs())
         elif terms.numel() > result.numel() and terms.requires_grad and not result.ndim:
             size = func(terms.abs(), *args[1:], **kwargs)  # a micro-batch's terms may all have one sign
         else:

@@ -42,6 +42,7 @@ def check(tmp_path_factory):
         ("masked 2 4", "2 8 1 context_parallel"),
         ("masked 4 2 packed positions", "2 2 2 packed positions"),
         ("masked 8 1 by_tokens", "2 2 2 by_tokens"),
+        ("masked 24 1 by_tokens longest_first", "1 12 2 by_tokens longest_first"),
         ("diffusion 8 1", "2 2 2 recompute"),
         ("diffusion 8 1", "2 4 1 sampler"),
     ],

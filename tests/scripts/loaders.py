@@ -164,11 +164,11 @@ def masked():
 def by_tokens(samples, most):
     """Batches of samples of like length, each with as many as fit once they are padded."""
     batches = [[]]
-    for number in sorted(range(len(samples)), key=lambda number: len(samples[number])):
-        if (len(batches[-1]) + 1) * len(samples[number]) > most:
+    for number in sorted(range(len(samples)), key=lambda number: -len(samples[number])):
+        if batches[-1] and (len(batches[-1]) + 1) * len(samples[batches[-1][0]]) > most:
             batches.append([])
         batches[-1].append(number)
-    return random.sample(batches, len(batches))
+    return batches if "longest_first" in words else random.sample(batches, len(batches))
 
 
 class Block(nn.Linear):

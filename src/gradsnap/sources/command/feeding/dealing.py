@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -57,8 +58,8 @@ def training_batches(steps: Steps) -> list[list[list[Outline]]]:
 def holds_what_fits(replicas: Replicas, stream: Stream) -> bool:
     """Whether a batch has as many samples as fit a number of tokens, packed or padded.
 
-    Padded ones then differ in width, and their size falls as well as rises: a warm-up's only rises, and an epoch's
-    last batch does not count.
+    Padded ones then differ in width, and their size falls too, or rises as they narrow: a warm-up's only rises, and an
+    epoch's last batch does not count.
     """
     if stream.is_packed:
         return True
@@ -67,8 +68,10 @@ def holds_what_fits(replicas: Replicas, stream: Stream) -> bool:
         batch, *following = replicas[group][number : number + 2]
         if following and following[0].place[0] == batch.place[0]:
             shapes.append(next(iter(batch.forms.values())).shape)
-    sizes = [shape[0] for shape in shapes]
-    return sizes != sorted(sizes) and len({shape[1:] for shape in shapes}) > 1
+    sizes, widths = [shape[0] for shape in shapes], [math.prod(shape[1:]) for shape in shapes]
+    if len(set(sizes)) < 2 or len(set(widths)) < 2:
+        return False
+    return sizes != sorted(sizes) or widths == sorted(widths, reverse=True)
 
 
 def unsharded(batch: Outline, stream: Stream) -> Outline | None:

@@ -56,6 +56,23 @@ def test_a_run_on_the_cpu_beside_a_gpu_that_torch_cannot_use_is_no_pass(golden):
     assert report.verdict == "error" and "a GPU that torch cannot use" in report.reason, str(report)
 
 
+@pytest.mark.parametrize(
+    ("script", "reference", "correct", "wrong"),
+    [
+        ("lookup.py", "harness average", "harness average sparse validates other_seed", "harness wide_queue"),
+        ("habits.py", "profiled", "traced gc_frozen profiled halves", "profiled off_at_4"),
+        ("derivatives.py", "per_sample", "per_sample", "per_sample bug"),
+    ],
+)
+def test_a_script_may_make_cuda_its_default_device(tmp_path, script, reference, correct, wrong):
+    def command(words):
+        return [sys.executable, LOOP.with_name("on_cuda.py"), LOOP.with_name(script), *words.split()]
+
+    golden = gradsnap.record(tmp_path, command=command(reference), calibrate="fp32", steps=4)
+    reports = [gradsnap.verify(golden, command=command(words), timeout=200)[0] for words in (correct, wrong)]
+    assert [report.verdict for report in reports] == ["pass", "fail"], "\n".join(map(str, reports))
+
+
 PINS_SHARED_MEMORY = """
 import torch
 shared = torch.ones(2**20).share_memory_()

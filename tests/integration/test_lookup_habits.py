@@ -37,6 +37,7 @@ def check(tmp_path_factory):
         ("", "validates", 1),
         ("", "harness average", 1),
         ("harness average", "", 1),
+        ("harness average", "harness average other_seed", 1),
     ],
 )
 def test_a_habit_that_trains_alike_passes(check, reference, candidate, ranks):
@@ -50,6 +51,7 @@ def test_a_habit_that_trains_alike_passes(check, reference, candidate, ranks):
         ("", "sparse off_at_5", "step5/grad/table.weight"),
         ("", "validates stays_in_eval", "setting/dropout"),
         ("harness average", "harness average hasty_center", "new_buffer/center"),
+        ("harness average", "harness average wide_queue", "buffer/queue"),
         ("harness average", "harness average hasty_average", "step2/average/inner.table.weight"),
     ],
 )

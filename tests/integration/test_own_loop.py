@@ -69,6 +69,15 @@ def test_dtype_names_the_budget():
     fails(golden.check(model, **given))
 
 
+def test_the_default_device_does_not_change_a_report():
+    golden, model, given = stepped()
+    next(model.parameters()).grad[0] += 1
+    expected = golden.check(model, **given)
+    with torch.device("meta"):
+        report = golden.check(model, **given)
+    assert report.tensors == expected.tensors and any(tensor.heat_map for tensor in report.tensors)
+
+
 def test_no_backward_pass_is_a_failure():
     golden, model, given = stepped()
     model.zero_grad()

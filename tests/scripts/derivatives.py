@@ -56,7 +56,7 @@ loader = torch.utils.data.DataLoader(
     torch.utils.data.TensorDataset(samples[rank::world], samples[rank::world].roll(1, 1).tanh()),
     16 // world,
     shuffle=True,
-    generator=torch.Generator().manual_seed(rank),
+    generator=torch.Generator(torch.get_default_device()).manual_seed(rank),
 )
 for batch in loader:
     globals()[kind](*batch)

@@ -26,13 +26,14 @@ class Classifier(nn.Module):
 
 
 class Harness(nn.Module):
-    """Adds a buffer that no gradient depends on, and no parameter that trains."""
+    """Adds buffers that no gradient depends on, and no parameter that trains."""
 
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
         self.average = copy.deepcopy(inner).requires_grad_(False) if "average" in words else None
         self.register_buffer("center", torch.zeros(8))
+        self.register_buffer("queue", torch.randn(256) * (3 if "wide_queue" in words else 1))
 
     def forward(self, tokens):
         logits = self.inner(tokens)
@@ -48,8 +49,9 @@ def validate():
 
 
 torch.manual_seed(0)
-classifier = Classifier()
 tokens, labels = torch.randint(500, (12, 8, 6)), torch.randint(8, (12, 8))
+torch.manual_seed("other_seed" in words)
+classifier = Classifier()
 model = Harness(classifier) if "harness" in words else classifier
 parallel = nn.parallel.DistributedDataParallel(model) if world > 1 else model
 if "adagrad" in words:

@@ -56,12 +56,11 @@ class FullMeasurer:
                 width = squares.shape[-1] if squares.ndim > 1 else 1
                 squares = squares.reshape(len(squares), -1, width).mean(1)
                 offset = held[index].offset or (0,)
-                down = (torch.arange(len(squares)) + offset[0] + first_row) * grid[0] // rows
-                across = (torch.arange(width) + (offset[-1] if len(offset) > 1 else 0)) * grid[1] // columns
+                down = (torch.arange(len(squares), device="cpu") + offset[0] + first_row) * grid[0] // rows
+                first_column = offset[-1] if len(offset) > 1 else 0
+                across = (torch.arange(width, device=squares.device) + first_column) * grid[1] // columns
                 for total, values in zip(cells, (squares, torch.ones_like(squares)), strict=True):
-                    narrow = values.new_zeros(len(values), grid[1]).index_add_(
-                        1, across.to(values.device), values
-                    )
+                    narrow = values.new_zeros(len(values), grid[1]).index_add_(1, across, values)
                     total.index_add_(0, down, narrow.cpu().double())
             return cells.numpy()
 

@@ -72,6 +72,7 @@ class Plan:
     reseeds: bool = False  # give it other random numbers from its start. Only that start is looked at
     tries_interaction: bool = False  # after the last step, see whether one sample reaches another
     traces: bool = False  # its operators, in the first steps, and without torch.compile
+    shares_cores: bool = False  # with other launches
     sketch: bool = False  # the reference's large tensors
     seeded: dict[str, TensorEntry] = field(default_factory=dict)  # weights to give a sketched reference
     mapping: str | None = None

@@ -6,7 +6,7 @@ running are dropped, and each is made alone.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradsnap.golden.manifest import Manifest
@@ -82,7 +82,8 @@ class SideBySide:
     def _fill(self) -> None:
         waiting = [job for job in self._jobs if job.launch is None]
         for job in waiting[: max(0, self._room - len(self._running()))]:
-            job.launch = job.stack.enter_context(launch(self._command, job.plan, self._parent, self._timeout))
+            plan = replace(job.plan, shares_cores=self._room > 1)
+            job.launch = job.stack.enter_context(launch(self._command, plan, self._parent, self._timeout))
             if self._golden is not None:
                 job.launch.give(self._golden)
         for job, _ in self._running():

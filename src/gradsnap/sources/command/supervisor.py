@@ -67,6 +67,8 @@ class Launch:
         ours |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
         if self._plan.full_precision:  # of cuBLAS and cuDNN, and of hand-written Triton kernels
             ours |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+        if self._plan.shares_cores:  # or each launch's idle threads spin on every core
+            ours["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
         return {**os.environ, "PYTHONUNBUFFERED": "1", **ours}
 
     def give(self, golden: Manifest) -> None:

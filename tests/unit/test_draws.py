@@ -18,7 +18,7 @@ def failures(own, golden):
     ]
 
 
-@pytest.mark.parametrize("count", [16, 30, 63, 64])
+@pytest.mark.parametrize("count", [2, 4, 8, 15, 16, 30, 63, 64])
 @pytest.mark.parametrize("kind", ["normal_", "uniform_", "exponential_"])
 def test_two_draws_of_a_small_weight_agree(count, kind):
     draws = getattr(torch.empty(300, 2, count), kind)(generator=torch.Generator().manual_seed(count))
@@ -29,6 +29,17 @@ def test_two_draws_of_a_small_weight_agree(count, kind):
 def test_a_small_weight_that_is_zero_or_far_too_wide_fails(count, factor):
     own, golden = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
     assert failures(factor * own, golden) == ["spread"]
+
+
+@pytest.mark.parametrize(("count", "factor"), [(4, 0), (4, 1e30), (10, 0), (10, 200), (15, 0.01)])
+def test_a_tiny_weight_that_was_never_set_fails(count, factor):
+    own, golden = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
+    assert failures(factor * own, golden) == ["spread"]
+
+
+def test_a_tiny_mask_or_set_of_signs_may_be_all_alike():
+    assert not failures(torch.zeros(4), torch.tensor([1.0, 0, 1, 1]))
+    assert not failures(torch.ones(4), torch.tensor([1.0, -1, 1, 1]))
 
 
 def two_draws(count, std=0.02):

@@ -21,6 +21,7 @@ from gradsnap.precision import PRECISIONS, ROUNDOFF
 _STANDARD_ERRORS = 7.0
 _FEWEST_TO_JUDGE = 64  # elements. Of fewer, only the spread is judged, and roughly
 _FEWEST_TO_REPEAT = 16
+_FEWEST_FOR_SIZE = 4
 _COMPUTED = 2.0**-16  # how far a weight that a formula gives may differ on another device
 _SAME_DISTANCE = 1e-5  # of two ranks' copies of a buffer from the golden's, if the copies are equal
 Boxes = dict[str, list[Moments]]  # by weight, with one of each box's replicas
@@ -182,8 +183,10 @@ def compare_draws(own: Draw, golden: Draw, boxes: list[Moments], rounding: float
     shards = [moments.sums for moments in boxes if _could_repeat(moments)]
     checks = [Check("repeated", len(shards) - len(set(shards)), 0, "shards have the same values")]
     count = sum(moments.sums[0] for moments in boxes)
-    if count < _FEWEST_TO_REPEAT or not golden.variance:
+    if not golden.variance:
         return checks
+    if count < _FEWEST_TO_REPEAT:
+        return checks + _size_checks(own, golden, count)
     chance, spread = _STANDARD_ERRORS * math.sqrt(2 / count), math.sqrt(max(own.variance, golden.variance))
     ratio, zeros = math.sqrt(own.variance / golden.variance), (own.zeros + golden.zeros) / 2
     limits = {
@@ -208,6 +211,15 @@ def compare_draws(own: Draw, golden: Draw, boxes: list[Moments], rounding: float
             "zeros", abs(own.zeros - golden.zeros), limits["zeros"], f"{own.zeros:.1%} for {golden.zeros:.1%}"
         ),
     ]
+
+
+def _size_checks(own: Draw, golden: Draw, count: float) -> list[Check]:
+    """The spread about zero, since so few values may be alike by chance. A mask's may even be all zero."""
+    if count < _FEWEST_FOR_SIZE or golden.zeros:
+        return []
+    ratio = math.sqrt((own.variance + own.mean**2) / (golden.variance + golden.mean**2))
+    limit = _spread_limit(count, golden.kurtosis)
+    return [Check("spread", abs(math.log(ratio or 1e-30)), limit, f"{ratio:.3g} × the golden's")]
 
 
 def _spread_limit(count: float, kurtosis: float) -> float:
